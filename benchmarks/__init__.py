@@ -1,0 +1,1 @@
+"""Times this library beside Tunix and TRL. Run `python -m benchmarks --help`."""

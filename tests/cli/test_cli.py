@@ -1,0 +1,86 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tunix_like.cli.main import main
+
+ONE_DEVICE = ["--mesh", '{"fsdp": 1}']
+
+
+def losses(folder):
+    return [json.loads(line)["loss"] for line in (folder / "metrics.jsonl").open()]
+
+
+@pytest.mark.smoke
+def test_grpo_trains_and_its_config_reruns_the_job(folder, tmp_path, capsys):
+    (tmp_path / "rows.csv").write_text("q\n1+1\n2+2\n")
+    (tmp_path / "mine.py").write_text("def size(completions):\n    return [len(c) for c in completions]\n")
+    flags = ["--model", str(folder), "--data", f"{tmp_path}/rows.csv", "--columns", '{"prompt": "q"}', *ONE_DEVICE]
+    flags += [
+        "--reward",
+        f"{tmp_path}/mine.py:size",
+        "--max_steps",
+        "2",
+        "--batch_size",
+        "2",
+        "--learning_rate",
+        "1e-2",
+    ]
+    main(["grpo", *flags, "--max_tokens_to_generate", "8", "--output_dir", f"{tmp_path}/a"])
+    assert "step 2/2" in capsys.readouterr().err
+    main(["grpo", "--config", f"{tmp_path}/a/config.yaml", "--output_dir", f"{tmp_path}/b"])
+    assert len(losses(tmp_path / "a")) == 2 and losses(tmp_path / "a") == losses(tmp_path / "b")
+
+    generate = ["generate", "--model", f"{tmp_path}/a/model", "--max_tokens_to_generate", "4", *ONE_DEVICE]
+    main([*generate, "--data", "sums:test", "--output", f"{tmp_path}/out.jsonl"])
+    assert len((tmp_path / "out.jsonl").read_bytes().splitlines()) == 64
+    main([*generate, "--prompt", "007: yes"])
+    assert capsys.readouterr().out.strip()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--max_step", "2"], "Unknown flag --max_step. Did you mean --max_steps?"),
+        (["--batch_size", "many"], "batch_size"),
+        (["--batch_size", "0"], "batch_size must be at least 1"),
+        (["--data", "absent.jsonl"], "no file absent.jsonl"),
+        (["--model", "./absent"], "no model folder"),
+        (["--reward", "exact"], "Unknown reward 'exact'"),
+        (["--max_prompt_length", "5"], "max_prompt_length is 5"),
+        (["--config", "typo.yaml"], "betta"),
+        (["--output_dir", "null"], "Give --output_dir"),
+    ],
+)
+def test_a_mistake_is_one_line(folder, tmp_path, monkeypatch, capsys, flags, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "typo.yaml").write_text("betta: 0\n")
+    with pytest.raises(SystemExit) as stopped:
+        main(
+            [
+                "grpo",
+                "--model",
+                str(folder),
+                "--data",
+                "sums",
+                "--reward",
+                "last_number",
+                "--output_dir",
+                "out",
+                *ONE_DEVICE,
+                *flags,
+            ]
+        )
+    lines = capsys.readouterr().err.splitlines()
+    assert stopped.value.code == 2 and len(lines) == 1 and message in lines[0]
+    assert not (tmp_path / "out").exists()
+
+
+def test_help_does_not_import_jax():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "tunix_like", "grpo", "--help"], capture_output=True, text=True
+    )
+    assert "--num_generations" in done.stdout
+    assert " jax\n" not in done.stderr

@@ -1,0 +1,119 @@
+"""transformers is the reference."""
+
+import json
+
+import numpy as np
+import pytest
+
+import tunix_like as tl
+from tests import tiny
+from tunix_like import sharding
+from tunix_like.models.families.common import stored_name
+from tunix_like.models.load import build
+from tunix_like.models.snapshot import Binding
+from tunix_like.shapes import pad
+from tunix_like.training.objective import Objective
+from tunix_like.training.readouts import LogProbs
+from tunix_like.training.trainer import Trainer
+from tunix_like.training.trie import Sequences
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.parity
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+FAMILIES = {
+    "llama": {"model_type": "llama", "rope_scaling": LLAMA3, "attention_bias": True, "mlp_bias": True},
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": False},
+    "qwen3": {"model_type": "qwen3"},
+}
+SEQUENCES = [np.random.default_rng(size).integers(tiny.TOKENS, size=size).tolist() for size in (2, 33, 150)]
+
+
+def reference(path, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(path, **options)
+
+
+def reference_log_probs(model, ids):
+    ids = torch.tensor(ids)
+    return model(ids[None]).logits[0, :-1].log_softmax(-1)[torch.arange(len(ids) - 1), ids[1:]]
+
+
+def assert_same_log_probs(ours, theirs, sequences, tolerance):
+    for ids, got in zip(sequences, tl.log_probs(ours, sequences), strict=True):
+        np.testing.assert_allclose(got, reference_log_probs(theirs, ids).detach(), atol=tolerance)
+
+
+def assert_same_greedy_text(loaded, theirs, questions):
+    chats, tokenizer = [[{"role": "user", "content": text}] for text in questions], loaded[1]
+    greedy = tl.RolloutConfig(temperature=0, max_tokens_to_generate=24)
+    for chat, completion in zip(chats, tl.Sampler(*loaded).generate(chats, greedy), strict=True):
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        no_token = list(range(len(tokenizer), loaded[0].spec.vocab_size)) or None
+        stops = [tokenizer.eos_token_id, theirs.config.eos_token_id]
+        output = theirs.generate(
+            **inputs, do_sample=False, max_new_tokens=24, eos_token_id=stops, suppress_tokens=no_token
+        )
+        expected = output[0, inputs["input_ids"].shape[1] :].tolist()
+        assert (completion.tokens, completion.text) == (expected, tokenizer.decode(expected, skip_special_tokens=True))
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return tiny.folder(**FAMILIES[request.param])
+
+
+def test_log_probs_and_greedy_text(family):
+    loaded, theirs = tiny.load(family), reference(family)
+    assert_same_log_probs(loaded[0], theirs, SEQUENCES, 1e-4)
+    assert_same_greedy_text(loaded, theirs, ["Hello", "What is 2 + 2?"])
+
+
+def test_gradients(family):
+    theirs = reference(family)
+    sum(reference_log_probs(theirs, ids).sum() for ids in SEQUENCES).backward()
+    trainer = Trainer(Binding(tiny.load(family)[0]), tiny.training(), 0.0)
+    sequences = Sequences(
+        pad(SEQUENCES, np.int32), pad([np.arange(len(ids)) > 0 for ids in SEQUENCES], bool), np.arange(3)
+    )
+    objective = Objective(lambda outputs, _: (outputs["log_probs"].sum(), {}))
+    grads, _ = trainer.gradients(trainer.plan(sequences), LogProbs(), objective, None)
+    ours = {stored_name(f"{part}.{name}"): np.array(g) for part, some in grads.items() for name, g in some.items()}
+    tiny.assert_close(ours, {name: weight.grad.numpy() for name, weight in theirs.named_parameters()}, 1e-4)
+
+
+def test_a_trained_export_gives_our_log_probs(family, tmp_path):
+    loaded = tiny.load(family)
+    tiny.rl_learner(loaded, learning_rate=1e-2).step(tiny.prompts(2))
+    assert_same_log_probs(loaded[0], reference(tl.export(*loaded, tmp_path)), SEQUENCES, 1e-4)
+
+
+def test_smollm2_and_its_export(tmp_path):
+    loaded, theirs = tiny.load(tiny.SMOLLM2), reference(tiny.SMOLLM2, dtype=torch.float32)
+    texts = ["In 1969, 3 astronauts flew 384400 km to the Moon. " * 8, "def f(x):\n    return x + 1\n"]
+    sequences = [loaded[1].encode(text) for text in texts]
+    assert_same_log_probs(loaded[0], theirs, sequences, 1e-3)
+    assert_same_greedy_text(loaded, theirs, ["What is 12 + 7?", "Name three rivers.", "Write a haiku about rain."])
+
+    tiny.rl_learner(loaded, config=tl.GRPOConfig(beta=0, num_generations=4), learning_rate=1e-5).step(tiny.prompts(1))
+    assert_same_log_probs(loaded[0], reference(tl.export(*loaded, tmp_path)), sequences, 1e-3)
+    exported, chat = transformers.AutoTokenizer.from_pretrained(tmp_path), [{"role": "user", "content": texts[0]}]
+    assert exported.apply_chat_template(chat)["input_ids"] == loaded[1].apply_chat_template(chat)["input_ids"]
+
+
+@pytest.mark.parametrize("name", ["Llama-3.2-1B-Instruct", "Llama-3.1-8B-Instruct"])
+def test_llama3_rotations_at_large_positions(shared, name):
+    config = transformers.LlamaConfig(**json.loads((shared / "hf" / name / "config.json").read_text()))
+    theirs = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(config)
+    rope = build(shared / "hf" / name, sharding.make_mesh()).spec.layers[0].mixer.rope
+    np.testing.assert_allclose(rope.frequencies, theirs.inv_freq, rtol=1e-6)
+    positions, half = np.array([8191, 100_000]), len(rope.frequencies)
+    cos, sin = (x[0, :, :half] for x in theirs(torch.zeros(1), torch.tensor(positions[None])))
+    unit = np.tile(np.repeat(np.float32([1, 0]), half), (2, 1, 1))
+    np.testing.assert_allclose(rope.rotate(unit, positions)[:, 0], np.concatenate([cos, sin], -1), atol=1e-2)

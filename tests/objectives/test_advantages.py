@@ -1,0 +1,26 @@
+import numpy as np
+import pytest
+
+from tests import oracle
+from tunix_like import objectives, registry
+
+
+@oracle.cases(
+    "advantages.json", "group_advantages", where=lambda case: case["role"] == "reference" and case["params"]["eps"]
+)
+def test_oracle_group_advantages(case):
+    params, rewards = case["params"], case["arrays"]["rewards"]
+    name = {("group_mean", "group_std"): "grpo"}[params["baseline"], params["scale"]]
+    groups = np.arange(len(rewards)) // case["arrays"]["group_size"]
+    oracle.check(case, advantages=registry.advantage_estimators[name](rewards, groups, eps=params["eps"]))
+
+
+@pytest.mark.parametrize("rewards", [[0.35] * 7, [0.99] * 7, [1, 1, np.nan, 1], [np.nan, np.nan], [3, np.nan]])
+def test_equal_rewards_give_exactly_zero(rewards):
+    rewards = np.array(rewards, np.float32)
+    assert not objectives.advantages.group_normalized(rewards, np.zeros(len(rewards), int)).any()
+
+
+def test_groups_need_not_be_consecutive():
+    got = objectives.advantages.group_normalized(np.array([0, 10, 2, 30.0]), np.array([7, 3, 7, 3]), eps=0)
+    np.testing.assert_allclose(got, np.array([-1, -1, 1, 1]) / np.sqrt(2))

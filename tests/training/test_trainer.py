@@ -1,0 +1,177 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import tunix_like as tl
+from tests import tiny
+from tunix_like import sharding
+from tunix_like.models.snapshot import Binding
+from tunix_like.objectives import reduce
+from tunix_like.shapes import pad
+from tunix_like.training import passes, tape
+from tunix_like.training.objective import Objective
+from tunix_like.training.readouts import LogProbs, LogProbsAndEntropy
+from tunix_like.training.trainer import Trainer
+from tunix_like.training.trie import Sequences
+
+
+def groups_with_prompts():
+    rng = np.random.default_rng(0)
+    prompts = [rng.integers(tiny.TOKENS, size=size).tolist() for size in (5, 17, 30)]
+    rows = [
+        (prompt, rng.integers(tiny.TOKENS, size=rng.integers(1, 20)).tolist()) for prompt in prompts for _ in range(4)
+    ]
+    mask = pad([[False] * len(prompt) + [True] * len(answer) for prompt, answer in rows], bool)
+    return Sequences(pad([prompt + answer for prompt, answer in rows], np.int32), mask, np.arange(12) // 4)
+
+
+def by_token(outputs, mask):
+    return -reduce.token_mean(outputs["log_probs"] + 0.1 * outputs["entropy"], mask), {}
+
+
+def coupling_rows(outputs, mask):
+    return jnp.var(reduce.row_sums(outputs["log_probs"], mask)), {}
+
+
+def gradient(loss, mesh=tiny.ONE_DEVICE, repeats=1, dtype="float32", **options):
+    trainer = Trainer(Binding(tiny.load(mesh=mesh, compute_dtype=dtype)[0]), tiny.training(**options), 0.0)
+    sequences, objective = groups_with_prompts(), Objective(loss)
+    plan = trainer.plan(sequences)
+    for _ in range(repeats):
+        grads, metrics = trainer.gradients(plan, LogProbsAndEntropy(0.8), objective, sequences.mask)
+    flat = {f"{part}.{name}": np.array(value) for part, some in grads.items() for name, value in some.items()}
+    return flat | {"loss": metrics["loss"]}, len(plan.micro_batches)
+
+
+@pytest.mark.parametrize("loss", [by_token, coupling_rows])
+@pytest.mark.parametrize(
+    ("options", "micro_batches"),
+    [
+        pytest.param({"micro_batch_tokens": 80}, 3, id="several micro-batches", marks=pytest.mark.smoke),
+        pytest.param({"micro_batch_tokens": 80, "repeats": 2}, 3, id="a later step"),
+        pytest.param({"micro_batch_tokens": 1}, 12, id="no shared prompts"),
+        pytest.param({"recompute": True}, 1, id="recomputed"),
+        pytest.param({"mesh": {"fsdp": 8}}, 1, id="fsdp"),
+        pytest.param(
+            {"mesh": {"data": 2, "fsdp": 2, "tp": 2}, "micro_batch_tokens": 1},
+            3,
+            id="all axes",
+            marks=pytest.mark.smoke,
+        ),
+        pytest.param({"mesh": {"tp": 8}}, 1, id="more tensor shards than heads"),
+    ],
+)
+def test_the_gradient_does_not_depend_on_how_the_batch_is_cut(loss, options, micro_batches):
+    (whole, one), (cut, count) = gradient(loss), gradient(loss, **options)
+    assert (one, count) == (1, micro_batches)
+    tiny.assert_close(cut, whole)
+
+
+def test_bfloat16_compute_gives_nearly_the_same_float32_gradient():
+    narrow = gradient(by_token, dtype="bfloat16")[0]
+    assert narrow["layers.0.mlp.up_proj.weight"].dtype == np.float32
+    tiny.assert_close(narrow, gradient(by_token)[0], 0.05)
+
+
+def test_the_mean_is_over_the_whole_batch_and_not_over_micro_batches(loaded):
+    sequences = Sequences(
+        np.array([[5, 6, 0, 0], [7, 8, 9, 10]]), np.array([[0, 1, 0, 0], [0, 1, 1, 1]], bool), np.arange(2)
+    )
+    trainer = Trainer(Binding(loaded[0]), tiny.training(micro_batch_tokens=1), 0.0)
+    plan = trainer.plan(sequences)
+    objective = Objective(
+        lambda outputs, mask: (reduce.token_mean(0 * outputs["log_probs"] + jnp.array([[4], [1]]), mask), {})
+    )
+    assert len(plan.micro_batches) == 2
+    assert trainer.step(plan, LogProbs(), objective, sequences.mask, 0.0)["loss"] == 1.75
+
+
+def steps(trainer, loss, count):
+    sequences = groups_with_prompts()
+    plan, objective = trainer.plan(sequences), Objective(loss)
+    return [trainer.step(plan, LogProbsAndEntropy(), objective, sequences.mask, 1e-3) for _ in range(count)]
+
+
+def test_small_updates_add_up_in_a_bfloat16_run():
+    model, _ = tiny.load(tiny.folder(dtype="bfloat16"), compute_dtype="bfloat16")
+    before = tiny.weights(model)
+    nudge = optax.stateless(lambda grads, params: jax.tree.map(lambda g: jnp.full_like(g, -1e-5), grads))
+    steps(Trainer(Binding(model), tiny.training(optimizer=nudge), 0.0), by_token, 100)
+    for name, value in tiny.weights(model).items():
+        np.testing.assert_allclose(value - np.float32(before[name]), -1e-3, rtol=0.01)
+
+
+def test_the_default_optimizer_is_optax_adamw_after_clipping():
+    ours, theirs = tiny.load()[0], tiny.load()[0]
+    rule = optax.adamw(1e-3, weight_decay=0.5, mask=lambda params: jax.tree.map(lambda w: w.ndim > 1, params))
+    steps(Trainer(Binding(ours), tiny.training(weight_decay=0.5, max_grad_norm=0.1), 0.0), by_token, 3)
+    steps(
+        Trainer(Binding(theirs), tiny.training(optimizer=optax.chain(optax.clip_by_global_norm(0.1), rule)), 0.0),
+        by_token,
+        3,
+    )
+    tiny.assert_close(tiny.weights(ours), tiny.weights(theirs))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [("constant", [1, 2, 2, 2, 2]), ("linear", [1, 2, 2, 4 / 3, 2 / 3]), ("cosine", [1, 2, 2, 1.5, 0.5])],
+)
+def test_schedules(loaded, schedule, rates):
+    trainer = Trainer(Binding(loaded[0]), tiny.training(schedule=schedule, warmup_steps=2, learning_rate=2), 0.0)
+    assert [trainer.optimizer.rate(step, 5) for step in range(5)] == pytest.approx(rates)
+
+
+def test_a_gradient_that_is_not_finite_is_skipped_and_then_stops_the_run(loaded):
+    before, trainer = tiny.weights(loaded[0]), Trainer(Binding(loaded[0]), tiny.training(max_skipped_steps=3), 0.0)
+
+    def broken(outputs, mask):
+        return jnp.sqrt(outputs["log_probs"]).sum(), {}
+
+    assert [metrics["skipped_steps"] for metrics in steps(trainer, broken, 2)] == [1, 2]
+    tiny.assert_close(tiny.weights(loaded[0]), before, 0)
+    steps(trainer, by_token, 1)
+    assert steps(trainer, broken, 2)[-1]["skipped_steps"] == 4
+    with pytest.raises(tl.UserError, match="not finite in 3 updates in a row"):
+        steps(trainer, broken, 1)
+    assert all(np.isfinite(value).all() for value in tiny.weights(loaded[0]).values())
+
+
+def test_optimizer_state_is_sharded_like_the_weights_and_old_weights_are_donated():
+    binding = Binding(tiny.load(mesh={"fsdp": 4, "tp": 2})[0])
+    trainer, old = Trainer(binding, tiny.training(), 0.0), binding.snapshot().layers[0].trained["mlp.up_proj.weight"]
+    steps(trainer, by_token, 1)
+    assert old.is_deleted()
+    matrices = [x for x in jax.tree.leaves((trainer.optimizer.state, binding.snapshot())) if x.ndim == 2]
+    assert matrices and all(8 * x.addressable_shards[0].data.size == x.size for x in matrices)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_tape_keeps_no_copy_of_a_weight_and_little_when_recomputing(dtype):
+    binding = Binding(tiny.load(tiny.folder(hidden_size=40), compute_dtype=dtype)[0])
+    model, micro = (
+        binding.for_inference(),
+        Trainer(binding, tiny.training(), 0.0).plan(groups_with_prompts()).micro_batches[0],
+    )
+    kept = {}
+    for recompute in (False, True):
+        record = tape.Tape(recompute)
+        with jax.set_mesh(model.mesh):
+            passes.forward(model, sharding.put(micro, model.mesh), LogProbs(), record.run)
+        kept[recompute] = jax.tree.leaves([pullback for pullback, _ in record._records])
+    assert not {x.shape for x in kept[False]} & {w.shape for w in jax.tree.leaves(model) if w.ndim == 2}
+    assert sum(x.size for x in kept[True]) < 0.001 * sum(x.size for x in kept[False])
+
+
+def test_less_memory_means_smaller_micro_batches_then_recomputation_then_an_error(loaded):
+    def plan(spare_bytes):
+        trainer = Trainer(Binding(loaded[0]), tiny.training(), 0.0)
+        trainer.planner.spare_bytes = spare_bytes
+        made = trainer.plan(groups_with_prompts())
+        return len(made.micro_batches) > 1, made.recompute
+
+    assert [plan(10**9), plan(2 * 10**6)] == [(False, False), (True, True)]
+    with pytest.raises(tl.UserError, match="tokens needs"):
+        plan(10**5)

@@ -1,0 +1,1 @@
+"""Flags to objects. The logic is elsewhere."""

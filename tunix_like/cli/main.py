@@ -1,0 +1,76 @@
+"""Parses the command line, and turns a user's mistake into one line."""
+
+import argparse
+import dataclasses
+import difflib
+import pkgutil
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jsonargparse
+
+from tunix_like.cli.commands import COMMANDS, Command
+from tunix_like.errors import UserError
+
+PROGRAM = "tunix-like"
+PYTHON_ONLY = {"optimizer"}
+
+
+class Job:
+    """A parsed command. `job[SomeConfig]` is its settings object of that class."""
+
+    def __init__(self, command: Command, settings: list[Any], yaml: str) -> None:
+        self.command, self._settings, self.yaml = command, settings, yaml
+
+    def __getitem__(self, kind: type) -> Any:
+        return next(settings for settings in self._settings if isinstance(settings, kind))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        job = parse(list(sys.argv[1:] if arguments is None else arguments))
+        pkgutil.resolve_name(f"tunix_like.cli.actions:{job.command.action}")(job)
+    except (UserError, OSError, argparse.ArgumentError) as error:
+        print(f"{PROGRAM}: error: {' '.join(str(error).split())}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def parse(arguments: list[str]) -> Job:
+    if not arguments or arguments[0] in ("-h", "--help"):
+        listing = "\n".join(f"  {name:12}{command.summary}" for name, command in COMMANDS.items())
+        print(f"usage: {PROGRAM} COMMAND [--help] [flags]\n\n{listing}")
+        sys.exit(0)
+    name, *flags = arguments
+    if name not in COMMANDS:
+        raise UserError(f"Unknown command {name!r}. Commands: {', '.join(COMMANDS)}.")
+    command = COMMANDS[name]
+    parser = jsonargparse.ArgumentParser(
+        prog=f"{PROGRAM} {name}",
+        usage="%(prog)s [flags]",
+        description=command.summary,
+        exit_on_error=False,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", action="config", help="A YAML file of flags. Later flags override it.")
+    known = [
+        flag for settings in command.settings for flag in parser.add_class_arguments(settings, skip={*PYTHON_ONLY})
+    ]
+    _refuse_typos(flags, known)
+    parsed = parser.parse_args(flags)
+    values = parser.instantiate(parsed)
+    settings = [
+        kind(**{field.name: values[field.name] for field in dataclasses.fields(kind) if field.name not in PYTHON_ONLY})
+        for kind in command.settings
+    ]
+    return Job(command, settings, parser.dump(parsed))
+
+
+def _refuse_typos(flags: list[str], known: list[str]) -> None:
+    for flag in flags:
+        name = flag.partition("=")[0].removeprefix("--").partition(".")[0].rstrip("+")
+        if flag.startswith("--") and " " not in name and name not in (*known, "config", "help", "print_config"):
+            close = difflib.get_close_matches(name, known, 1)
+            raise UserError(f"Unknown flag --{name}. " + (f"Did you mean --{close[0]}?" if close else "See --help."))

@@ -1,0 +1,30 @@
+"""Range checks for settings."""
+
+import math
+from collections.abc import Sequence
+
+from tunix_like.errors import require
+
+
+def at_least(config: object, least: float, *names: str) -> None:
+    """Each named field is None, or a finite number no less than `least`."""
+    for name in names:
+        value = getattr(config, name)
+        require(value is None or least <= value < math.inf, f"{name} must be at least {least}, but is {value}.")
+
+
+def positive(config: object, *names: str) -> None:
+    for name in names:
+        value = getattr(config, name)
+        require(value is None or 0 < value < math.inf, f"{name} must be above 0, but is {value}.")
+
+
+def share(config: object, *names: str) -> None:
+    for name in names:
+        value = getattr(config, name)
+        require(0 <= value <= 1, f"{name} must be between 0 and 1, but is {value}.")
+
+
+def one_of(config: object, name: str, choices: Sequence[str]) -> None:
+    value = getattr(config, name)
+    require(value in choices, f"{name} must be one of {', '.join(choices)}, but is {value!r}.")

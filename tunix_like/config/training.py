@@ -1,0 +1,64 @@
+"""Settings of the training loop, which every learner shares."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from tunix_like.config import checks
+from tunix_like.errors import require
+
+Schedule = Literal["constant", "linear", "cosine"]
+
+
+@dataclass(slots=True, kw_only=True)
+class TrainingConfig:
+    """How long to train, with what optimizer, and where the results go.
+
+    Args:
+        output_dir: The run's folder, for metrics, samples and the trained model. Without one, nothing is written.
+        max_steps: Steps to train for. Without it, `num_epochs` decides.
+        num_epochs: Passes over the data, when `max_steps` is not given.
+        batch_size: Data rows in one step, over all devices.
+        learning_rate: AdamW's peak rate. The default suits the learner.
+        schedule: How the rate falls to zero after the warm-up.
+        warmup_steps: Steps over which the rate rises to its peak.
+        weight_decay: AdamW's decay, applied to matrices only.
+        max_grad_norm: AdamW's gradient is scaled down to this norm. 0 is off.
+        optimizer: Any Optax optimizer, used as it is in place of AdamW and its settings.
+        seed: Decides the order of the data and every sample.
+        shuffle: Whether each epoch visits the rows in a new order.
+        eval_every: Steps between evaluations. Held-out rows are always evaluated before and after training.
+        micro_batch_tokens: The most tokens that one device works on at once. The default fits its memory.
+        recompute: Whether the backward pass recomputes each layer, to save memory. By default, only when needed.
+        max_skipped_steps: Stop after this many updates in a row were skipped for a non-finite gradient.
+        progress: Whether to show a progress bar.
+    """
+
+    output_dir: str | None = None
+    max_steps: int | None = None
+    num_epochs: int = 1
+    batch_size: int = 32
+    learning_rate: float | None = None
+    schedule: Schedule = "constant"
+    warmup_steps: int = 0
+    weight_decay: float = 0.0
+    max_grad_norm: float = 1.0
+    optimizer: Any = None
+    seed: int = 0
+    shuffle: bool = True
+    eval_every: int | None = None
+    micro_batch_tokens: int | None = None
+    recompute: bool | None = None
+    max_skipped_steps: int = 5
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        checks.at_least(self, 1, "max_steps", "num_epochs", "batch_size", "eval_every")
+        checks.at_least(self, 1, "micro_batch_tokens", "max_skipped_steps")
+        checks.at_least(self, 0, "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "seed")
+        checks.one_of(self, "schedule", get_args(Schedule))
+        adamw = (self.learning_rate, self.schedule, self.warmup_steps, self.weight_decay, self.max_grad_norm)
+        require(
+            self.optimizer is None or adamw == (None, "constant", 0, 0.0, 1.0),
+            "An `optimizer` replaces learning_rate, schedule, warmup_steps, weight_decay and max_grad_norm. "
+            "Put those in the optimizer itself.",
+        )

@@ -1,0 +1,151 @@
+"""Text and messages to token ids, and back. This is the only place that renders a chat template."""
+
+import copy
+import datetime
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jinja2
+
+from tunix_like.errors import UserError, require
+from tunix_like.models.folder import Tokenizer
+
+Message = Mapping[str, Any]
+Prompt = str | Sequence[Message]
+
+# Templates that print today's date get Llama 3's own fallback, so that a run has the same tokens on any day.
+TODAY = re.compile(r"strftime_now\(\s*([\"'])(.*?)\1\s*\)")
+FIXED_DATE = datetime.datetime(2024, 7, 26)
+# Unicode sets these code points aside for a program's internal use. Between them stands an escaped token's number.
+OPEN, CLOSE = "\ufdd0", "\ufdd1"
+ESCAPED = re.compile(f"{OPEN}([0-9]+){CLOSE}")
+
+
+class ChatCodec:
+    """A tokenizer and its chat template.
+
+    Control tokens come only from the template: where a message holds the text of one, it is encoded as text.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self._variables: dict[str, Any] = {}
+        self._control = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._escapable = [*sorted(self._control.values(), key=len, reverse=True), OPEN]
+        self._numbers = {text: number for number, text in enumerate(self._escapable)}
+        self._pattern = re.compile("|".join(map(re.escape, self._escapable)))
+
+    def using(self, template_kwargs: Mapping[str, Any]) -> "ChatCodec":
+        """The same codec with more variables for the template."""
+        codec = copy.copy(self)
+        codec._variables = {**self._variables, **template_kwargs}
+        return codec
+
+    @functools.cached_property
+    def token_count(self) -> int:
+        """One more than the highest id that has a token."""
+        return max(self.tokenizer.get_vocab().values()) + 1
+
+    @functools.cached_property
+    def end_of_turn(self) -> int | None:
+        """The control token with which the template closes an answer, or else the tokenizer's end token."""
+        if self.tokenizer.chat_template:
+            text = self.render([{"role": "user", "content": "?"}, {"role": "assistant", "content": CLOSE}])
+            ids = self._encode(text.rpartition(CLOSE)[2].lstrip())
+            if ids and ids[0] in self._control:
+                return ids[0]
+        return self.tokenizer.eos_token_id
+
+    @property
+    def stop_ids(self) -> set[int]:
+        return {i for i in (self.tokenizer.eos_token_id, self.end_of_turn) if i is not None}
+
+    @functools.cached_property
+    def _opening(self) -> list[int]:
+        """What the tokenizer puts before a text: a BOS token, or nothing."""
+        bos = self.tokenizer.bos_token_id
+        return [bos] if self.tokenizer("a", verbose=False)["input_ids"][:1] == [bos] else []
+
+    def encode_prompt(self, prompt: Prompt, tools: Sequence[Any] | None = None) -> list[int]:
+        """A string as it is, after one BOS if the model uses one. Messages as the template renders them."""
+        if isinstance(prompt, str):
+            require(prompt, "The prompt is empty.")
+            ids = self._encode(prompt)
+            return ids if ids[:1] == self._opening else self._opening + ids
+        require(
+            isinstance(prompt, list) and prompt,
+            f"A prompt must be a string or a list of messages, but this one is {prompt!r:.80}.",
+        )
+        # A prompt that ends with the start of the answer is continued.
+        continuing = prompt[-1]["role"] == "assistant"
+        text = self.render(prompt, tools, add_generation_prompt=not continuing, continue_final_message=continuing)
+        return self.encode_rendered(text)[0]
+
+    def decode(self, ids: Sequence[int], keep_control: bool = False) -> str:
+        return self.tokenizer.backend_tokenizer.decode(list(ids), skip_special_tokens=not keep_control)
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Any] | None = None, **options: Any) -> str:
+        """The template's text, with control text from the messages escaped. `encode_rendered` reads it."""
+        require(
+            self.tokenizer.chat_template, "The tokenizer has no chat template. Give prompts as strings, or set one."
+        )
+        tools = self._escape(tools) or None
+        template = _undated(self.tokenizer.get_chat_template(None, tools))
+        try:
+            return self.tokenizer.apply_chat_template(
+                self._escape(messages), tools, chat_template=template, tokenize=False, **self._variables, **options
+            )
+        except (jinja2.TemplateError, TypeError) as error:
+            raise UserError(f"The model's chat template refuses these messages: {error}") from error
+
+    def encode_rendered(self, text: str) -> tuple[list[int], list[int]]:
+        """The ids, and for each the offset in `text` at which its token ends."""
+        encoding = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        ids, spans = encoding["input_ids"], encoding["offset_mapping"]
+        if OPEN not in text:
+            return ids, [end for _, end in spans]
+        # Each stretch between the template's control tokens is encoded again, with its escaped text put back.
+        marks = [
+            (i, span) for i, span in zip(ids, spans, strict=True) if self._control.get(i) == text[slice(*span)].strip()
+        ]
+        ids, ends, cursor = [], [], 0
+        for control, (start, end) in [*marks, (None, (len(text), len(text)))]:
+            restored, origin = self._restore(text[cursor:start])
+            plain = self.tokenizer(
+                restored,
+                add_special_tokens=False,
+                split_special_tokens=True,
+                return_offsets_mapping=True,
+                verbose=False,
+            )
+            ids += plain["input_ids"] + ([] if control is None else [control])
+            ends += [cursor + origin[stop] for _, stop in plain["offset_mapping"]] + ([] if control is None else [end])
+            cursor = end
+        return ids, ends
+
+    def _encode(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _escape(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._pattern.sub(lambda match: f"{OPEN}{self._numbers[match[0]]}{CLOSE}", value)
+        if isinstance(value, Mapping):
+            return {self._escape(key): self._escape(item) for key, item in value.items()}
+        return [self._escape(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def _restore(self, text: str) -> tuple[str, list[int]]:
+        """`text` without escapes, and for each offset in the result the offset that it came from."""
+        restored, origin, cursor = [], [0], 0
+        for match in ESCAPED.finditer(text):
+            original = self._escapable[int(match[1])]
+            restored += [text[cursor : match.start()], original]
+            origin += [*range(cursor + 1, match.start() + 1), *[match.end()] * len(original)]
+            cursor = match.end()
+        return "".join(restored) + text[cursor:], [*origin, *range(cursor + 1, len(text) + 1)]
+
+
+@functools.cache
+def _undated(template: str) -> str:
+    return TODAY.sub(lambda call: repr(FIXED_DATE.strftime(call[2])), template)

@@ -1,0 +1,37 @@
+"""The order in which a run visits its rows."""
+
+from collections.abc import Mapping
+
+from tunix_like.data.layouts import standardize
+from tunix_like.data.rows import Located, Rows, blaming, without_added_nulls
+from tunix_like.errors import UserError
+
+
+def row_at(rows: Rows, index: int) -> Located:
+    """A row in the standard layout."""
+    row, where = rows[index], f"Row {index + 1}"
+    if isinstance(row, Located):
+        return row
+    if not isinstance(row, Mapping):
+        raise UserError(f"{where} must be a dict, but is {row!r:.80}.")
+    with blaming(where):
+        return Located(standardize(without_added_nulls(row) if hasattr(rows, "features") else row), where)
+
+
+class Order:
+    """An endless stream of rows that holds each row once an epoch. `position` is all of its state."""
+
+    def __init__(self, rows: Rows, seed: int, shuffle: bool) -> None:
+        import grain  # takes a second, which sampling need not wait for
+
+        indices = grain.MapDataset.range(len(rows))
+        self._indices = (indices.shuffle(seed % 2**32) if shuffle else indices).repeat()
+        self.rows, self.position = rows, 0
+
+    def peek(self, count: int) -> list[Located]:
+        return [row_at(self.rows, self._indices[i]) for i in range(self.position, self.position + count)]
+
+    def take(self, count: int) -> list[Located]:
+        rows = self.peek(count)
+        self.position += count
+        return rows

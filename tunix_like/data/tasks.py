@@ -1,0 +1,63 @@
+"""Built-in tasks: rows with a `prompt` and an `answer`."""
+
+import itertools
+import os
+import random
+import urllib.request
+from collections.abc import Callable
+from typing import Any, Literal
+
+from tunix_like import runtime
+from tunix_like.data.reader import read
+from tunix_like.data.rows import Located
+from tunix_like.errors import UserError, require
+
+Split = Literal["train", "test"]
+
+HELD_OUT_PAIRS = 32
+GSM8K_URL = "https://raw.githubusercontent.com/openai/grade-school-math/master/grade_school_math/data/{split}.jsonl"
+GSM8K_INSTRUCTION = 'Think step by step, then give the final number after "####".'
+
+
+def sums(split: Split = "train") -> list[dict[str, Any]]:
+    """ "What is a + b?" for a and b from 1 to 20. The test split has 64 rows; training has neither a + b nor b + a."""
+    _check(split)
+    pairs = list(itertools.combinations(range(1, 21), 2))
+    held_out = set(random.Random(0).sample(pairs, HELD_OUT_PAIRS))
+    return [
+        {"prompt": [{"role": "user", "content": f"What is {a} + {b}?"}], "answer": a + b, "completion": f"{a + b}"}
+        for a, b in itertools.product(range(1, 21), repeat=2)
+        if ((min(a, b), max(a, b)) in held_out) == (split == "test")
+    ]
+
+
+def gsm8k(split: Split = "train", path: str | os.PathLike[str] | None = None) -> list[Located]:
+    """Grade-school word problems (Cobbe et al. 2021; MIT licence), from `path` or else from their public source."""
+    _check(split)
+    rows = read(path or _download(GSM8K_URL.format(split=split), f"gsm8k-{split}.jsonl"))
+    asked = [rows[i] for i in range(len(rows))]
+    for row in asked:
+        require("question" in row and "answer" in row, f"{row.where}: GSM8K has the columns question and answer.")
+        row["prompt"][-1]["content"] += f"\n{GSM8K_INSTRUCTION}"
+    return asked
+
+
+def _check(split: str) -> None:
+    require(split in ("train", "test"), f"The split must be train or test, not {split!r}.")
+
+
+def _download(url: str, name: str) -> os.PathLike[str]:
+    path = runtime.cache_folder() / name
+    if not path.is_file():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}")
+        try:
+            with urllib.request.urlopen(url, timeout=60) as response:
+                partial.write_bytes(response.read())
+        except OSError as error:
+            raise UserError(f"Could not download {url} ({error}). Fetch it another way, and give its path.") from error
+        partial.replace(path)
+    return path
+
+
+TASKS: dict[str, Callable[..., Any]] = {"sums": sums, "gsm8k": gsm8k}

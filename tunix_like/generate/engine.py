@@ -1,0 +1,53 @@
+"""The built-in rollout engine, which samples from the model's own weights."""
+
+import bisect
+import functools
+from collections.abc import Sequence
+
+from tunix_like import runtime
+from tunix_like.config.rollout import RolloutConfig
+from tunix_like.data.chat import ChatCodec
+from tunix_like.generate import capacity
+from tunix_like.generate.protocol import Request, Sample
+from tunix_like.generate.scheduler import Scheduler
+from tunix_like.models.snapshot import Snapshot
+
+
+class Engine:
+    """A `RolloutEngine` on the mesh of the weights that it is given."""
+
+    def __init__(self, codec: ChatCodec) -> None:
+        self.codec = codec
+        self._model: Snapshot | None = None
+
+    def update_weights(self, weights: Snapshot) -> None:
+        self._model = weights
+
+    def generate(self, requests: Sequence[Request], config: RolloutConfig) -> list[list[Sample]]:
+        assert self._model is not None, "update_weights comes first"
+        if not requests:
+            return []
+        sizes = capacity.choose(self._model, requests, config, runtime.spare_bytes(self._model.mesh))
+        find_stop = functools.partial(self._find_stop, config.stop_strings)
+        scheduler = Scheduler(self._model, config, sizes, self.codec.token_count, find_stop)
+        # Prompts of like length wait together, so that they are prefilled with little padding.
+        order = sorted(range(len(requests)), key=lambda i: -len(requests[i].prompt))
+        streams = {i: scheduler.submit(requests[i]) for i in order}
+        scheduler.run()
+        return [
+            [Sample(s.tokens, s.log_probs, s.finish_reason or "length") for s in streams[i]]
+            for i in range(len(requests))
+        ]
+
+    def _find_stop(self, stop_strings: list[str], tokens: list[int], checked: int) -> int | None:
+        """The fewest of `tokens` whose text holds a stop string, given that the first `checked` hold none."""
+        if not stop_strings:
+            return None
+        # A token is at least a byte. One more is decoded, since the first may lose its leading space.
+        start = max(checked - max(len(text.encode()) for text in stop_strings) - 1, 0)
+
+        def stops(end: int) -> bool:
+            text = self.codec.decode(tokens[start:end], keep_control=True)
+            return any(stop in text for stop in stop_strings)
+
+        return bisect.bisect_left(range(len(tokens)), True, checked + 1, key=stops) if stops(len(tokens)) else None

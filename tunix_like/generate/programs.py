@@ -1,0 +1,104 @@
+"""The compiled programs of sampling: prefill a layer at a time, the first tokens, and the decode loop."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from tunix_like.generate.cache import Decode, KeyValues, Prefill, Seating
+from tunix_like.kernels.sampling import Sampling, sample
+from tunix_like.models.snapshot import Part, Snapshot
+from tunix_like.sharding import constrain
+
+MAX_STEPS = 64
+
+
+class Rules(NamedTuple):
+    sampling: Sampling
+    stop_ids: Int[Array, " stops"]
+    max_tokens: Int[Array, ""]
+
+
+class Slots(NamedTuple):
+    token: Int[Array, " slots"]  # the latest sampled token, which the model has not yet seen
+    length: Int[Array, " slots"]  # tokens sampled so far
+    live: Bool[Array, " slots"]
+    seed: UInt32[Array, "slots 2"]
+
+
+class Decoded(NamedTuple):
+    tokens: Int[Array, "steps slots"]
+    log_probs: Float[Array, "steps slots"]
+    length: Int[Array, " slots"]
+
+
+def _draw(logits: Array, seeds: Array, index: Array, how: Sampling) -> tuple[Array, Array]:
+    def uniform(seed: Array, index: Array) -> Array:
+        return jax.random.uniform(jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), index), (2,))
+
+    return sample(logits, jax.vmap(uniform)(seeds, index), how)
+
+
+@jax.jit
+def embed(ends: Part, tokens: Int[Array, " t"]) -> Array:
+    return ends.module().embed(tokens)
+
+
+@functools.partial(jax.jit, donate_argnames=("x", "cache"))
+def prefill_layer(layer: Part, x: Array, layout: Prefill, cache: KeyValues) -> tuple[Array, KeyValues]:
+    return layer.module()(x, layout, cache)
+
+
+@jax.jit
+def last_hidden(x: Float[Array, "t d"], lengths: Int[Array, " prompts"]) -> Float[Array, "prompts d"]:
+    return constrain(x.reshape(len(lengths), -1, x.shape[1])[jnp.arange(len(lengths)), lengths - 1], "batch")
+
+
+@jax.jit
+def first_tokens(
+    ends: Part, hidden: Float[Array, "prompts d"], seeds: UInt32[Array, "prompts seats 2"], how: Sampling
+) -> tuple[Int[Array, "prompts seats"], Float[Array, "prompts seats"]]:
+    logits = jnp.repeat(ends.module().logits(hidden), seeds.shape[1], 0)
+    drawn = _draw(logits, seeds.reshape(-1, 2), jnp.zeros(len(logits), jnp.int32), how)
+    return constrain(drawn[0].reshape(seeds.shape[:2])), constrain(drawn[1].reshape(seeds.shape[:2]))
+
+
+@functools.partial(jax.jit, donate_argnames="own")
+def decode(
+    model: Snapshot,
+    prompts: list[KeyValues],
+    own: list[KeyValues],
+    slots: Slots,
+    seating: Seating,
+    rules: Rules,
+    steps: Int[Array, ""],
+    until_live: Int[Array, ""],
+) -> tuple[list[KeyValues], Decoded]:
+    """Decodes `steps` tokens in every live slot, or until no more than `until_live` slots are live."""
+    offset = seating.prompt_length[seating.seat // seating.slot.shape[1]]
+    Loop = tuple[Array, list[KeyValues], Slots, Array, Array]
+
+    def unfinished(loop: Loop) -> Array:
+        step, _, slots, _, _ = loop
+        return (step < steps) & (slots.live.sum() > until_live)
+
+    def advance(loop: Loop) -> Loop:
+        step, own, slots, tokens, log_probs = loop
+        layout = Decode(offset + slots.length - 1, jnp.where(slots.live, slots.length, 0), seating)
+        ends = model.ends.module()
+        x, written = ends.embed(slots.token), []
+        for layer, *state in zip(model.layers, prompts, own, strict=True):
+            x, cache = layer.module()(x, layout, state)
+            written.append(cache)
+        token, log_prob = _draw(ends.logits(x), slots.seed, slots.length, rules.sampling)
+        count = slots.length + slots.live
+        live = slots.live & (count < rules.max_tokens) & (token[:, None] != rules.stop_ids).all(-1)
+        slots = Slots(token, count, live, slots.seed)
+        return step + 1, written, slots, tokens.at[step].set(token), log_probs.at[step].set(log_prob)
+
+    shape = (MAX_STEPS, len(slots.token))
+    start = jnp.int32(0), own, slots, jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
+    _, own, slots, tokens, log_probs = jax.lax.while_loop(unfinished, advance, start)
+    return [cache.placed() for cache in own], Decoded(constrain(tokens), constrain(log_probs), constrain(slots.length))

@@ -1,0 +1,82 @@
+"""Prompts in, completions out."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tunix_like.config.rollout import RolloutConfig
+from tunix_like.data.chat import ChatCodec, Prompt
+from tunix_like.data.messages import conversation
+from tunix_like.data.rows import blaming
+from tunix_like.errors import require
+from tunix_like.generate.engine import Engine
+from tunix_like.generate.protocol import Request, Sample, derive_seed
+from tunix_like.models.decoder import Decoder
+from tunix_like.models.folder import Tokenizer
+from tunix_like.models.snapshot import Binding
+
+
+@dataclass(frozen=True)
+class Completion(Sample):
+    """A sample with its text, which has no control tokens and ends at the stop string, if there was one."""
+
+    text: str
+
+
+class Prompter:
+    """The text side of sampling for one model and config: encodes and checks prompts, and decodes samples."""
+
+    def __init__(self, model: Decoder, codec: ChatCodec, config: RolloutConfig) -> None:
+        self.codec, self.spec = codec, model.spec
+        self._end_ids = model.source.stop_ids | codec.stop_ids
+        self.config = dataclasses.replace(config, stop_token_ids=sorted({*config.stop_token_ids, *self._end_ids}))
+
+    def encode(self, prompt: Prompt, tools: Sequence[Any] | None = None) -> list[int]:
+        ids, config = self.codec.encode_prompt(prompt, tools), self.config
+        require(ids, "The prompt has no tokens.")
+        require(
+            len(ids) <= (config.max_prompt_length or len(ids)),
+            f"The prompt has {len(ids)} tokens, but max_prompt_length is {config.max_prompt_length}.",
+        )
+        require(
+            len(ids) + config.max_tokens_to_generate <= self.spec.max_positions,
+            f"The prompt's {len(ids)} tokens and max_tokens_to_generate={config.max_tokens_to_generate} "
+            f"pass the model's context of {self.spec.max_positions}.",
+        )
+        require(
+            max(ids) < self.spec.vocab_size, f"The prompt has token {max(ids)}, for which the model has no embedding."
+        )
+        return ids
+
+    def complete(self, sample: Sample) -> Completion:
+        ended = bool(sample.tokens) and sample.tokens[-1] in self._end_ids
+        text = self.codec.decode(sample.tokens[:-1] if ended else sample.tokens)
+        ends = [text.index(stop) + len(stop) for stop in self.config.stop_strings if stop in text]
+        return Completion(sample.tokens, sample.log_probs, sample.finish_reason, text[: min(ends, default=None)])
+
+
+class Sampler:
+    """Samples from a model's current weights. Each call draws afresh; the same `seed` repeats the whole series."""
+
+    def __init__(self, model: Decoder, tokenizer: Tokenizer, *, seed: int = 0) -> None:
+        self._binding, self._codec, self._seed = Binding(model), ChatCodec(tokenizer), seed
+        self._calls = 0
+
+    def generate(self, prompts: Sequence[Prompt], config: RolloutConfig | None = None) -> list[Completion]:
+        """One completion a prompt. A prompt that is given several times is prefilled once."""
+        require(not isinstance(prompts, str), "Give a list of prompts, even for one.")
+        config = config or RolloutConfig()
+        prompter = Prompter(self._binding.model, self._codec.using(config.chat_template_kwargs), config)
+        places: dict[tuple[int, ...], list[int]] = {}
+        for i, prompt in enumerate(prompts):
+            with blaming(f"Prompt {i + 1}"):
+                ids = prompter.encode(conversation(prompt, "prompt") if isinstance(prompt, list) else prompt)
+            places.setdefault(tuple(ids), []).append(i)
+        requests = [Request(ids, [derive_seed(self._seed, self._calls, i) for i in at]) for ids, at in places.items()]
+        self._calls += 1
+        engine = Engine(self._codec)
+        engine.update_weights(self._binding.for_inference())
+        results = zip(places.values(), engine.generate(requests, prompter.config), strict=True)
+        samples = {i: sample for at, drawn in results for i, sample in zip(at, drawn, strict=True)}
+        return [prompter.complete(samples[i]) for i in range(len(samples))]

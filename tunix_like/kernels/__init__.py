@@ -1,0 +1,1 @@
+"""The numerical core: for each operation a plain reference and, where it pays, a platform's tuned path."""

@@ -1,0 +1,1 @@
+"""Thin classes that choose the rows, the objective and the roles."""

@@ -1,0 +1,97 @@
+"""Finds a model's Hugging Face folder, and reads everything in it but the weights."""
+
+import functools
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import huggingface_hub.utils
+from huggingface_hub import errors as hub_errors
+
+import tunix_like.models.families  # noqa: F401  (registers them)
+from tunix_like import registry
+from tunix_like.errors import UserError, require
+from tunix_like.models.families.common import Config, only
+
+# A tokenizer of transformers. The class is not named, because importing it takes seconds.
+Tokenizer = Any
+
+SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+
+
+@functools.cache
+def _transformers() -> Any:
+    # It announces on import that there is no PyTorch, which nothing here needs.
+    logging.getLogger("transformers").addFilter(lambda record: "PyTorch was not found" not in record.getMessage())
+    import transformers
+
+    return transformers
+
+
+class _SlowOnly(huggingface_hub.utils.tqdm):
+    """A progress bar that stays hidden for files that are already cached."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"delay": 2})
+
+
+def locate(name: str | os.PathLike[str], patterns: list[str]) -> Path:
+    """A local folder as it is, or the cached copy of a hub repository's files that match `patterns`."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    require(not path.exists(), f"The model {str(name)!r} is a file. Give the folder that holds config.json.")
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                str(name), allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=_SlowOnly
+            )
+        )
+    except hub_errors.HFValidationError as error:
+        raise UserError(f"There is no model folder {str(name)!r}, and it is not a hub id either.") from error
+    except hub_errors.GatedRepoError as error:
+        raise UserError(f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`.") from error
+    except (hub_errors.HfHubHTTPError, hub_errors.LocalEntryNotFoundError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(f"{str(name)!r} is not a folder, and the hub did not give such a model: {reason}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    require(path.is_file(), f"{path} is missing.")
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from error
+
+
+def complete_config(stored: Config) -> Config:
+    """A `config.json` with its class's defaults filled in and older spellings translated."""
+    model_type = stored.get("model_type", "")
+    registry.families[model_type]
+    only(stored, "quantization_config", None)
+    logger = logging.getLogger("transformers.modeling_rope_utils")
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # it warns of RoPE settings that the family then refuses by name
+    try:
+        return _transformers().AutoConfig.for_model(**json.loads(json.dumps(stored))).to_dict()
+    except (hub_errors.StrictDataclassError, KeyError, ValueError) as error:
+        raise UserError(f"config.json is not valid for a {model_type} model: {error}") from error
+    finally:
+        logger.setLevel(level)
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    # `AutoTokenizer` rebuilds the tokenizer from its class, and can lose rules that the file holds.
+    require((folder / "tokenizer.json").is_file(), f"{folder} has no tokenizer.json.")
+    try:
+        return _transformers().PreTrainedTokenizerFast.from_pretrained(folder)
+    except ValueError as error:
+        raise UserError(f"tokenizer.json or tokenizer_config.json in {folder} is damaged: {error}") from error
+
+
+def stop_ids(*configs: Config) -> frozenset[int]:
+    found = [config.get("eos_token_id") for config in configs]
+    return frozenset(i for ids in found if ids is not None for i in (ids if isinstance(ids, list) else [ids]))

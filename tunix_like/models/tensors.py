@@ -1,0 +1,77 @@
+"""Reads and writes safetensors files, single or sharded, a slice or a file at a time."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from tunix_like.errors import UserError, require
+from tunix_like.models.folder import read_json
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+FILE_BYTES = 4 * 2**30
+DTYPES = {"F64": jnp.float64, "F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that transformers would read, which prefers a single file to an index."""
+    if (folder / SINGLE).is_file():
+        return [folder / SINGLE]
+    if (folder / INDEX).is_file():
+        return [folder / Path(name).name for name in sorted(set(read_json(folder / INDEX)["weight_map"].values()))]
+    return []
+
+
+class StoredTensors:
+    """The tensors of some files, by name. Nothing is read until it is asked for."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self._slices: dict[str, Any] = {}
+        for path in files:
+            require(path.is_file(), f"{path} is missing.")
+            try:
+                file = safetensors.safe_open(path, framework="numpy")
+            except safetensors.SafetensorError as error:
+                raise UserError(f"{path} is damaged or incomplete: {error}") from error
+            self._slices |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  (not a dict)
+        self.dtypes = {name: DTYPES.get(tensor.get_dtype()) for name, tensor in self._slices.items()}
+
+    def host(self, name: str) -> np.ndarray:
+        return self._slices[name][...]
+
+    def read(self, name: str, shape: tuple[int, ...], placement: jax.sharding.Sharding, dtype: Any) -> jax.Array:
+        """Reads only the slices that this process's devices hold."""
+        tensor = self._slices[name]
+        found = tuple(tensor.get_shape())
+        require(found == shape, f"The weight {name} has shape {found}, but the config implies {shape}.")
+        require(self.dtypes[name], f"The weight {name} is {tensor.get_dtype()}. Supported: {', '.join(DTYPES)}.")
+        return jax.make_array_from_callback(shape, placement, lambda index: tensor[index].astype(dtype, copy=False))
+
+
+def write(folder: Path, sizes: Mapping[str, int], fetch: Callable[[str], np.ndarray]) -> None:
+    """Writes the tensors named in `sizes` (their bytes), holding one file's worth in memory at a time."""
+    groups: list[list[str]] = [[]]
+    used = 0
+    for name, size in sizes.items():
+        if groups[-1] and used + size > FILE_BYTES:
+            groups.append([])
+            used = 0
+        groups[-1].append(name)
+        used += size
+    places: dict[str, str] = {}
+    for i, names in enumerate(groups, 1):
+        file = SINGLE if len(groups) == 1 else f"model-{i:05d}-of-{len(groups):05d}.safetensors"
+        # safetensors writes an array's buffer as it lies, whatever its strides.
+        tensors = {name: np.asarray(fetch(name), order="C") for name in names}
+        safetensors.numpy.save_file(tensors, folder / file, metadata={"format": "pt"})
+        places |= dict.fromkeys(names, file)
+    if len(groups) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+        (folder / INDEX).write_text(json.dumps(index, indent=2))

@@ -1,0 +1,1 @@
+"""The parts of reinforcement learning that no algorithm owns: roles, rollout graphs and batches."""

@@ -1,0 +1,83 @@
+"""The arrays that advantages and losses are computed from."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from tunix_like.rl.graph import Node
+from tunix_like.shapes import pad
+
+# NumPy on the host, and JAX inside a loss.
+Array = Any
+
+
+@dataclass(kw_only=True)
+class RolloutBatch:
+    """A row for each step that is learned from. `[B, T]` arrays line up with `token_ids`.
+
+    Subclass it as a dataclass to add fields. In a loss, any but arrays, numbers and strings are None.
+    """
+
+    token_ids: Array  # [B, T]: the context, then the response, then padding
+    response_mask: Array  # [B, T]: true on the tokens that are trained on; the floats below are zero elsewhere
+    sampler_log_probs: Array  # [B, T]
+    token_rewards: Array  # [B, T]: each row's reward is on its last response token
+    rewards: Array  # [B]: NaN where a completion was not scored
+    group_ids: Array  # [B]
+    group_size: int
+    old_log_probs: Array = None  # [B, T]: the trainer's own, before this rollout's updates; always set inside a loss
+    ref_log_probs: Array = None  # [B, T]: set if there is a reference
+    entropy: Array = None  # [B, T]: of the current policy, with gradient; set only inside a loss
+
+    def __init_subclass__(cls) -> None:
+        _register(cls)
+
+    @classmethod
+    def from_steps(cls, steps: Sequence[Node], mask_truncated: bool = False, **fields: Any) -> Self:
+        """`fields` are those that a subclass adds."""
+        token_ids = pad([step.context_ids + step.completion.tokens for step in steps], np.int32)
+        mask = np.zeros(token_ids.shape, bool)
+        log_probs, token_rewards = np.zeros((2, *token_ids.shape), np.float32)
+        for row, step in enumerate(steps):
+            if step.completion.tokens and not (mask_truncated and step.completion.finish_reason == "length"):
+                start, end = len(step.context_ids), len(step.context_ids) + len(step.completion.tokens)
+                mask[row, start:end], log_probs[row, start:end] = True, step.completion.log_probs
+                token_rewards[row, end - 1] = step.reward or 0
+        groups = np.unique([step.group for step in steps], return_inverse=True)[1]
+        return cls(
+            token_ids=token_ids,
+            response_mask=mask,
+            sampler_log_probs=log_probs,
+            token_rewards=token_rewards,
+            rewards=np.array([np.nan if step.reward is None else step.reward for step in steps], np.float64),
+            group_ids=groups.astype(np.int32),
+            group_size=int(np.bincount(groups).max()),
+            **fields,
+        )
+
+
+def _register(cls: type[RolloutBatch]) -> None:
+    """Makes a batch class a pytree. Ints and strings are compiled in, so that they can be used as shapes."""
+
+    def flatten(batch: RolloutBatch) -> tuple[list[Any], tuple]:
+        values = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+        arrays = {name: x for name, x in values.items() if isinstance(x, np.ndarray | np.generic | jax.Array | float)}
+        rest = tuple(
+            (name, x if isinstance(x, int | str) else None) for name, x in values.items() if name not in arrays
+        )
+        return list(arrays.values()), (tuple(arrays), rest)
+
+    def unflatten(static: tuple, arrays: Any) -> RolloutBatch:
+        batch = object.__new__(cls)
+        for name, value in (*zip(static[0], arrays, strict=True), *static[1]):
+            setattr(batch, name, value)
+        return batch
+
+    jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+
+
+_register(RolloutBatch)

@@ -1,0 +1,57 @@
+"""What the library asks of the machine: its memory, and a cache of compiled programs."""
+
+import ctypes
+import functools
+import math
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+# The rest is left to fragmentation and to the compiler's scratch space.
+USABLE_SHARE = 0.85
+
+
+@functools.cache
+def prepare() -> None:
+    """Sets up the process, once, before the first model loads."""
+    _enable_compilation_cache()
+    if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
+        _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """XLA's CPU back end has no pool of its own. Left alone, malloc returns each large buffer to the kernel, and a
+    fifth of a step goes to faulting the pages in again."""
+    trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
+    for option, value in {trim_threshold: 2**31 - 1, mmap_max: 0, arena_max: 1}.items():
+        ctypes.CDLL(None).mallopt(option, value)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tunix_like"
+
+
+def _enable_compilation_cache() -> None:
+    """Keeps compiled programs between runs, unless JAX's cache was already pointed somewhere."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
+        # A layer's program compiles in less than JAX's threshold of a second.
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def device_bytes(tree: Any) -> int:
+    """The bytes that one device holds of a tree of arrays."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def spare_bytes(mesh: Mesh) -> int:
+    """The memory that one device of the mesh has free. CPU devices share the host's."""
+    device = mesh.local_devices[0]
+    if stats := device.memory_stats():
+        return int(USABLE_SHARE * stats["bytes_limit"]) - stats["bytes_in_use"]
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return int(USABLE_SHARE * total - sum(x.nbytes for x in jax.live_arrays())) // len(mesh.local_devices)

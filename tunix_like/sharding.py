@@ -1,0 +1,101 @@
+"""Meshes, and the rules that place an array's logical axes on them."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from tunix_like.errors import require
+
+Axes = Sequence[str | None]
+MeshLike = Mesh | Mapping[str, int] | None
+
+MESH_AXES = ("data", "fsdp", "tp")
+RULES = {
+    "batch": ("data", "fsdp"),
+    "embed": ("fsdp",),
+    "heads": ("tp",),
+    "mlp": ("tp",),
+    "vocab": ("tp",),
+}
+
+
+def make_mesh(mesh: MeshLike = None) -> Mesh:
+    """A mesh with every one of `MESH_AXES`, from axis sizes or a mesh with some of them. Default: FSDP over all."""
+    given = {"fsdp": jax.device_count()} if mesh is None else dict(mesh.shape if isinstance(mesh, Mesh) else mesh)
+    require(set(given) <= set(MESH_AXES), f"A mesh's axes must be among {MESH_AXES}, but it has {tuple(given)}.")
+    sizes = tuple(given.get(axis, 1) for axis in MESH_AXES)
+    if isinstance(mesh, Mesh):
+        order = [mesh.axis_names.index(axis) for axis in MESH_AXES if axis in given]
+        return Mesh(mesh.devices.transpose(order).reshape(sizes), MESH_AXES)
+    require(
+        min(sizes) >= 1 and math.prod(sizes) <= jax.device_count(),
+        f"The mesh {given} needs {math.prod(sizes)} devices, and there are {jax.device_count()}. "
+        "Give positive sizes whose product is at most that.",
+    )
+    return Mesh(jax.make_mesh(sizes, MESH_AXES, (jax.sharding.AxisType.Auto,) * len(sizes)).devices, MESH_AXES)
+
+
+def shard_count(mesh: Mesh | AbstractMesh, axis: str = "batch") -> int:
+    """The number of pieces into which the mesh cuts a logical axis."""
+    return math.prod(mesh.shape[name] for name in RULES[axis])
+
+
+def platform(mesh: Mesh | AbstractMesh | None = None) -> str:
+    """Returns "cpu", "gpu" or "tpu" for a mesh, by default the one being traced for."""
+    device = (mesh or jax.sharding.get_abstract_mesh()).abstract_mesh.abstract_device
+    return jax.default_backend() if device is None else device.platform
+
+
+def partition(mesh: Mesh | AbstractMesh, axes: Axes, shape: Sequence[int] | None = None) -> PartitionSpec:
+    """Mesh axes for logical axes. A dimension that the mesh does not divide is replicated.
+
+    Specs are spelled as `jax.jit` spells those of its outputs, since another spelling compiles again.
+    """
+    parts: list[Any] = []
+    for i, axis in enumerate(axes):
+        fits = axis is not None and (shape is None or shape[i] % shard_count(mesh, axis) == 0)
+        parts.append(tuple(name for name in RULES[axis] if mesh.shape[name] > 1) or None if axis and fits else None)
+    while parts and parts[-1] is None:
+        parts.pop()
+    return PartitionSpec(*parts)
+
+
+def named(mesh: Mesh, axes: Axes = (), shape: Sequence[int] | None = None) -> NamedSharding:
+    return NamedSharding(mesh, partition(mesh, axes, shape))
+
+
+def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
+    """Lays out `x` on the current mesh. Dimensions past `axes` are replicated."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return x if mesh.size <= 1 else jax.lax.with_sharding_constraint(x, partition(mesh, axes, x.shape))
+
+
+def put(tree: Any, mesh: Mesh, *axes: str | None) -> Any:
+    """Places host arrays, which every process holds whole, on the mesh."""
+
+    def place(value: Any) -> jax.Array:
+        array = np.asarray(value)
+        return jax.make_array_from_callback(
+            array.shape, named(mesh, axes[: array.ndim], array.shape), array.__getitem__
+        )
+
+    return jax.tree.map(place, tree)
+
+
+def per_shard(fn: Callable[..., Any], inputs: Sequence[Axes], output: Axes) -> Callable[..., Any]:
+    """`fn` run on each device's piece of its arguments, so that its indices are local and no gather crosses devices."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.size <= 1:
+        return fn
+    specs = tuple(partition(mesh, axes) for axes in inputs)
+    return jax.shard_map(fn, in_specs=specs, out_specs=partition(mesh, output), check_vma=False)
+
+
+def head_axis(kv_heads: int) -> str | None:
+    """The logical axis of attention heads: replicated when the tensor axis does not divide the key-value heads."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return "heads" if mesh.size > 1 and kv_heads % shard_count(mesh, "heads") == 0 else None

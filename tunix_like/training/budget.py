@@ -1,0 +1,61 @@
+"""How much work goes into one micro-batch, from the model's size and the memory that is free."""
+
+from dataclasses import dataclass
+
+from tunix_like import sharding
+from tunix_like.config.training import TrainingConfig
+from tunix_like.errors import require
+from tunix_like.models.snapshot import Snapshot
+from tunix_like.shapes import floor_power_of_two
+
+# Tokens for each data shard: past the first a micro-batch is no faster, and below the second it is slower than
+# recomputing. A CPU is fastest on what stays in its caches.
+PREFERRED_TOKENS = {"cpu": 1024, "gpu": 16384, "tpu": 8192}
+FEWEST_EFFICIENT_TOKENS = {"cpu": 256, "gpu": 2048, "tpu": 2048}
+LARGEST_CHUNK = {"cpu": 512, "gpu": 4096, "tpu": 2048}
+# Padding and repeated prefixes may make the attention view this many times as large as the tokens in it.
+SLOTS_PER_TOKEN = 4
+# Shapes are rounded up, and one that is already compiled is used for less work than it could hold.
+PADDING_ALLOWANCE = 1.25
+
+
+@dataclass(frozen=True)
+class Budget:
+    """For one data shard."""
+
+    preferred: int  # tokens to fill a micro-batch to
+    limit: int  # tokens that fit; a larger group is split
+    chunk: int  # scored tokens whose logits are computed at once
+    recompute: bool = False
+
+
+def choose(model: Snapshot, config: TrainingConfig, spare_bytes: int, longest: int, training: bool) -> Budget:
+    spec, size = model.spec, model.compute_dtype.itemsize
+    platform, tensor = sharding.platform(model.mesh), sharding.shard_count(model.mesh, "heads")
+    logits = 4 * spec.vocab_size // tensor
+    chunk = min(LARGEST_CHUNK[platform], max(floor_power_of_two(spare_bytes / 16 / logits), 16))
+
+    # Bytes a token: each layer's products and attention output, and what one layer needs while it runs.
+    products, views = [], []
+    for layer in spec.layers:
+        queries, keys = layer.mixer.heads * layer.mixer.head_dim, layer.mixer.kv_heads * layer.mixer.head_dim
+        products.append(size * (2 * spec.dim + (queries + 2 * keys + 2 * layer.mlp.width) // tensor))
+        views.append(size * SLOTS_PER_TOKEN * queries // tensor)
+    working = 4 * max(products) + 8 * max(views)
+    keeping = working + sum(products) + sum(views) + logits
+    recomputing = working + len(spec.layers) * spec.dim * size if training else working
+    room = (spare_bytes - 3 * chunk * logits) / PADDING_ALLOWANCE
+
+    recompute = config.recompute
+    if recompute is None:
+        recompute = room / keeping < max(longest, config.micro_batch_tokens or FEWEST_EFFICIENT_TOKENS[platform])
+    if config.micro_batch_tokens:
+        return Budget(config.micro_batch_tokens, config.micro_batch_tokens, chunk, recompute)
+    per_token = keeping if training and not recompute else recomputing
+    require(
+        room >= longest * per_token,
+        f"A sequence of {longest} tokens needs {(spare_bytes - room + longest * per_token) / 2**30:.1f} GiB, "
+        f"and a device's weights and optimizer leave {spare_bytes / 2**30:.1f} GiB. Use shorter sequences or more devices.",
+    )
+    limit = int(room / per_token)
+    return Budget(min(PREFERRED_TOKENS[platform], limit), limit, chunk, recompute)

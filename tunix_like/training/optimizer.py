@@ -1,0 +1,115 @@
+"""AdamW with clipping and a schedule, or the user's own Optax optimizer, on sharded float32 weights."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh
+
+from tunix_like import sharding
+from tunix_like.config.training import TrainingConfig
+from tunix_like.errors import require
+from tunix_like.models.snapshot import Weights
+
+Tree = dict[str, Weights]
+
+
+@functools.cache
+def _adamw(weight_decay: float) -> optax.GradientTransformation:
+    """At a rate of 1. The real rate is an argument of the update, so that a new one compiles nothing."""
+    return optax.adamw(1.0, weight_decay=weight_decay, mask=functools.partial(jax.tree.map, lambda w: w.ndim > 1))
+
+
+def _placements(tree: Any) -> tuple:
+    return tuple(x.sharding for x in jax.tree.leaves(tree))
+
+
+def _placed(tree: Any, placements: tuple) -> Any:
+    return jax.lax.with_sharding_constraint(tree, jax.tree.unflatten(jax.tree.structure(tree), placements))
+
+
+@functools.partial(jax.jit, static_argnames="placements")
+def _zeros(weights: Weights, placements: tuple) -> Weights:
+    return _placed(jax.tree.map(jnp.zeros_like, weights), placements)
+
+
+def zeros_like(tree: Tree) -> Tree:
+    return {name: _zeros(weights, _placements(weights)) for name, weights in tree.items()}
+
+
+@jax.jit
+def _squared_norm(weights: Weights) -> jax.Array:
+    return sum((jnp.square(w).sum() for w in weights.values()), jnp.float32(0))
+
+
+def global_norm(tree: Tree) -> float:
+    return math.sqrt(math.fsum(jax.device_get([_squared_norm(weights) for weights in tree.values()])))
+
+
+@functools.partial(jax.jit, static_argnames=("rule", "placements"), donate_argnames=("weights", "state"))
+def _update(
+    rule: optax.GradientTransformation, placements: tuple, weights: Any, state: Any, grads: Any, scale: Any, rate: Any
+) -> tuple[Any, Any]:
+    updates, state = rule.update(optax.tree.scale(scale, grads), state, weights)
+    return _placed((optax.apply_updates(weights, optax.tree.scale(rate, updates)), state), placements)
+
+
+@functools.partial(jax.jit, static_argnames=("rule", "placements"))
+def _init(rule: optax.GradientTransformation, placements: tuple, weights: Any) -> Any:
+    return _placed(rule.init(weights), placements)
+
+
+class Optimizer:
+    """AdamW treats each weight apart, so it runs a part at a time and compiles once for all layers.
+
+    The user's optimizer may couple weights, as a global norm does, and so gets the whole tree at once.
+    """
+
+    def __init__(self, config: TrainingConfig, default_rate: float, weights: Tree, mesh: Mesh) -> None:
+        self.config = config
+        self.peak_rate = default_rate if config.learning_rate is None else config.learning_rate
+        self.rule = _adamw(config.weight_decay) if config.optimizer is None else config.optimizer
+        require(isinstance(self.rule, optax.GradientTransformation), "optimizer must be an Optax optimizer.")
+        self.state = [self._initial_state(piece, mesh) for piece in self._pieces(weights)]
+
+    def _pieces(self, tree: Tree) -> list[Any]:
+        return list(tree.values()) if self.config.optimizer is None else [tree]
+
+    def _initial_state(self, weights: Any, mesh: Mesh) -> Any:
+        """Whatever mirrors a weight is sharded as that weight is. `jit` alone would replicate it."""
+        like = dict(jax.tree.leaves_with_path(weights))
+
+        def placement(path: tuple, leaf: Any) -> Any:
+            twins = (like[path[i:]] for i in range(len(path)) if path[i:] in like)
+            return next((twin.sharding for twin in twins if twin.shape == leaf.shape), sharding.named(mesh))
+
+        shapes = jax.tree.leaves_with_path(jax.eval_shape(self.rule.init, weights))
+        return _init(self.rule, tuple(placement(*item) for item in shapes), weights)
+
+    def rate(self, step: int, total_steps: int | None) -> float:
+        """AdamW's rate for the step that follows `step` finished ones. No step has a rate of zero."""
+        config = self.config
+        if step < config.warmup_steps:
+            return self.peak_rate * (step + 1) / config.warmup_steps
+        if config.schedule == "constant":
+            return self.peak_rate
+        require(total_steps, f"The {config.schedule} schedule needs max_steps when you call step() yourself.")
+        done = min((step - config.warmup_steps) / max((total_steps or 0) - config.warmup_steps, 1), 1)
+        return self.peak_rate * (1 - done if config.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2)
+
+    def update(self, weights: Tree, grads: Tree, grad_norm: float, rate: float) -> Tree:
+        """The new weights. The old ones are donated."""
+        own, most = self.config.optimizer is None, self.config.max_grad_norm
+        scale = most / grad_norm if own and 0 < most < grad_norm else 1
+        updated = []
+        for i, (piece, grad) in enumerate(zip(self._pieces(weights), self._pieces(grads), strict=True)):
+            placements = _placements((piece, self.state[i]))
+            piece, self.state[i] = _update(
+                self.rule, placements, piece, self.state[i], grad, np.float32(scale), np.float32(rate if own else 1)
+            )
+            updated.append(piece)
+        return dict(zip(weights, updated, strict=True)) if own else updated[0]

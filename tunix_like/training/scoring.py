@@ -1,0 +1,78 @@
+"""Per-token outputs of a model for a batch of sequences, without gradients."""
+
+import collections
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from tunix_like import runtime, sharding
+from tunix_like.config.training import TrainingConfig
+from tunix_like.errors import require
+from tunix_like.models.decoder import Decoder
+from tunix_like.models.snapshot import Binding, Snapshot
+from tunix_like.shapes import pad
+from tunix_like.training import budget, packing, passes
+from tunix_like.training.readouts import LogProbs, Readout
+from tunix_like.training.shape_book import ShapeBook
+from tunix_like.training.trie import Sequences
+
+ROWS_AT_ONCE = 1024
+
+
+class Planner:
+    """Packs batches for one model. It measures the free memory once, so that one run packs alike throughout."""
+
+    def __init__(self, config: TrainingConfig) -> None:
+        self.config = config
+        self.spare_bytes: int | None = None
+        self.book = ShapeBook()
+
+    def plan(self, model: Snapshot, sequences: Sequences, training: bool = False) -> packing.Plan:
+        if self.spare_bytes is None:
+            self.spare_bytes = runtime.spare_bytes(model.mesh)
+        longest = int(np.flatnonzero(sequences.mask.any(0)).max(initial=0))
+        allowed = budget.choose(model, self.config, self.spare_bytes, longest, training)
+        return packing.pack(
+            sequences, allowed, sharding.shard_count(model.mesh), lambda need: self.book.fit(need, allowed, model.spec)
+        )
+
+
+def score(model: Snapshot, plan: packing.Plan, readout: Readout) -> dict[str, np.ndarray]:
+    """Each output of the readout as a `[B, T]` array, which is zero where nothing was scored."""
+    chunks = []
+    with jax.set_mesh(model.mesh):
+        for micro in plan.micro_batches:
+            chunks += passes.forward(model, sharding.put(micro, model.mesh, "batch"), readout)
+    fetched = jax.device_get(chunks)
+    pools = {name: np.concatenate([chunk[name] for chunk in fetched]) for name in (fetched[0] if fetched else ())}
+    zeros = np.zeros(plan.index.shape, np.float32)
+    return collections.defaultdict(
+        lambda: zeros, {name: np.where(plan.index >= 0, pool[plan.index], 0) for name, pool in pools.items()}
+    )
+
+
+def log_probs(model: Decoder, sequences: Sequence[Sequence[int]], *, temperature: float = 1.0) -> list[np.ndarray]:
+    """For each sequence of ids, the log-prob of every token but the first, given those before it."""
+    require(temperature > 0, f"temperature must be above 0, but is {temperature}.")
+    for i, ids in enumerate(sequences, 1):
+        require(
+            0 < len(ids) <= model.spec.max_positions,
+            f"Sequence {i} has {len(ids)} tokens. It needs between 1 and {model.spec.max_positions}.",
+        )
+        require(
+            np.min(ids) >= 0 and np.max(ids) < model.spec.vocab_size,
+            f"Sequence {i} has an id outside the vocabulary of {model.spec.vocab_size}.",
+        )
+    snapshot, planner = Binding(model).for_inference(), Planner(TrainingConfig())
+    results: dict[int, np.ndarray] = {}
+    # Batches of like length keep the padded host arrays about as large as the input.
+    order = sorted(range(len(sequences)), key=lambda i: -len(sequences[i]))
+    for start in range(0, len(order), ROWS_AT_ONCE):
+        rows = order[start : start + ROWS_AT_ONCE]
+        token_ids = pad([sequences[i] for i in rows], np.int32)
+        mask = pad([np.arange(len(sequences[i])) > 0 for i in rows], bool)
+        plan = planner.plan(snapshot, Sequences(token_ids, mask, np.arange(len(rows))))
+        scores = score(snapshot, plan, LogProbs(temperature))["log_probs"]
+        results |= {i: scores[row, 1 : len(sequences[i])].copy() for row, i in enumerate(rows)}
+    return [results[i] for i in range(len(sequences))]

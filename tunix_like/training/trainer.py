@@ -1,0 +1,101 @@
+"""The one training step, which every learner uses."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tunix_like import runtime, sharding
+from tunix_like.config.training import TrainingConfig
+from tunix_like.errors import require
+from tunix_like.models.snapshot import Binding
+from tunix_like.training import optimizer, passes, scoring, tape
+from tunix_like.training.objective import Objective, Pool
+from tunix_like.training.packing import Plan
+from tunix_like.training.readouts import Readout
+from tunix_like.training.trie import Sequences
+
+
+class Trainer:
+    """Trains one model in place. The gradient is that of the uncut batch, however the batch is cut."""
+
+    def __init__(self, binding: Binding, config: TrainingConfig, default_rate: float) -> None:
+        self.binding, self.config, self.mesh = binding, config, binding.model.mesh
+        self.planner = scoring.Planner(config)
+        self.skipped_steps = self._skipped_in_a_row = 0
+        self._couples_rows = False
+        with jax.set_mesh(self.mesh):
+            for name, weights in binding.snapshot().trained.items():
+                binding.assign({name: {key: value.astype(jnp.float32) for key, value in weights.items()}})
+            self.optimizer = optimizer.Optimizer(config, default_rate, binding.snapshot().trained, self.mesh)
+
+    def plan(self, sequences: Sequences) -> Plan:
+        model = self.binding.for_inference()
+        if self.planner.spare_bytes is None:
+            gradients = runtime.device_bytes(self.binding.snapshot().trained)
+            self.planner.spare_bytes = runtime.spare_bytes(self.mesh) - gradients
+        return self.planner.plan(model, sequences, training=True)
+
+    def step(self, plan: Plan, readout: Readout, objective: Objective, batch: Any, rate: float) -> dict[str, float]:
+        """One update. With a gradient that is not finite, the weights and the optimizer stay as they are."""
+        grads, metrics = self.gradients(plan, readout, objective, batch)
+        with jax.set_mesh(self.mesh):
+            norm = optimizer.global_norm(grads)
+            if math.isfinite(norm):
+                self._skipped_in_a_row = 0
+                updated = self.optimizer.update(self.binding.snapshot().trained, grads, norm, rate)
+                self.binding.assign(jax.block_until_ready(updated))
+            else:
+                self.skipped_steps += 1
+                self._skipped_in_a_row += 1
+        require(
+            self._skipped_in_a_row < self.config.max_skipped_steps,
+            f"The gradient was not finite in {self._skipped_in_a_row} updates in a row (the last loss was "
+            f"{metrics['loss']}). None of them was applied. Check the loss function, or lower the learning rate.",
+        )
+        return metrics | {"grad_norm": norm, "skipped_steps": float(self.skipped_steps)}
+
+    def gradients(
+        self, plan: Plan, readout: Readout, objective: Objective, batch: Any
+    ) -> tuple[optimizer.Tree, dict[str, float]]:
+        """The gradient of the trained weights, and the loss's metrics.
+
+        Each micro-batch goes backward straight after it went forward, while later ones are still missing from the
+        pool. That is right if the loss treats rows apart, which is checked once the pool is full. A loss that fails
+        the check is run again, and from then on gets a forward pass over the whole batch first.
+        """
+        with jax.set_mesh(self.mesh):
+            pool = Pool(objective, plan, batch, self.mesh)
+            if self._couples_rows and len(plan.micro_batches) > 1:
+                self._fill(pool, plan, readout)
+            grads = self._accumulate(pool, plan, readout)
+            metrics, changed = pool.finish()
+            if changed and len(plan.micro_batches) > 1 and not self._couples_rows and math.isfinite(metrics["loss"]):
+                self._couples_rows = True
+                del grads
+                grads = self._accumulate(pool, plan, readout)
+        return grads, metrics
+
+    def evaluate(self, plan: Plan, readout: Readout, objective: Objective, batch: Any) -> dict[str, float]:
+        with jax.set_mesh(self.mesh):
+            pool = Pool(objective, plan, batch, self.mesh)
+            self._fill(pool, plan, readout)
+            return pool.finish()[0]
+
+    def _fill(self, pool: Pool, plan: Plan, readout: Readout) -> None:
+        model, start = self.binding.for_inference(), 0
+        for micro in plan.micro_batches:
+            start = pool.store(start, passes.forward(model, sharding.put(micro, self.mesh, "batch"), readout))
+
+    def _accumulate(self, pool: Pool, plan: Plan, readout: Readout) -> optimizer.Tree:
+        exact, model = self.binding.snapshot(), self.binding.for_inference()
+        total, start = optimizer.zeros_like(exact.trained), 0
+        for micro in plan.micro_batches:
+            record = tape.Tape(plan.recompute)
+            # The embedding is read in float32, so that a frequent token's many gradients are summed in float32.
+            chunks = passes.forward(model, sharding.put(micro, self.mesh, "batch"), readout, record.run, exact.ends)
+            end = pool.store(start, chunks)
+            passes.backward(record, pool.gradients(start, chunks), total)
+            start = end
+        return total
