@@ -11,7 +11,6 @@ from benchmarks.workloads import CONFIGS, EOS, FIRST_WORD, PAD
 from tunix_like import sharding
 from tunix_like.models import tensors
 from tunix_like.models.decoder import variables
-from tunix_like.models.families.common import stored_name
 from tunix_like.models.load import build
 
 
@@ -19,7 +18,7 @@ def write(folder, config):
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
     model = build(folder, sharding.make_mesh({"fsdp": 1}))
-    shapes = {stored_name(path): variable.get_value().shape for path, variable in variables(model).items()}
+    shapes = {model.source.stored_name(path): variable.get_value().shape for path, variable in variables(model).items()}
     rng = np.random.default_rng(0)
 
     def draw(name):

@@ -44,13 +44,23 @@ with tempfile.TemporaryDirectory() as output:
         "processing_class": transformers.PreTrainedTokenizerFast.from_pretrained(folder),
         "callbacks": [Marks()],
     }
-    config = trl.GRPOConfig(
-        per_device_train_batch_size=micro * work.group,
-        num_generations=work.group,
-        beta=work.beta,
-        max_completion_length=work.completion,
-        **settings,
-    )
-    data = datasets.Dataset.from_list(work.prompts())
-    trl.GRPOTrainer(args=config, train_dataset=data, reward_funcs=workloads.reward, **common).train()
+    common["train_dataset"] = datasets.Dataset.from_list(work.data())
+    if work.task == "grpo":
+        config = trl.GRPOConfig(
+            per_device_train_batch_size=micro * work.group,
+            num_generations=work.group,
+            beta=work.beta,
+            max_completion_length=work.completion,
+            **settings,
+        )
+        trainer = trl.GRPOTrainer(args=config, reward_funcs=workloads.reward, **common)
+    else:
+        kind, settings_kind = {"sft": (trl.SFTTrainer, trl.SFTConfig), "dpo": (trl.DPOTrainer, trl.DPOConfig)}[
+            work.task
+        ]
+        config = settings_kind(
+            per_device_train_batch_size=micro, max_length=None, torch_compile=work.accelerated, **settings
+        )
+        trainer = kind(args=config, **common)
+    trainer.train()
 clock.report(f"trl {trl.__version__}")

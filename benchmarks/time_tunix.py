@@ -10,6 +10,8 @@ import transformers
 import tunix
 from tunix.models import dummy_model_creator
 from tunix.models.qwen3 import model as qwen3
+from tunix.sft import peft_trainer, utils
+from tunix.sft.dpo import dpo_trainer
 
 from benchmarks import workloads
 
@@ -76,11 +78,47 @@ def grpo():
         cluster_config=config,
     )
     learner = tunix.GRPOLearner(cluster, tunix.GRPOConfig(num_generations=work.group, beta=work.beta), reward)
-    batches = np.array([row["prompt"] for row in work.prompts()]).reshape(work.steps, work.rows)
+    batches = np.array([row["prompt"] for row in work.data()]).reshape(work.steps, work.rows)
     clock.start()
     learner.train([{"prompts": prompts} for prompts in batches])
 
 
+def fed(make_input, *arrays):
+    """Tunix takes ids, a micro-batch at a time. Its trainer bounds the work in flight, so the marks keep its pace."""
+    clock.start()
+    for start in range(0, work.steps * work.rows, micro):
+        yield make_input(*(ids[start : start + micro] for ids in arrays))
+        if (start + micro) % work.rows == 0:
+            clock.mark()
+
+
+def sft():
+    def model_input(batch):
+        real = batch.input_tokens != workloads.PAD
+        return {
+            "input_tokens": batch.input_tokens,
+            "input_mask": batch.input_mask,
+            "positions": utils.build_positions_from_mask(real),
+            "attention_mask": utils.make_causal_attn_mask(real),
+        }
+
+    config = tunix.TrainingConfig(eval_every_n_steps=NEVER, gradient_accumulation_steps=work.rows // micro)
+    trainer = tunix.PeftTrainer(make_model(jnp.float32), adamw, config).with_gen_model_input_fn(model_input)
+    ids = work.ids(work.prompt + work.completion, 0)
+    trainer.train(fed(lambda x: peft_trainer.TrainingInput(input_tokens=x, input_mask=np.ones_like(x)), ids), None)
+
+
+def dpo():
+    def make_input(*sides):
+        named = dict(zip(("prompt", "chosen", "rejected"), sides, strict=True))
+        masks = {f"{name}_mask": np.ones_like(ids) for name, ids in named.items()}
+        return dpo_trainer.TrainingInput(**{f"{name}_ids": ids for name, ids in named.items()}, **masks)
+
+    config = tunix.DPOTrainingConfig(eval_every_n_steps=NEVER, gradient_accumulation_steps=work.rows // micro)
+    trainer = tunix.DPOTrainer(make_model(jnp.float32), make_model(compute_dtype), adamw, config)
+    trainer.train(fed(make_input, work.ids(work.prompt, 0), *(work.ids(work.completion, i) for i in (1, 2))), None)
+
+
 with mesh:
-    {"grpo": grpo}[work.task]()
+    {"grpo": grpo, "sft": sft, "dpo": dpo}[work.task]()
 clock.report(f"tunix {importlib.metadata.version('google-tunix')}")

@@ -56,7 +56,13 @@ class Workload:
     def texts(self, length, stream):
         return [" ".join(f"w{i}" for i in row) for row in self.ids(length, stream)]
 
-    def prompts(self):
+    def data(self):
+        """Rows as a user's file would hold them. The end token that is added to an answer counts in its length."""
+        if self.task == "sft":
+            return [{"text": text} for text in self.texts(self.prompt + self.completion - 1, 0)]
+        if self.task == "dpo":
+            sides = zip(self.texts(self.prompt, 0), *(self.texts(self.completion - 1, i) for i in (1, 2)), strict=True)
+            return [{"prompt": prompt, "chosen": f" {a}", "rejected": f" {b}"} for prompt, a, b in sides]
         if self.model in CONFIGS:
             return [{"prompt": text} for text in self.texts(self.prompt, 0)]
         pairs = np.random.default_rng(0).integers(1, 21, (self.steps * self.rows, 2)).tolist()
@@ -77,8 +83,17 @@ _GPU = replace(
 _SUMS = replace(_CPU, model=SMOLLM2, completion=16, beta=0.0, learning_rate=1e-5, steps=20, warmup=0, micro={"trl": 4})
 
 WORKLOADS = {
-    "cpu": {"grpo": _CPU, "sums": _SUMS},
-    "gpu": {"grpo": _GPU},
+    "cpu": {
+        "grpo": _CPU,
+        "sft": replace(_CPU, task="sft", rows=8, completion=128, micro={"tunix": 4, "trl": 4}, steps=10),
+        "dpo": replace(_CPU, task="dpo", rows=8, micro={"tunix": 4, "trl": 4}, steps=10),
+        "sums": _SUMS,
+    },
+    "gpu": {
+        "grpo": _GPU,
+        "sft": replace(_GPU, task="sft", prompt=512, completion=512, micro={"tunix": 8, "trl": 16}, steps=10),
+        "dpo": replace(_GPU, task="dpo", prompt=512, micro={"tunix": 4, "trl": 8}, steps=10),
+    },
 }
 
 

@@ -14,7 +14,6 @@ import tunix_like as tl
 from tunix_like import sharding
 from tunix_like.models import tensors
 from tunix_like.models.decoder import variables
-from tunix_like.models.families.common import stored_name
 from tunix_like.models.load import build
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -64,7 +63,7 @@ def _folder(seed, dtype, config):
     path = Path(tempfile.mkdtemp(dir=_scratch.name))
     (path / "config.json").write_text(config)
     model = build(path, sharding.make_mesh(ONE_DEVICE))
-    shapes = {stored_name(name): variable.get_value().shape for name, variable in variables(model).items()}
+    shapes = {model.source.stored_name(name): variable.get_value().shape for name, variable in variables(model).items()}
     rng = np.random.default_rng(seed)
 
     def draw(name):

@@ -35,12 +35,14 @@ def _is_built_in(entry: Any) -> bool:
 
 advantage_estimators = Registry("advantage estimator")
 policy_losses = Registry("policy loss")
+preference_losses = Registry("preference loss")
 reward_managers = Registry("reward manager")
 scorers = Registry("reward")
 families = Registry("model type")
 
 register_advantage_estimator = advantage_estimators.register
 register_policy_loss_fn = policy_losses.register
+register_preference_loss_fn = preference_losses.register
 register_reward_manager = reward_managers.register
 register_scorer = scorers.register
 register_family = families.register

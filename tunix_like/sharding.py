@@ -99,3 +99,9 @@ def head_axis(kv_heads: int) -> str | None:
     """The logical axis of attention heads: replicated when the tensor axis does not divide the key-value heads."""
     mesh = jax.sharding.get_abstract_mesh()
     return "heads" if mesh.size > 1 and kv_heads % shard_count(mesh, "heads") == 0 else None
+
+
+def fetch(x: jax.Array) -> np.ndarray:
+    """The whole array on the host."""
+    # JAX keeps an array's host copy for as long as the array lives, so it is a temporary one that is fetched.
+    return np.asarray(jax.numpy.copy(x))

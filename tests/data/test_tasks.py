@@ -35,7 +35,7 @@ def test_gsm8k_is_downloaded_once(tmp_path, monkeypatch):
 
 def test_shuffling_is_seeded_and_covers_each_row_once_an_epoch():
     def visit(seed, shuffle=True):
-        return [row["i"] for row in Order([{"i": i} for i in range(50)], seed, shuffle).take(100)]
+        return [row["i"] for row in map(Order([{"i": i} for i in range(50)], seed, shuffle).row, range(100))]
 
     assert sorted(visit(0)[:50]) == sorted(visit(0)[50:]) == visit(0, shuffle=False)[:50] == list(range(50))
     assert visit(0) == visit(0) != visit(1) and visit(0)[:50] != visit(0)[50:]

@@ -32,7 +32,7 @@ def spy(monkeypatch, module, name):
 @pytest.mark.smoke
 def test_log_probs_equal_those_of_a_full_forward_pass(loaded, monkeypatch):
     shrinks = spy(monkeypatch, cache, "keep_rows")
-    completions = generate(loaded, temperature=0.7, top_k=200, stop_token_ids=STOPS)
+    completions = generate(loaded, temperature=0.7, top_k=200, stop_token_ids=list(range(10, 20)))
     assert shrinks and {completion.finish_reason for completion in completions} == {"stop", "length"}
     sequences = [loaded[1].encode(prompt) + done.tokens for prompt, done in zip(PROMPTS, completions, strict=True)]
     for completion, expected in zip(completions, tl.log_probs(loaded[0], sequences, temperature=0.7), strict=True):

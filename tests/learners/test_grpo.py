@@ -233,7 +233,7 @@ def test_a_run_writes_its_folder_and_does_not_overwrite_another(loaded, tmp_path
         ([], {}, "no rows"),
         ("file.jsonl", {}, "data.read"),
         (["a"], {}, "Row 1 must be a dict"),
-        ([{"prompt": "a"}, {"query": "a"}], {}, "Row 2: There is no 'prompt' column, only query"),
+        ([{"prompt": "a"}, {"query": "a"}], {}, 'Row 2: There is no \'prompt\'.*{"prompt": "query"}'),
         (
             [{"prompt": "a"}] * 99 + [{"prompt": "abcdef"}],
             {"rollout": {"max_prompt_length": 5}},

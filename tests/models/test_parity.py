@@ -8,7 +8,6 @@ import pytest
 import tunix_like as tl
 from tests import tiny
 from tunix_like import sharding
-from tunix_like.models.families.common import stored_name
 from tunix_like.models.load import build
 from tunix_like.models.snapshot import Binding
 from tunix_like.shapes import pad
@@ -84,7 +83,11 @@ def test_gradients(family):
     )
     objective = Objective(lambda outputs, _: (outputs["log_probs"].sum(), {}))
     grads, _ = trainer.gradients(trainer.plan(sequences), LogProbs(), objective, None)
-    ours = {stored_name(f"{part}.{name}"): np.array(g) for part, some in grads.items() for name, g in some.items()}
+    ours = {
+        trainer.binding.model.source.stored_name(f"{part}.{name}"): np.array(g)
+        for part, some in grads.items()
+        for name, g in some.items()
+    }
     tiny.assert_close(ours, {name: weight.grad.numpy() for name, weight in theirs.named_parameters()}, 1e-4)
 
 
@@ -117,3 +120,67 @@ def test_llama3_rotations_at_large_positions(shared, name):
     cos, sin = (x[0, :, :half] for x in theirs(torch.zeros(1), torch.tensor(positions[None])))
     unit = np.tile(np.repeat(np.float32([1, 0]), half), (2, 1, 1))
     np.testing.assert_allclose(rope.rotate(unit, positions)[:, 0], np.concatenate([cos, sin], -1), atol=1e-2)
+
+
+def test_sft_loss_on_smollm2():
+    model, tokenizer = tiny.load(tiny.SMOLLM2)
+    theirs = reference(tiny.SMOLLM2, dtype=torch.float32)
+    chats = [
+        [{"role": "user", "content": q}, {"role": "assistant", "content": a}]
+        for q, a in [("Hi", "Hello there!"), ("What is 2 + 2, and why?", "4")]
+    ]
+    ids = [tokenizer.apply_chat_template(chat)["input_ids"][:-1] for chat in chats]  # less the line break after the end
+    starts = [len(tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True)["input_ids"]) for chat in chats]
+    labels = pad([[-100] * start + row[start:] for start, row in zip(starts, ids, strict=True)], np.int64, value=-100)
+    expected = theirs(torch.tensor(pad(ids, np.int64)), labels=torch.tensor(labels)).loss.item()
+    assert tl.SFTLearner(model, tokenizer).step([{"messages": chat} for chat in chats])["loss"] == pytest.approx(
+        expected, abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("source", ["tiny", tiny.SMOLLM2])
+def test_a_trained_adapter_in_peft_merged_and_unmerged(source, tmp_path):
+    peft = pytest.importorskip("peft")
+    source = tiny.folder() if source == "tiny" else source
+    loaded = tiny.load(source, lora=tl.LoRAConfig(rank=4, rank_stabilized=True))
+    before = tl.log_probs(loaded[0], SEQUENCES[1:2])[0]
+    tl.SFTLearner(*loaded, training_config=tiny.training(learning_rate=1e-3)).step([{"text": "Hello there, world."}])
+    assert np.abs(tl.log_probs(loaded[0], SEQUENCES[1:2])[0] - before).max() > 0.01
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(
+        tl.export(*loaded, tmp_path / "adapter", merge=False), dtype=torch.float32
+    )
+    assert_same_log_probs(loaded[0], adapted, SEQUENCES[1:2], 1e-3)
+    assert_same_log_probs(loaded[0], adapted.merge_and_unload(), SEQUENCES[1:2], 1e-3)
+    assert_same_log_probs(loaded[0], reference(tl.export(*loaded, tmp_path / "merged")), SEQUENCES[1:2], 1e-3)
+
+
+def test_an_adapter_that_peft_wrote(folder, tmp_path):
+    peft = pytest.importorskip("peft")
+    theirs = peft.get_peft_model(
+        reference(folder), peft.LoraConfig(r=3, target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+    )
+    theirs.save_pretrained(tmp_path)
+    assert_same_log_probs(tiny.load(tmp_path)[0], theirs, SEQUENCES, 1e-4)
+
+
+@pytest.mark.parametrize("lora", [None, tl.LoRAConfig(rank=2)])
+def test_a_reward_model_scores_alike_as_a_sequence_classifier(lora, tmp_path):
+    model, tokenizer = tiny.load(tiny.folder(tie_word_embeddings=False), lora=lora)
+    learner = tl.RewardLearner(
+        model, tokenizer, training_config=tiny.training(learning_rate=1e-2, max_steps=3, batch_size=1)
+    )
+    learner.train([{"prompt": "a", "chosen": "yes", "rejected": "no"}])
+    kind = transformers.AutoModelForSequenceClassification
+    classifiers = [kind.from_pretrained(tl.export(model, tokenizer, tmp_path / "merged"))]
+    if lora:
+        base = kind.from_pretrained(model.source.folder, num_labels=1, pad_token_id=tiny.END)
+        classifiers.append(
+            pytest.importorskip("peft").PeftModel.from_pretrained(
+                base, tl.export(model, tokenizer, tmp_path / "adapter", merge=False)
+            )
+        )
+    chat = [{"role": "user", "content": "Well?"}, {"role": "assistant", "content": "yes"}]
+    inputs = tokenizer([tokenizer.apply_chat_template(chat, tokenize=False), "a b"], padding=True, return_tensors="pt")
+    ours = tl.RewardModel(model, tokenizer)([chat[:1], "a"], ["yes", " b"])
+    for theirs in classifiers:
+        np.testing.assert_allclose(ours, theirs(**inputs).logits[:, 0].detach(), atol=1e-5)

@@ -7,14 +7,27 @@ from pathlib import Path
 from typing import Any
 
 import tunix_like as tl
+from tunix_like import sharding
 from tunix_like.cli.main import Job
 from tunix_like.config import inputs
+from tunix_like.data import preview
+from tunix_like.data.advice import prompt_of
+from tunix_like.data.chat import ChatCodec
+from tunix_like.data.examples import Examples
 from tunix_like.data.order import row_at
 from tunix_like.data.rows import Rows
 from tunix_like.data.tasks import TASKS
 from tunix_like.errors import require
+from tunix_like.models import folder as files
+from tunix_like.models.load import build
 from tunix_like.rewards import functions
-from tunix_like.rl.rollouts import prompt_of
+
+# A learner's or cluster's argument: the settings and the flag that name its model.
+OTHER_MODELS = {
+    "reference": (inputs.ReferenceArguments, "reference"),
+    "reward": (inputs.RewardArguments, "reward_model"),
+    "teacher": (inputs.TeacherArguments, "teacher"),
+}
 
 
 def _rows(source: Any, arguments: inputs.DataArguments) -> Rows:
@@ -25,29 +38,66 @@ def _rows(source: Any, arguments: inputs.DataArguments) -> Rows:
     return tl.data.read(source, columns=arguments.columns, chat=arguments.chat)
 
 
-def _load(job: Job, name: str | None = None) -> tuple[Any, Any]:
+def _load(job: Job, other: str | None = None) -> tuple[Any, Any]:
+    """The job's model, or another on the same mesh."""
     arguments = job[inputs.ModelArguments]
-    return tl.load(name or arguments.model, mesh=arguments.mesh, compute_dtype=arguments.compute_dtype)
+    lora = None if other else arguments.lora
+    return tl.load(other or arguments.model, mesh=arguments.mesh, lora=lora, compute_dtype=arguments.compute_dtype)
 
 
-def _data(job: Job) -> tuple[Rows, Rows | None]:
-    require(job[tl.TrainingConfig].output_dir, "Give --output_dir, the folder for the trained model and the logs.")
-    arguments = job[inputs.TrainingData]
-    return _rows(arguments.data, arguments), _rows(arguments.eval_data, arguments) if arguments.eval_data else None
+def _reward_fns(job: Job) -> list[functions.RewardFn]:
+    named = job[inputs.RewardArguments].reward if inputs.RewardArguments in job else []
+    return [functions.resolve(reward) for reward in ([named] if isinstance(named, str) else named)]
 
 
-def train_rl(job: Job) -> None:
-    arguments, algorithm = job[inputs.RLArguments], job[tl.AlgorithmConfig]
-    rewards = [arguments.reward] if isinstance(arguments.reward, str) else arguments.reward
-    reward_fns = [functions.resolve(reward) for reward in rewards]
-    data = _data(job)
+def train(job: Job) -> None:
+    config, data, reward_fns = job[tl.TrainingConfig], job[inputs.TrainingData], _reward_fns(job)
+    require(config.output_dir, "Give --output_dir, the folder for the trained model and the logs.")
+    rows, eval_rows = _rows(data.data, data), _rows(data.eval_data, data) if data.eval_data else None
     model, tokenizer = _load(job)
-    reference = _load(job, arguments.reference)[0] if arguments.reference and algorithm.beta else None
-    cluster = tl.RLCluster(model, tokenizer, reference=reference)
-    learner = getattr(tl, str(job.command.learner))(
-        cluster, algorithm, reward_fns, job[tl.TrainingConfig], job[tl.RolloutConfig]
-    )
-    learner.train(*data, recipe=job.yaml)
+    named = {role: getattr(job[kind], flag) for role, (kind, flag) in OTHER_MODELS.items() if kind in job}
+    others = {role: _load(job, name)[0] for role, name in named.items() if name}
+    settings = {"rollout_config": job[tl.RolloutConfig]} if tl.RolloutConfig in job else {}
+    kind = getattr(tl, str(job.command.learner))
+    if tl.AlgorithmConfig in job:
+        learner = kind(
+            tl.RLCluster(model, tokenizer, **others), job[tl.AlgorithmConfig], reward_fns, config, **settings
+        )
+    else:
+        learner = kind(model, tokenizer, job[tl.SFTConfig], config, **settings, **others)
+    learner.train(rows, eval_rows, recipe=job.yaml)
+
+
+def evaluate(job: Job) -> None:
+    arguments, data, rollout = job[inputs.EvalArguments], job[inputs.DataArguments], job[tl.RolloutConfig]
+    rows, reward_fns = _rows(data.data, data), _reward_fns(job)
+    if name := job[inputs.RewardArguments].reward_model:
+        reward_fns.append(tl.RewardModel(*_load(job, name)))
+    model, tokenizer = _load(job)
+    if reward_fns:
+        sampling = {"num_samples": arguments.num_samples, "pass_at": arguments.pass_at, "seed": arguments.seed}
+        metrics = tl.evaluate(model, tokenizer, rows, reward_fns, rollout, **sampling)
+    else:
+        kind: Any = tl.SFTLearner if model.ends.score is None else tl.RewardLearner
+        config = kind.config_class(max_length=arguments.max_length, chat_template_kwargs=rollout.chat_template_kwargs)
+        metrics = kind(model, tokenizer, config).evaluate(rows)
+    print(json.dumps(metrics, indent=2))
+
+
+def export(job: Job) -> None:
+    arguments = job[inputs.ExportArguments]
+    print(tl.export(*_load(job), arguments.output_dir, dtype=arguments.dtype, merge=arguments.merge))
+
+
+def inspect(job: Job) -> None:
+    arguments, data, config = job[inputs.InspectArguments], job[inputs.DataArguments], job[tl.SFTConfig]
+    rows, folder = _rows(data.data, data), files.locate(arguments.model, files.SMALL_FILES)
+    context = build(folder, sharding.make_mesh()).spec.max_positions
+    codec = ChatCodec(files.load_tokenizer(folder)).using(config.chat_template_kwargs)
+    for line in preview.lines(
+        rows, Examples(codec, min(config.max_length or context, context)), arguments.method, arguments.show
+    ):
+        print(line)
 
 
 def generate(job: Job) -> None:

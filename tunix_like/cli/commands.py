@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tunix_like.config import inputs, rl
+from tunix_like.config import inputs, rl, supervised
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.config.training import TrainingConfig
 
@@ -15,14 +15,40 @@ class Command:
     learner: str | None = None  # a public name of the package
 
 
+def _training(summary: str, learner: str, *settings: type) -> Command:
+    return Command(summary, "train", (inputs.ModelArguments, inputs.TrainingData, *settings, TrainingConfig), learner)
+
+
 def _rl(summary: str, learner: str, config: type) -> Command:
-    settings = (inputs.ModelArguments, inputs.TrainingData, inputs.RLArguments, config, RolloutConfig, TrainingConfig)
-    return Command(summary, "train_rl", settings, learner)
+    return _training(summary, learner, config, inputs.RewardArguments, inputs.ReferenceArguments, RolloutConfig)
 
 
 COMMANDS = {
+    "sft": _training("Fine-tune on text, answers or conversations.", "SFTLearner", supervised.SFTConfig),
+    "dpo": _training("Learn from pairs with DPO.", "DPOLearner", supervised.DPOConfig, inputs.ReferenceArguments),
+    "ipo": _training("Learn from pairs with IPO.", "DPOLearner", supervised.IPOConfig, inputs.ReferenceArguments),
+    "orpo": _training("Learn from pairs with ORPO.", "DPOLearner", supervised.ORPOConfig),
+    "simpo": _training("Learn from pairs with SimPO.", "DPOLearner", supervised.SimPOConfig),
+    "kto": _training("Learn from good and bad answers.", "KTOLearner", supervised.KTOConfig, inputs.ReferenceArguments),
+    "reward": _training("Train a reward model on pairs.", "RewardLearner", supervised.RewardConfig),
+    "distill": _training(
+        "Learn from a teacher.", "DistillLearner", supervised.DistillConfig, inputs.TeacherArguments, RolloutConfig
+    ),
     "grpo": _rl("Train on rewards with GRPO.", "GRPOLearner", rl.GRPOConfig),
     "generate": Command(
         "Sample completions.", "generate", (inputs.ModelArguments, inputs.GenerateArguments, RolloutConfig)
+    ),
+    "eval": Command(
+        "Measure a model's loss or rewards.",
+        "evaluate",
+        (inputs.ModelArguments, inputs.DataArguments, inputs.RewardArguments, inputs.EvalArguments, RolloutConfig),
+    ),
+    "export": Command(
+        "Merge an adapter, or change the weights' type.", "export", (inputs.ModelArguments, inputs.ExportArguments)
+    ),
+    "inspect": Command(
+        "Show rows as the model will see them.",
+        "inspect",
+        (inputs.InspectArguments, inputs.DataArguments, supervised.SFTConfig),
     ),
 }

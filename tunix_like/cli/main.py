@@ -23,6 +23,9 @@ class Job:
     def __init__(self, command: Command, settings: list[Any], yaml: str) -> None:
         self.command, self._settings, self.yaml = command, settings, yaml
 
+    def __contains__(self, kind: type) -> bool:
+        return any(isinstance(settings, kind) for settings in self._settings)
+
     def __getitem__(self, kind: type) -> Any:
         return next(settings for settings in self._settings if isinstance(settings, kind))
 
@@ -55,9 +58,9 @@ def parse(arguments: list[str]) -> Job:
         allow_abbrev=False,
     )
     parser.add_argument("--config", action="config", help="A YAML file of flags. Later flags override it.")
-    known = [
-        flag for settings in command.settings for flag in parser.add_class_arguments(settings, skip={*PYTHON_ONLY})
-    ]
+    known: list[str] = []
+    for kind in command.settings:
+        known += parser.add_class_arguments(kind, skip={*PYTHON_ONLY, *known})  # two classes may share a flag
     _refuse_typos(flags, known)
     parsed = parser.parse_args(flags)
     values = parser.instantiate(parsed)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tunix_like.config.lora import LoRAConfig
+
 
 @dataclass(slots=True, kw_only=True)
 class ModelArguments:
@@ -10,11 +12,13 @@ class ModelArguments:
 
     Args:
         model: A hub id or a folder.
+        lora: Train adapters only. Any of its flags turns it on, such as --lora.rank 16.
         mesh: Sizes of the axes data, fsdp and tp, such as {"fsdp": 4, "tp": 2}. The default is FSDP over all devices.
         compute_dtype: The default is bfloat16 on accelerators and float32 on a CPU.
     """
 
     model: str
+    lora: LoRAConfig | None = None
     mesh: dict[str, int] | None = None
     compute_dtype: Literal["float32", "bfloat16"] | None = None
 
@@ -47,16 +51,85 @@ class TrainingData(DataArguments):
 
 
 @dataclass(slots=True, kw_only=True)
-class RLArguments:
-    """Rewards and roles.
+class RewardArguments:
+    """Rewards.
 
     Args:
         reward: A registered name or file.py:function, or a list of them.
-        reference: The model that the KL penalty pulls toward. The default is the starting model.
+        reward_model: A sequence classifier with one label, whose score is added after those.
     """
 
-    reward: list[str] | str
+    reward: list[str] | str = field(default_factory=list)
+    reward_model: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class ReferenceArguments:
+    """The reference.
+
+    Args:
+        reference: The frozen model that the loss compares with. The default is the starting model.
+    """
+
     reference: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class TeacherArguments:
+    """The teacher.
+
+    Args:
+        teacher: A model with the same vocabulary.
+    """
+
+    teacher: str
+
+
+@dataclass(slots=True, kw_only=True)
+class EvalArguments:
+    """With a reward, completions are sampled and scored. Without one, the loss on the rows' own answers is given.
+
+    Args:
+        num_samples: Completions for each row.
+        pass_at: The values of k for pass@k. The default is 1 and num_samples.
+        max_length: For the loss, a longer row is dropped and counted.
+        seed: Decides the samples.
+    """
+
+    num_samples: int = 1
+    pass_at: list[int] = field(default_factory=list)
+    max_length: int | None = None
+    seed: int = 0
+
+
+@dataclass(slots=True, kw_only=True)
+class ExportArguments:
+    """The result.
+
+    Args:
+        output_dir: Where to write the model.
+        dtype: One type for every weight. By default nothing is rounded.
+        merge: Whether an adapter is merged into its base.
+    """
+
+    output_dir: str
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    merge: bool = True
+
+
+@dataclass(slots=True, kw_only=True)
+class InspectArguments:
+    """What to show.
+
+    Args:
+        model: A hub id or a folder. Its weights are not read.
+        method: Whose view of the rows to show. The default goes by the columns.
+        show: The number of rows to print.
+    """
+
+    model: str
+    method: Literal["sft", "dpo", "kto", "rl"] | None = None
+    show: int = 3
 
 
 @dataclass(slots=True, kw_only=True)

@@ -9,10 +9,10 @@ from typing import Any
 
 import jinja2
 
+from tunix_like.data.chat_fallbacks import Message, fold_system, inline_tools
 from tunix_like.errors import UserError, require
 from tunix_like.models.folder import Tokenizer
 
-Message = Mapping[str, Any]
 Prompt = str | Sequence[Message]
 
 # Templates that print today's date get Llama 3's own fallback, so that a run has the same tokens on any day.
@@ -49,18 +49,21 @@ class ChatCodec:
         return max(self.tokenizer.get_vocab().values()) + 1
 
     @functools.cached_property
-    def end_of_turn(self) -> int | None:
-        """The control token with which the template closes an answer, or else the tokenizer's end token."""
-        if self.tokenizer.chat_template:
-            text = self.render([{"role": "user", "content": "?"}, {"role": "assistant", "content": CLOSE}])
-            ids = self._encode(text.rpartition(CLOSE)[2].lstrip())
-            if ids and ids[0] in self._control:
-                return ids[0]
-        return self.tokenizer.eos_token_id
+    def _closing(self) -> str:
+        """What the template writes after an answer."""
+        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": CLOSE}]
+        return self.render(exchange).rpartition(CLOSE)[2] if self.tokenizer.chat_template else ""
 
-    @property
+    @functools.cached_property
     def stop_ids(self) -> set[int]:
-        return {i for i in (self.tokenizer.eos_token_id, self.end_of_turn) if i is not None}
+        """The tokenizer's end token, and the control token with which the template closes an answer."""
+        closing = [i for i in self.encode(self._closing.lstrip())[:1] if i in self._control]
+        return {i for i in (self.tokenizer.eos_token_id, *closing) if i is not None}
+
+    @functools.cached_property
+    def after_turn(self) -> list[int]:
+        """The white space that the template puts after the token that closes an answer."""
+        return self.encode(self._closing[len(self._closing.rstrip()) :])
 
     @functools.cached_property
     def _opening(self) -> list[int]:
@@ -72,32 +75,58 @@ class ChatCodec:
         """A string as it is, after one BOS if the model uses one. Messages as the template renders them."""
         if isinstance(prompt, str):
             require(prompt, "The prompt is empty.")
-            ids = self._encode(prompt)
+            ids = self.encode(prompt)
             return ids if ids[:1] == self._opening else self._opening + ids
         require(
             isinstance(prompt, list) and prompt,
             f"A prompt must be a string or a list of messages, but this one is {prompt!r:.80}.",
         )
-        # A prompt that ends with the start of the answer is continued.
-        continuing = prompt[-1]["role"] == "assistant"
-        text = self.render(prompt, tools, add_generation_prompt=not continuing, continue_final_message=continuing)
-        return self.encode_rendered(text)[0]
+        return self.encode_rendered(self.render_prompt(prompt, tools))[0]
 
     def decode(self, ids: Sequence[int], keep_control: bool = False) -> str:
         return self.tokenizer.backend_tokenizer.decode(list(ids), skip_special_tokens=not keep_control)
+
+    def render_prompt(self, messages: Any, tools: Sequence[Any] | None = None) -> str:
+        """Ready for the assistant's turn. If the last message is the assistant's, it is the start of that turn."""
+        begun = messages[-1]["role"] == "assistant"
+        return self.render(messages, tools, add_generation_prompt=not begun, continue_final_message=begun)
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] | None = None, **options: Any) -> str:
         """The template's text, with control text from the messages escaped. `encode_rendered` reads it."""
         require(
             self.tokenizer.chat_template, "The tokenizer has no chat template. Give prompts as strings, or set one."
         )
-        tools = self._escape(tools) or None
+        if (tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)) and not self.knows_tools:
+            messages, tools = inline_tools(messages, tools), None
+        if any(message["role"] == "system" for message in messages) and not self._knows_system:
+            messages = fold_system(messages)
+        return self._apply(self._escape(messages), self._escape(tools) or None, **options)
+
+    def ends_in_control(self, text: str) -> bool:
+        return text.endswith(tuple(self._control.values()))
+
+    @functools.cached_property
+    def knows_tools(self) -> bool:
+        schema = {"name": CLOSE, "description": "", "parameters": {"type": "object", "properties": {}, "required": []}}
+        return self._shows([{"role": "user", "content": "?"}], [{"type": "function", "function": schema}])
+
+    @functools.cached_property
+    def _knows_system(self) -> bool:
+        return self._shows([{"role": "system", "content": CLOSE}, {"role": "user", "content": "?"}], None)
+
+    def _shows(self, messages: list[Message], tools: Any) -> bool:
+        try:
+            return CLOSE in self._apply(messages, tools)
+        except UserError:
+            return False
+
+    def _apply(self, messages: Sequence[Message], tools: Any, **options: Any) -> str:
         template = _undated(self.tokenizer.get_chat_template(None, tools))
         try:
             return self.tokenizer.apply_chat_template(
-                self._escape(messages), tools, chat_template=template, tokenize=False, **self._variables, **options
+                messages, tools, chat_template=template, tokenize=False, **self._variables, **options
             )
-        except (jinja2.TemplateError, TypeError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise UserError(f"The model's chat template refuses these messages: {error}") from error
 
     def encode_rendered(self, text: str) -> tuple[list[int], list[int]]:
@@ -125,7 +154,7 @@ class ChatCodec:
             cursor = end
         return ids, ends
 
-    def _encode(self, text: str) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def _escape(self, value: Any) -> Any:

@@ -30,7 +30,18 @@ def conversation(value: Any, name: str) -> list[dict[str, Any]]:
         isinstance(listed, list | tuple) and all(isinstance(item, Mapping) for item in listed),
         f"{name!r} must be a list of messages, but is {value!r:.80}.",
     )
-    return [_message(item) for item in listed]
+    return _with_call_ids([_message(item) for item in listed])
+
+
+def _with_call_ids(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Some templates match a result to its call by id. Results without one are taken to come in the calls' order."""
+    open_ids: list[str] = []
+    for i, message in enumerate(messages):
+        if "tool_calls" in message:
+            open_ids = [call.setdefault("id", f"call{i:03d}{j:02d}") for j, call in enumerate(message["tool_calls"])]
+        elif message["role"] == "tool" and open_ids:
+            message.setdefault("tool_call_id", open_ids.pop(0))
+    return messages
 
 
 def tool_schemas(value: Any) -> list[Any]:

@@ -19,19 +19,13 @@ def row_at(rows: Rows, index: int) -> Located:
 
 
 class Order:
-    """An endless stream of rows that holds each row once an epoch. `position` is all of its state."""
+    """An endless stream of rows that holds each row once an epoch."""
 
     def __init__(self, rows: Rows, seed: int, shuffle: bool) -> None:
         import grain  # takes a second, which sampling need not wait for
 
         indices = grain.MapDataset.range(len(rows))
-        self._indices = (indices.shuffle(seed % 2**32) if shuffle else indices).repeat()
-        self.rows, self.position = rows, 0
+        self.rows, self._indices = rows, (indices.shuffle(seed % 2**32) if shuffle else indices).repeat()
 
-    def peek(self, count: int) -> list[Located]:
-        return [row_at(self.rows, self._indices[i]) for i in range(self.position, self.position + count)]
-
-    def take(self, count: int) -> list[Located]:
-        rows = self.peek(count)
-        self.position += count
-        return rows
+    def row(self, position: int) -> Located:
+        return row_at(self.rows, self._indices[position])

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunix_like.config.rollout import RolloutConfig
+from tunix_like.data.advice import prompt_of
 from tunix_like.data.chat import ChatCodec, Prompt
 from tunix_like.data.messages import conversation
-from tunix_like.data.rows import blaming
+from tunix_like.data.rows import Located, blaming
 from tunix_like.errors import require
 from tunix_like.generate.engine import Engine
 from tunix_like.generate.protocol import Request, Sample, derive_seed
@@ -28,6 +29,7 @@ class Prompter:
     """The text side of sampling for one model and config: encodes and checks prompts, and decodes samples."""
 
     def __init__(self, model: Decoder, codec: ChatCodec, config: RolloutConfig) -> None:
+        model.require_language_head()
         self.codec, self.spec = codec, model.spec
         self._end_ids = model.source.stop_ids | codec.stop_ids
         self.config = dataclasses.replace(config, stop_token_ids=sorted({*config.stop_token_ids, *self._end_ids}))
@@ -48,6 +50,10 @@ class Prompter:
             max(ids) < self.spec.vocab_size, f"The prompt has token {max(ids)}, for which the model has no embedding."
         )
         return ids
+
+    def encode_row(self, row: Located) -> list[int]:
+        with blaming(row.where):
+            return self.encode(prompt_of(row), row.get("tools"))
 
     def complete(self, sample: Sample) -> Completion:
         ended = bool(sample.tokens) and sample.tokens[-1] in self._end_ids

@@ -144,7 +144,7 @@ class Scheduler:
 
     def _smaller(self, size: int) -> int:
         """The next batch size down, or 0 if there is none."""
-        smaller = round_up(max(floor_power_of_two(size / SHRINK_FACTOR), FEWEST_SLOTS), self.shards)
+        smaller = round_up(max(size // SHRINK_FACTOR, FEWEST_SLOTS), self.shards)
         return smaller if 2 * smaller <= size else 0
 
     def _decode(self, until_live: int) -> None:

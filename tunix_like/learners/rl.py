@@ -23,10 +23,12 @@ from tunix_like.rl.batch import Array, RolloutBatch
 from tunix_like.rl.cluster import RLCluster
 from tunix_like.rl.graph import Graph, Node
 from tunix_like.training import scoring
+from tunix_like.training.feed import Work
 from tunix_like.training.loop import Learner
-from tunix_like.training.metrics import Metrics, Tally
+from tunix_like.training.metrics import Tally
 from tunix_like.training.objective import Objective
 from tunix_like.training.readouts import LogProbs, LogProbsAndEntropy, Outputs
+from tunix_like.training.reference import Reference, reference_weights
 from tunix_like.training.trie import Sequences
 
 LOGGED_GRAPHS = 2
@@ -55,11 +57,15 @@ class RLLearner(Learner):
         self.name = self.algo_config.algo_variant
         self.advantage_estimator = registry.advantage_estimators[self.algo_config.advantage_estimator]
         self.policy_loss_fn = registry.policy_losses[self.algo_config.policy_loss_fn]
-        self.reward_manager = registry.reward_managers[self.algo_config.reward_manager](reward_fns, self.algo_config)
+        listed = [reward_fns] if callable(reward_fns) or isinstance(reward_fns, str) else list(reward_fns)
+        listed += [rl_cluster.reward] if rl_cluster.reward else []
+        self.reward_manager = registry.reward_managers[self.algo_config.reward_manager](listed, self.algo_config)
         self.rollouts = rollouts.SingleTurn(rl_cluster, self.rollout_config, self.reward_manager)
         super().__init__(rl_cluster.binding, rl_cluster.tokenizer, training_config)
-        self.reference = rl_cluster.reference_weights() if self.algo_config.beta else None
-        self._reference_planner = scoring.Planner(self.training_config)
+        if self.algo_config.beta:
+            self.reference = Reference(
+                reference_weights(rl_cluster.binding, rl_cluster.reference), self.training_config
+            )
         self._objective: Objective | None = None
 
     def flatten(self, graph: Graph) -> list[Node]:
@@ -97,18 +103,22 @@ class RLLearner(Learner):
     def _check(self, rows: Sequence[Located]) -> None:
         self.rollouts.check(rows)
 
-    def _learn(self, rows: Sequence[Located], rate: float) -> Metrics:
-        tally = Tally()
-        seeds = [derive_seed(self.training_config.seed, TRAINING, self.steps_done, i) for i in range(len(rows))]
-        graphs = self._collect(rows, self.algo_config.num_generations, seeds, tally)
+    @property
+    def _lookahead(self) -> int:
+        return 0
+
+    def _prepare(self, work: Work) -> RolloutBatch:
+        seeds = [derive_seed(self.training_config.seed, TRAINING, work.step, i) for i in range(len(work.rows))]
+        graphs = self._collect(work.rows, self.algo_config.num_generations, seeds, work.tally)
         batch = self.collate_fn([step for graph in graphs for step in self.flatten(graph)])
         if self.reference is not None:
-            with self.stopwatch.phase("reference"):
-                plan = self._reference_planner.plan(self.reference, _sequences(batch))
-                batch.ref_log_probs = scoring.score(self.reference, plan, LogProbs(self._temperature))["log_probs"]
-        with self.stopwatch.phase("update"):
+            with work.tally.phase("reference"):
+                batch.ref_log_probs = self.reference.log_probs(_sequences(batch), self._temperature)
+        return batch
+
+    def _learn(self, batch: RolloutBatch, rate: float, tally: Tally) -> None:
+        with tally.phase("update"):
             self._update(batch, rate, tally)
-        return tally.reduce()
 
     def _evaluate(self, rows: Sequence[Located], start: int, tally: Tally) -> None:
         """One greedy completion a row."""
@@ -126,16 +136,16 @@ class RLLearner(Learner):
     def _collect(
         self, rows: Sequence[Located], count: int, seeds: list[int], tally: Tally, **overrides: Any
     ) -> list[Graph]:
-        with self.stopwatch.phase("weight_sync"):
+        with tally.phase("weight_sync"):
             self.rl_cluster.sync_weights()
-        with self.stopwatch.phase("rollout"):
+        with tally.phase("rollout"):
             graphs = self.rollouts.sample(rows, count, seeds, self.steps_done, **overrides)
-        with self.stopwatch.phase("reward"):
+        with tally.phase("reward"):
             self.rollouts.score(graphs, tally)
         rollouts.describe(graphs, tally)
-        if not self.samples:
+        if not tally.samples:
             shown = graphs[: max(LOGGED_GRAPHS, 16 // count)]
-            self.samples = [record for graph in shown for record in rollouts.records(graph)]
+            tally.samples = [record for graph in shown for record in rollouts.records(graph)]
         return graphs
 
     def _update(self, batch: RolloutBatch, rate: float, tally: Tally) -> None:

@@ -9,6 +9,8 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from tunix_like.config.lora import LoRAConfig
+from tunix_like.errors import require
 from tunix_like.kernels.matmul import contract_wide
 from tunix_like.models.layers import Layer, Tokens
 from tunix_like.models.modules import Linear, RMSNorm
@@ -20,11 +22,18 @@ from tunix_like.sharding import constrain
 class Source:
     """What the model was loaded from, as far as sampling and export need it."""
 
+    name: str  # the hub id, or the folder's absolute path
     folder: Path
     config: dict[str, Any]
     generation_config: dict[str, Any]
     stop_ids: frozenset[int]
     dtypes: dict[str, Any]  # of each stored tensor
+    lora: LoRAConfig | None = None
+
+    def stored_name(self, path: str) -> str:
+        """The checkpoint's name for one of the decoder's variables. Load and export both go by it."""
+        name = path.removeprefix("ends.")
+        return name if name.startswith(("lm_head.", "score.")) else f"model.{name}"
 
 
 class Ends(nnx.Module):
@@ -35,14 +44,19 @@ class Ends(nnx.Module):
         self.embed_tokens = Linear(spec.dim, spec.vocab_size, ("vocab", "embed"))
         self.norm = RMSNorm(spec.dim, spec.norm_eps)
         self.lm_head = None if spec.tied_embeddings else Linear(spec.dim, spec.vocab_size, ("vocab", "embed"))
+        self.score: Linear | None = None
 
     def embed(self, tokens: Int[Array, " t"]) -> Tokens:
         rows = self.embed_tokens.weight[...].at[tokens].get(mode="promise_in_bounds")
         return constrain(rows.astype(self.compute_dtype), "batch")
 
     def logits(self, hidden: Tokens) -> Float[Array, "t v"]:
-        weight = (self.lm_head or self.embed_tokens).weight[...].astype(hidden.dtype)
+        weight = (self.lm_head or self.embed_tokens).matrix(hidden.dtype)
         return constrain(contract_wide("td,vd->tv", self.norm(hidden), weight), "batch", "vocab")
+
+    def scores(self, hidden: Tokens) -> Float[Array, " t"]:
+        assert self.score is not None
+        return contract_wide("td,vd->tv", self.norm(hidden), self.score.matrix(hidden.dtype))[:, 0]
 
 
 class Decoder(nnx.Module):
@@ -56,6 +70,9 @@ class Decoder(nnx.Module):
         self.compute_dtype = jnp.dtype(compute_dtype)
         self.ends = Ends(spec, self.compute_dtype)
         self.layers = nnx.List([Layer(layer, spec) for layer in spec.layers])
+
+    def require_language_head(self) -> None:
+        require(self.ends.score is None, "This model has a scalar head, so it gives scores and not text.")
 
 
 def variables(module: nnx.Module) -> dict[str, nnx.Variable]:

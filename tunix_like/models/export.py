@@ -1,7 +1,6 @@
 """Writes a model as a Hugging Face folder."""
 
 import contextlib
-import functools
 import json
 import os
 import tempfile
@@ -9,18 +8,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tunix_like import sharding
 from tunix_like.errors import require
 from tunix_like.models import folder as files
-from tunix_like.models import tensors
+from tunix_like.models import lora, tensors
 from tunix_like.models.decoder import Decoder, variables
-from tunix_like.models.families.common import Config, stored_name
+from tunix_like.models.families.common import Config
 
 
-def export(model: Decoder, tokenizer: files.Tokenizer, folder: str | os.PathLike[str], *, dtype: Any = None) -> Path:
+def export(
+    model: Decoder, tokenizer: files.Tokenizer, folder: str | os.PathLike[str], *, dtype: Any = None, merge: bool = True
+) -> Path:
     """Writes the weights, config, tokenizer and chat template, and returns the folder.
 
     An earlier model in the folder is replaced. Other files stay.
@@ -28,37 +29,72 @@ def export(model: Decoder, tokenizer: files.Tokenizer, folder: str | os.PathLike
     Args:
         dtype: One type for every weight, such as "bfloat16". By default nothing is rounded: a weight that training
             changed is float32, and any other keeps the type that it was stored in.
+        merge: For a LoRA model. If false, the adapter alone is written, in float32 and in PEFT's format.
     """
-    require(
-        dtype is None or dtype in ("float32", "bfloat16", "float16", *tensors.DTYPES.values()),
-        f"Unknown dtype {dtype}.",
-    )
-    weights = {stored_name(path): variable.get_value() for path, variable in variables(model).items()}
-    dtypes = {name: jnp.dtype(dtype or _lossless(value, model.source.dtypes[name])) for name, value in weights.items()}
-    sizes = {name: value.size * dtypes[name].itemsize for name, value in weights.items()}
-    widest = max(dtypes.values(), key=lambda found: found.itemsize)
-    with _replacing(Path(folder).expanduser()) as staging:
-        tensors.write(staging, sizes, lambda name: _to_host(weights[name]).astype(dtypes[name], copy=False))
-        (staging / "config.json").write_text(json.dumps(_config(model.source.config, widest.name), indent=2))
-        if model.source.generation_config:
-            (staging / "generation_config.json").write_text(json.dumps(model.source.generation_config, indent=2))
+    target, source = Path(folder).expanduser(), model.source
+    require(dtype in (None, "float32", "bfloat16", "float16", *tensors.DTYPES.values()), f"Unknown dtype {dtype}.")
+    require(merge or (source.lora and not dtype), "merge=False needs a model with LoRA, and takes no dtype.")
+    other_kind = target / (lora.CONFIG if merge else "config.json")
+    require(not other_kind.exists(), f"{other_kind} exists. A model and an adapter can't share a folder.")
+    with _replacing(target) as staging:
         _save_tokenizer(tokenizer, staging)
-    return Path(folder).expanduser()
+        if source.lora and not merge:
+            lora.write(model, source.lora, staging)
+        else:
+            weights = _Weights(model, dtype)
+            tensors.write(staging, weights.sizes, weights.fetch)
+            (staging / "config.json").write_text(json.dumps(_config(source.config, weights.widest.name), indent=2))
+            generation = source.generation_config or {"eos_token_id": source.config.get("eos_token_id")}
+            (staging / "generation_config.json").write_text(json.dumps(generation, indent=2))
+    return target
 
 
-@functools.partial(jax.jit, static_argnames="dtype")
-def _survives(value: jax.Array, dtype: Any) -> jax.Array:
-    # Without the barrier, XLA may drop a round trip through a narrower type.
-    return (jax.lax.optimization_barrier(value.astype(dtype)).astype(value.dtype) == value).all()
+class _Weights:
+    """The tensors to write, each made when it is asked for."""
 
+    def __init__(self, model: Decoder, dtype: Any) -> None:
+        self._model, self._dtype, self._linears = model, dtype, lora.linears(model)
+        self._variables = variables(model)
+        paths = [path for path in self._variables if not path.endswith((".lora_A", ".lora_B", ".scales"))]
+        self._paths = {model.source.stored_name(path): path for path in paths}
+        self.sizes = {
+            name: self._size(path) * jnp.dtype(dtype or "float32").itemsize for name, path in self._paths.items()
+        }
+        self.widest = jnp.dtype(dtype or jnp.bfloat16)
 
-def _lossless(value: jax.Array, stored: Any) -> Any:
-    return stored if jnp.dtype(stored).itemsize < 4 and _survives(value, stored) else jnp.float32
+    def _size(self, path: str) -> int:
+        linear = self._linears.get(path.removesuffix(".weight"))
+        return int(np.prod(linear.shape if linear else self._variables[path].get_value().shape))
 
+    def fetch(self, name: str) -> np.ndarray:
+        value = self._value(name)
+        if self._dtype:
+            return value.astype(self._dtype, copy=False)
+        stored = value.astype(self._model.source.dtypes.get(name, np.float32), copy=False)
+        value = stored if np.array_equal(stored, value) else value.astype(np.float32, copy=False)
+        if value.dtype != jnp.bfloat16 and self.widest.itemsize < 4:
+            self.widest = value.dtype
+        return value
 
-def _to_host(value: jax.Array) -> np.ndarray:
-    # JAX keeps the host copy of an array for as long as the array lives, so it is a temporary one that is fetched.
-    return np.asarray(jnp.copy(value))
+    def _value(self, name: str) -> np.ndarray:
+        linear = self._linears.get(self._paths[name].removesuffix(".weight"))
+        if linear and linear.scales is not None:
+            value = sharding.fetch(linear.matrix(jnp.float32))
+        else:
+            value = self._unrounded(name, sharding.fetch(self._variables[self._paths[name]].get_value()))
+        if linear and linear.lora_A is not None:
+            down, up = (sharding.fetch(factor.get_value()) for factor in (linear.lora_A, linear.lora_B))
+            return value + linear.lora_scale * up @ down
+        return value
+
+    def _unrounded(self, name: str, value: np.ndarray) -> np.ndarray:
+        """A frozen weight is held in the compute type. Its file, if it is still there, has the digits that went."""
+        source = self._model.source
+        if value.dtype != np.float32 and source.dtypes.get(name) != value.dtype:
+            stored = tensors.StoredTensors(tensors.weight_files(source.folder))
+            if name in stored.dtypes and np.array_equal((original := stored.host(name)).astype(value.dtype), value):
+                return original
+        return value
 
 
 def _config(stored: Config, dtype: str) -> Config:

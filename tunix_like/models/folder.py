@@ -4,6 +4,8 @@ import functools
 import json
 import logging
 import os
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from huggingface_hub import errors as hub_errors
 import tunix_like.models.families  # noqa: F401  (registers them)
 from tunix_like import registry
 from tunix_like.errors import UserError, require
+from tunix_like.models import sentence_pieces
 from tunix_like.models.families.common import Config, only
 
 # A tokenizer of transformers. The class is not named, because importing it takes seconds.
@@ -84,12 +87,28 @@ def complete_config(stored: Config) -> Config:
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
-    # `AutoTokenizer` rebuilds the tokenizer from its class, and can lose rules that the file holds.
-    require((folder / "tokenizer.json").is_file(), f"{folder} has no tokenizer.json.")
+    """From tokenizer.json or, where there is none, from a SentencePiece model."""
+    has_json = (folder / "tokenizer.json").is_file()
+    require(has_json or (folder / "tokenizer.model").is_file(), f"{folder} has no tokenizer.json or tokenizer.model.")
     try:
-        return _transformers().PreTrainedTokenizerFast.from_pretrained(folder)
+        # `AutoTokenizer` rebuilds the tokenizer from its class, and can lose rules that the file holds.
+        return _transformers().PreTrainedTokenizerFast.from_pretrained(folder) if has_json else _from_pieces(folder)
+    except UserError:
+        raise
     except ValueError as error:
-        raise UserError(f"tokenizer.json or tokenizer_config.json in {folder} is damaged: {error}") from error
+        raise UserError(f"tokenizer.json or another tokenizer file in {folder} is damaged: {error}") from error
+
+
+def _from_pieces(folder: Path) -> Tokenizer:
+    core, named = sentence_pieces.convert(folder / "tokenizer.model")
+    with tempfile.TemporaryDirectory() as name:
+        for path in folder.glob("*"):
+            if path.name in ("tokenizer_config.json", "chat_template.jinja"):
+                shutil.copyfile(path, Path(name, path.name))
+        core.save(str(Path(name, "tokenizer.json")))
+        tokenizer = load_tokenizer(Path(name))
+    tokenizer.add_special_tokens({role: text for role, text in named.items() if not getattr(tokenizer, role)})
+    return tokenizer
 
 
 def stop_ids(*configs: Config) -> frozenset[int]:

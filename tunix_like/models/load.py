@@ -4,38 +4,60 @@ import os
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh
 
 from tunix_like import registry, runtime, sharding
+from tunix_like.config.lora import LoRAConfig
 from tunix_like.errors import require
 from tunix_like.models import folder as files
-from tunix_like.models import tensors
+from tunix_like.models import lora as adapters
+from tunix_like.models import score_head, tensors
 from tunix_like.models.decoder import Decoder, Source, variables
-from tunix_like.models.families.common import stored_name
+from tunix_like.models.modules import Linear
+from tunix_like.models.quantize import quantize
 
 
 def load(
-    name: str | os.PathLike[str], *, mesh: sharding.MeshLike = None, compute_dtype: Any = None
+    name: str | os.PathLike[str],
+    *,
+    mesh: sharding.MeshLike = None,
+    lora: LoRAConfig | None = None,
+    compute_dtype: Any = None,
 ) -> tuple[Decoder, files.Tokenizer]:
     """Returns the model and its tokenizer.
 
     Args:
-        name: A hub id or a folder.
+        name: A hub id or a folder: a language model, a classifier with one label, or a PEFT adapter for either.
         mesh: A `Mesh`, or axis sizes such as `{"fsdp": 4, "tp": 2}`. The default is FSDP over all devices.
+        lora: Adds adapters, and freezes everything else.
         compute_dtype: "bfloat16" or "float32". The default is bfloat16 on accelerators and float32 on a CPU.
     """
     runtime.prepare()
     # The small files come first, so that a model that we can't run is refused before its weights download.
-    folder = files.locate(name, files.SMALL_FILES)
-    model = build(folder, sharding.make_mesh(mesh), compute_dtype)
-    tokenizer = files.load_tokenizer(folder)
-    _fill(model, files.locate(name, ["model*.safetensors"]))
+    folder, base, scoring = files.locate(name, files.SMALL_FILES), name, False
+    is_adapter = (folder / adapters.CONFIG).is_file() and not (folder / "config.json").is_file()
+    if is_adapter:
+        require(lora is None, f"{name} is an adapter already, and training goes on with it. Leave out `lora`.")
+        base, lora, scoring = adapters.read_config(files.locate(name, [adapters.WEIGHTS]))
+    model = build(
+        files.locate(base, files.SMALL_FILES) if is_adapter else folder, sharding.make_mesh(mesh), compute_dtype, base
+    )
+    tokenizer = files.load_tokenizer(folder if (folder / "tokenizer.json").is_file() else model.source.folder)
+    _fill(model, files.locate(base, ["model*.safetensors"]), lora)
+    if scoring:
+        score_head.attach(model, tokenizer.pad_token_id)
+    if lora:
+        adapters.attach(model, lora)
+    if is_adapter:
+        adapters.read_weights(model, folder)
     return model, tokenizer
 
 
-def build(folder: Path, mesh: Mesh, compute_dtype: Any = None) -> Decoder:
+def build(folder: Path, mesh: Mesh, compute_dtype: Any = None, name: str | os.PathLike[str] = "") -> Decoder:
     """The model that a folder's config describes, with shapes in place of weights."""
     if compute_dtype is None:
         compute_dtype = jnp.float32 if sharding.platform(mesh) == "cpu" else jnp.bfloat16
@@ -47,32 +69,51 @@ def build(folder: Path, mesh: Mesh, compute_dtype: Any = None) -> Decoder:
     config = files.complete_config(stored)
     generation_path = folder / "generation_config.json"
     generation = files.read_json(generation_path) if generation_path.is_file() else {}
-    source = Source(folder, stored, generation, files.stop_ids(stored, generation), {})
-    return Decoder(registry.families[stored["model_type"]](config), source, mesh, compute_dtype)
+    known_as = str(folder.resolve() if Path(name).expanduser().is_dir() else name)
+    source = Source(known_as, folder, stored, generation, files.stop_ids(stored, generation), {})
+    model = Decoder(registry.families[stored["model_type"]](config), source, mesh, compute_dtype)
+    if score_head.is_classifier(stored):
+        require(len(config["id2label"]) == 1, f"{folder} is a classifier with several labels. A reward model has one.")
+        score_head.attach(model, None)
+    return model
 
 
-def _fill(model: Decoder, folder: Path) -> None:
+def _fill(model: Decoder, folder: Path, lora: LoRAConfig | None) -> None:
     paths = tensors.weight_files(folder)
     require(paths, f"{folder} has no {tensors.SINGLE} or {tensors.INDEX}. Only safetensors weights can be loaded.")
-    stored = tensors.StoredTensors(paths)
-    wanted = {stored_name(path): variable for path, variable in variables(model).items()}
-    _check_names(folder, set(wanted), stored)
-    for name, variable in wanted.items():
-        shape = variable.get_value().shape
-        # Nothing is rounded on loading. A bfloat16 matrix stays small until a learner trains it.
-        small = len(shape) > 1 and stored.dtypes[name] == model.compute_dtype
-        dtype = model.compute_dtype if small else jnp.float32
-        variable.set_value(stored.read(name, shape, sharding.named(model.mesh, variable.axes, shape), dtype))
+    stored, wanted = tensors.StoredTensors(paths), variables(model)
+    _check_names(model, stored, {model.source.stored_name(path) for path in wanted})
+    linears = adapters.linears(model)
+    for path, variable in wanted.items():
+        name, shape = model.source.stored_name(path), variable.get_value().shape
+        # Nothing that may be trained is rounded. A bfloat16 matrix stays small until a learner trains it.
+        frozen = lora is not None and path != "ends.score.weight"
+        small = len(shape) > 1 and (frozen or stored.dtypes[name] == model.compute_dtype)
+        placement = sharding.named(model.mesh, variable.axes, shape)
+        variable.set_value(stored.read(name, shape, placement, model.compute_dtype if small else jnp.float32))
         model.source.dtypes[name] = stored.dtypes[name]
+        if lora and lora.base_bits and (linear := linears.get(path.removesuffix(".weight"))):
+            _quantize(linear, lora.base_bits, model.mesh)
 
 
-def _check_names(folder: Path, wanted: set[str], stored: tensors.StoredTensors) -> None:
-    missing = sorted(wanted - set(stored.dtypes))
+def _quantize(linear: Linear, bits: int, mesh: Mesh) -> None:
+    axes = linear.weight.axes
+    codes, scales = (
+        jax.device_put(x, sharding.named(mesh, axes, x.shape)) for x in quantize(linear.weight.get_value(), bits)
+    )
+    linear.weight.set_value(codes)
+    linear.scales = nnx.data(nnx.Param(scales, axes=axes))
+
+
+def _check_names(model: Decoder, stored: tensors.StoredTensors, wanted: set[str]) -> None:
+    folder, missing = model.source.folder, sorted(wanted - set(stored.dtypes))
     require(not missing, f"{folder} lacks {len(missing)} weights that its config needs, such as {missing[:1]}.")
     extra = {name for name in stored.dtypes if name not in wanted and not name.endswith("rotary_emb.inv_freq")}
     if "lm_head.weight" in extra:
         require(
-            np.array_equal(stored.host("lm_head.weight"), stored.host(stored_name("ends.embed_tokens.weight"))),
+            np.array_equal(
+                stored.host("lm_head.weight"), stored.host(model.source.stored_name("ends.embed_tokens.weight"))
+            ),
             f"{folder} holds an lm_head of its own, but config.json ties it. Set tie_word_embeddings to false.",
         )
     extra.discard("lm_head.weight")

@@ -1,6 +1,7 @@
 """The smallest pieces of a model. Weights start as shapes, and `load` fills them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from tunix_like.kernels.matmul import contract
+from tunix_like.models.quantize import dequantize
 from tunix_like.sharding import Axes
 
 
@@ -16,15 +18,35 @@ def parameter(shape: Sequence[int], axes: Axes) -> nnx.Param:
     return nnx.Param(jax.ShapeDtypeStruct(tuple(shape), jnp.float32), axes=tuple(axes))
 
 
+class Adapter(nnx.Param):
+    """A weight that is trained even when LoRA freezes the rest."""
+
+
 class Linear(nnx.Module):
-    """`x @ weight.T + bias`, in the type of `x`. The weight is `[outputs, inputs]`, as in Hugging Face files."""
+    """`x @ weight.T + bias`, in the type of `x`. The weight is `[outputs, inputs]`, as in Hugging Face files.
+
+    It may be given a LoRA update, and may hold its weight as codes with scales.
+    """
 
     def __init__(self, inputs: int, outputs: int, axes: tuple[str | None, str | None], bias: bool = False) -> None:
-        self.weight = parameter((outputs, inputs), axes)
+        self.shape = outputs, inputs
+        self.weight = parameter(self.shape, axes)
         self.bias = parameter((outputs,), axes[:1]) if bias else None
+        self.scales: Any = None
+        self.lora_A: Any = None
+        self.lora_B: Any = None
+        self.lora_scale = 0.0
+
+    def matrix(self, dtype: Any) -> Float[Array, "o i"]:
+        """The weight, without the LoRA update."""
+        weight = self.weight.get_value()
+        return weight.astype(dtype) if self.scales is None else dequantize(weight, self.scales.get_value(), dtype)
 
     def __call__(self, x: Float[Array, "t i"]) -> Float[Array, "t o"]:
-        y = contract("ti,oi->to", x, self.weight[...].astype(x.dtype))
+        y = contract("ti,oi->to", x, self.matrix(x.dtype))
+        if self.lora_A is not None:
+            low = contract("ti,ri->tr", x, self.lora_A[...].astype(x.dtype)) * self.lora_scale
+            y = y + contract("tr,or->to", low, self.lora_B[...].astype(x.dtype))
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 

@@ -12,7 +12,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
+from tunix_like.errors import require
 from tunix_like.models.decoder import Decoder, variables
+from tunix_like.models.modules import Adapter
 from tunix_like.models.spec import ModelSpec
 
 Weights = dict[str, jax.Array]
@@ -86,18 +88,24 @@ class Binding:
     """Reads and replaces the weights of a live model, without walking its graph each time."""
 
     def __init__(self, model: Decoder) -> None:
-        self.model = model
+        self.model, self._source = model, model.source
         modules = {"ends": model.ends} | {f"layers.{i}": layer for i, layer in enumerate(model.layers)}
         self._variables = {name: variables(module) for name, module in modules.items()}
         self._blueprints = {name: _blueprint(module) for name, module in modules.items()}
         self._cast: tuple[list[jax.Array], Snapshot] | None = None
 
     def snapshot(self) -> Snapshot:
-        ends, *layers = (
-            Part(self._blueprints[part], {name: v.get_value() for name, v in found.items()}, {})
-            for part, found in self._variables.items()
-        )
+        require(self.model.source is self._source, "The model was given another head since this object was made.")
+        ends, *layers = (Part(self._blueprints[name], *self._split(found)) for name, found in self._variables.items())
         return Snapshot(ends, tuple(layers), self.model.spec, self.model.mesh, self.model.compute_dtype)
+
+    def _split(self, found: dict[str, nnx.Variable]) -> tuple[Weights, Weights]:
+        trained: Weights = {}
+        frozen: Weights = {}
+        for name, variable in found.items():
+            trains = self.model.source.lora is None or isinstance(variable, Adapter)
+            (trained if trains else frozen)[name] = variable.get_value()
+        return trained, frozen
 
     def for_inference(self) -> Snapshot:
         """`Snapshot.for_inference`, cast once for each set of weights: sampling and training share the result."""

@@ -34,6 +34,7 @@ class StoredTensors:
 
     def __init__(self, files: list[Path]) -> None:
         self._slices: dict[str, Any] = {}
+        self.metadata: dict[str, str] = {}
         for path in files:
             require(path.is_file(), f"{path} is missing.")
             try:
@@ -41,6 +42,7 @@ class StoredTensors:
             except safetensors.SafetensorError as error:
                 raise UserError(f"{path} is damaged or incomplete: {error}") from error
             self._slices |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  (not a dict)
+            self.metadata |= file.metadata() or {}
         self.dtypes = {name: DTYPES.get(tensor.get_dtype()) for name, tensor in self._slices.items()}
 
     def host(self, name: str) -> np.ndarray:

@@ -19,9 +19,8 @@ LogMetrics = dict[str, tuple[Any, Callable[[np.ndarray], Any]]]
 
 
 class AbstractRewardManager(abc.ABC):
-    def __init__(self, reward_fns: Sequence[RewardFn | str] | RewardFn | str, algo_config: AlgorithmConfig) -> None:
-        listed = [reward_fns] if callable(reward_fns) or isinstance(reward_fns, str) else reward_fns
-        self.reward_fns = [functions.resolve(fn) for fn in listed]
+    def __init__(self, reward_fns: Sequence[RewardFn | str], algo_config: AlgorithmConfig) -> None:
+        self.reward_fns = [functions.resolve(fn) for fn in reward_fns]
         self.algo_config = algo_config
 
     @abc.abstractmethod
@@ -47,7 +46,7 @@ class AbstractRewardManager(abc.ABC):
 class SequenceRewardManager(AbstractRewardManager):
     """The weighted sum of the functions that scored a completion. It is unscored only if none of them did."""
 
-    def __init__(self, reward_fns: Sequence[RewardFn | str] | RewardFn | str, algo_config: AlgorithmConfig) -> None:
+    def __init__(self, reward_fns: Sequence[RewardFn | str], algo_config: AlgorithmConfig) -> None:
         super().__init__(reward_fns, algo_config)
         count, weights = len(self.reward_fns), algo_config.reward_weights
         require(count, "Give at least one reward function.")

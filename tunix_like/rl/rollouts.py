@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from tunix_like.config.rollout import RolloutConfig
-from tunix_like.data.chat import Prompt
-from tunix_like.data.rows import Located, blaming
+from tunix_like.data.rows import Located
 from tunix_like.errors import require
 from tunix_like.generate.protocol import Request, Sample, derive_seed
 from tunix_like.generate.sampler import Prompter
@@ -31,7 +30,7 @@ class SingleTurn:
 
     def check(self, rows: Sequence[Located]) -> list[list[int]]:
         """The ids of each prompt, once it is known that the rows suit the model and the reward functions."""
-        prompts = [self._encode(row) for row in rows]
+        prompts = [self.prompter.encode_row(row) for row in rows]
         if isinstance(self.rewards, SequenceRewardManager):  # another manager may pass other arguments
             for fn in self.rewards.reward_fns:
                 functions.check_columns(fn, {*SUPPLIED_COLUMNS, *(name for row in rows for name in row)})
@@ -79,20 +78,6 @@ class SingleTurn:
             node.reward = None if np.isnan(reward) else reward
         for name, (values, reducer) in result.get("log_metrics", {}).items():
             tally.add(name, values, reducer)
-
-    def _encode(self, row: Located) -> list[int]:
-        prompt = prompt_of(row)
-        with blaming(row.where):
-            return self.prompter.encode(prompt, row.get("tools"))
-
-
-def prompt_of(row: Located) -> Prompt:
-    require(
-        "prompt" in row,
-        f"{row.where}: There is no 'prompt' column, only {', '.join(map(str, row))}. "
-        """Name the right one with --columns '{"prompt": "NAME"}'.""",
-    )
-    return row["prompt"]
 
 
 def _check_samples(samples: Sequence[Sequence[Sample]], rows: int, count: int) -> None:

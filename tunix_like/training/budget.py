@@ -55,7 +55,7 @@ def choose(model: Snapshot, config: TrainingConfig, spare_bytes: int, longest: i
     require(
         room >= longest * per_token,
         f"A sequence of {longest} tokens needs {(spare_bytes - room + longest * per_token) / 2**30:.1f} GiB, "
-        f"and a device's weights and optimizer leave {spare_bytes / 2**30:.1f} GiB. Use shorter sequences or more devices.",
+        f"and a device has {spare_bytes / 2**30:.1f} GiB left. Use shorter sequences, LoRA or more devices.",
     )
     limit = int(room / per_token)
     return Budget(min(PREFERRED_TOKENS[platform], limit), limit, chunk, recompute)

@@ -3,30 +3,48 @@
 import collections
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tunix_like import profiling
+
 Metrics = dict[str, float]
 
 
 class Tally:
-    """Values by name, each with the function that reduces all of them to one number."""
+    """What a step or an evaluation found: values by name, each with the function that reduces them to one number."""
 
     def __init__(self) -> None:
         self._values: dict[str, list[np.ndarray]] = collections.defaultdict(list)
         self._reducers: dict[str, Callable[[np.ndarray], Any]] = {}
+        self.samples: list[dict[str, Any]] = []
+        self.dropped: list[str] = []  # a place and a reason for each row that was dropped
+        self.rows_used = 0
 
     def add(self, name: str, values: Any, reducer: Callable[[np.ndarray], Any] = np.mean) -> None:
         self._values[name].append(np.atleast_1d(values))
         self._reducers[name] = reducer
 
+    def add_all(self, metrics: Metrics, weight: float = 1, prefix: str = "") -> None:
+        """Means, each over `weight` things."""
+        for name, value in metrics.items():
+            self.add(prefix + name, [[value, weight]], _weighted_mean)
+
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        return profiling.phase(name, lambda seconds: self.add(f"seconds/{name}", seconds, np.sum))
+
     def reduce(self) -> Metrics:
         """A name without any value is left out."""
         joined = {name: np.concatenate(pieces) for name, pieces in self._values.items()}
         return {name: float(self._reducers[name](values)) for name, values in joined.items() if len(values)}
+
+
+def _weighted_mean(pairs: np.ndarray) -> float:
+    return pairs[0, 0] if len(pairs) == 1 else np.average(pairs[:, 0], weights=pairs[:, 1])
 
 
 class RunLog:
@@ -40,17 +58,16 @@ class RunLog:
 
     def metrics(self, step: int, metrics: Metrics, file: str = "metrics.jsonl") -> None:
         finite = {name: value for name, value in metrics.items() if math.isfinite(value) and name != "step"}
-        self._append(file, [{"step": step} | {name: finite.get(name) for name in metrics if name != "step"}])
+        self.append(file, step, [{name: finite.get(name) for name in metrics if name != "step"}])
         for name, value in finite.items():
             self._events.add_scalar(name, value, step)
 
-    def samples(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:
-        self._append("samples.jsonl", [{"step": step, **sample} for sample in samples])
+    def append(self, file: str, step: int, records: list[dict[str, Any]]) -> None:
+        if records:
+            with (self.folder / file).open("a", encoding="utf-8") as lines:
+                lines.writelines(
+                    json.dumps({"step": step} | one, ensure_ascii=False, default=str) + "\n" for one in records
+                )
 
     def close(self) -> None:
         self._events.close()
-
-    def _append(self, file: str, records: list[dict[str, Any]]) -> None:
-        if records:
-            with (self.folder / file).open("a", encoding="utf-8") as lines:
-                lines.writelines(json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records)

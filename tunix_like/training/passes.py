@@ -14,7 +14,7 @@ from tunix_like.models.layout import Packed
 from tunix_like.models.snapshot import Part, Snapshot, Weights
 from tunix_like.training import tape
 from tunix_like.training.packing import Chunk, MicroBatch
-from tunix_like.training.readouts import Outputs, Readout
+from tunix_like.training.readouts import Outputs, PerMicroBatch, Readout
 
 Run = Callable[[tape.Stage, Part, Any, Any], Any]
 
@@ -42,9 +42,10 @@ def hidden_states(model: Snapshot, micro: MicroBatch, run: Run = tape.run, table
 
 
 def forward(
-    model: Snapshot, micro: MicroBatch, readout: Readout, run: Run = tape.run, table: Part | None = None
+    model: Snapshot, micro: MicroBatch, readout: Readout | PerMicroBatch, run: Run = tape.run, table: Part | None = None
 ) -> list[Outputs]:
     """The readout of each chunk."""
+    readout = readout.bind(micro) if isinstance(readout, PerMicroBatch) else readout
     x = hidden_states(model, micro, run, table)
     return [run(_head, model.ends, x, (readout, chunk)) for chunk in micro.chunks]
 

@@ -1,5 +1,7 @@
 """What the head computes for each scored position. A readout's type is compiled in, and its fields are not."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from jaxtyping import Array, Float
@@ -7,7 +9,7 @@ from jaxtyping import Array, Float
 from tunix_like import sharding
 from tunix_like.kernels.head import token_log_probs
 from tunix_like.models.decoder import Ends
-from tunix_like.training.packing import Chunk
+from tunix_like.training.packing import Chunk, MicroBatch
 
 Outputs = dict[str, Array]
 
@@ -40,3 +42,17 @@ class LogProbsAndEntropy(NamedTuple):
         return dict(
             zip(("log_probs", "entropy"), token_log_probs(logits, chunk.targets, self.temperature, True), strict=True)
         )
+
+
+class Scores(NamedTuple):
+    """What a scalar head gives: a reward, or a value."""
+
+    def __call__(self, ends: Ends, x: Array, chunk: Chunk) -> Outputs:
+        return {"scores": sharding.constrain(ends.scores(at_sources(x, chunk)), "batch")}
+
+
+@dataclass(frozen=True)
+class PerMicroBatch:
+    """Stands for a readout that needs something computed from each micro-batch, such as a teacher's states."""
+
+    bind: Callable[[MicroBatch], Readout]

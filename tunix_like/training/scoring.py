@@ -8,10 +8,10 @@ import numpy as np
 
 from tunix_like import runtime, sharding
 from tunix_like.config.training import TrainingConfig
+from tunix_like.data.examples import Example
 from tunix_like.errors import require
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.snapshot import Binding, Snapshot
-from tunix_like.shapes import pad
 from tunix_like.training import budget, packing, passes
 from tunix_like.training.readouts import LogProbs, Readout
 from tunix_like.training.shape_book import ShapeBook
@@ -54,6 +54,7 @@ def score(model: Snapshot, plan: packing.Plan, readout: Readout) -> dict[str, np
 
 def log_probs(model: Decoder, sequences: Sequence[Sequence[int]], *, temperature: float = 1.0) -> list[np.ndarray]:
     """For each sequence of ids, the log-prob of every token but the first, given those before it."""
+    model.require_language_head()
     require(temperature > 0, f"temperature must be above 0, but is {temperature}.")
     for i, ids in enumerate(sequences, 1):
         require(
@@ -70,9 +71,7 @@ def log_probs(model: Decoder, sequences: Sequence[Sequence[int]], *, temperature
     order = sorted(range(len(sequences)), key=lambda i: -len(sequences[i]))
     for start in range(0, len(order), ROWS_AT_ONCE):
         rows = order[start : start + ROWS_AT_ONCE]
-        token_ids = pad([sequences[i] for i in rows], np.int32)
-        mask = pad([np.arange(len(sequences[i])) > 0 for i in rows], bool)
-        plan = planner.plan(snapshot, Sequences(token_ids, mask, np.arange(len(rows))))
+        plan = planner.plan(snapshot, Sequences.of([[Example.after([], sequences[i])] for i in rows]))
         scores = score(snapshot, plan, LogProbs(temperature))["log_probs"]
         results |= {i: scores[row, 1 : len(sequences[i])].copy() for row, i in enumerate(rows)}
     return [results[i] for i in range(len(sequences))]

@@ -1,17 +1,20 @@
 """The one training step, which every learner uses."""
 
+import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tunix_like import runtime, sharding
 from tunix_like.config.training import TrainingConfig
 from tunix_like.errors import require
 from tunix_like.models.snapshot import Binding
-from tunix_like.training import optimizer, passes, scoring, tape
+from tunix_like.training import passes, scoring, tape
 from tunix_like.training.objective import Objective, Pool
+from tunix_like.training.optimizer import Optimizer, Tree, global_norm, zeros_like
 from tunix_like.training.packing import Plan
 from tunix_like.training.readouts import Readout
 from tunix_like.training.trie import Sequences
@@ -22,26 +25,40 @@ class Trainer:
 
     def __init__(self, binding: Binding, config: TrainingConfig, default_rate: float) -> None:
         self.binding, self.config, self.mesh = binding, config, binding.model.mesh
-        self.planner = scoring.Planner(config)
+        self.planner, self.scoring_planner = scoring.Planner(config), scoring.Planner(config)
         self.skipped_steps = self._skipped_in_a_row = 0
-        self._couples_rows = False
+        self._couples_rows, self._default_rate = False, default_rate
+
+    @functools.cached_property
+    def optimizer(self) -> Optimizer:
+        """Made on first use, along with float32 weights: evaluation needs neither."""
         with jax.set_mesh(self.mesh):
-            for name, weights in binding.snapshot().trained.items():
-                binding.assign({name: {key: value.astype(jnp.float32) for key, value in weights.items()}})
-            self.optimizer = optimizer.Optimizer(config, default_rate, binding.snapshot().trained, self.mesh)
+            for name, weights in self.binding.snapshot().trained.items():
+                self.binding.assign({name: {key: value.astype(jnp.float32) for key, value in weights.items()}})
+            return Optimizer(self.config, self._default_rate, self.binding.snapshot().trained, self.mesh)
+
+    def start(self) -> None:
+        """Allocates what training keeps, so that whatever measures the free memory after this is not misled."""
+        self.optimizer  # noqa: B018
 
     def plan(self, sequences: Sequences) -> Plan:
+        self.start()
         model = self.binding.for_inference()
         if self.planner.spare_bytes is None:
             gradients = runtime.device_bytes(self.binding.snapshot().trained)
             self.planner.spare_bytes = runtime.spare_bytes(self.mesh) - gradients
         return self.planner.plan(model, sequences, training=True)
 
+    def score(self, sequences: Sequences, readout: Readout) -> dict[str, np.ndarray]:
+        """The current model's outputs, without gradients."""
+        model = self.binding.for_inference()
+        return scoring.score(model, self.scoring_planner.plan(model, sequences), readout)
+
     def step(self, plan: Plan, readout: Readout, objective: Objective, batch: Any, rate: float) -> dict[str, float]:
         """One update. With a gradient that is not finite, the weights and the optimizer stay as they are."""
         grads, metrics = self.gradients(plan, readout, objective, batch)
         with jax.set_mesh(self.mesh):
-            norm = optimizer.global_norm(grads)
+            norm = global_norm(grads)
             if math.isfinite(norm):
                 self._skipped_in_a_row = 0
                 updated = self.optimizer.update(self.binding.snapshot().trained, grads, norm, rate)
@@ -58,7 +75,7 @@ class Trainer:
 
     def gradients(
         self, plan: Plan, readout: Readout, objective: Objective, batch: Any
-    ) -> tuple[optimizer.Tree, dict[str, float]]:
+    ) -> tuple[Tree, dict[str, float]]:
         """The gradient of the trained weights, and the loss's metrics.
 
         Each micro-batch goes backward straight after it went forward, while later ones are still missing from the
@@ -77,7 +94,8 @@ class Trainer:
                 grads = self._accumulate(pool, plan, readout)
         return grads, metrics
 
-    def evaluate(self, plan: Plan, readout: Readout, objective: Objective, batch: Any) -> dict[str, float]:
+    def evaluate(self, sequences: Sequences, readout: Readout, objective: Objective, batch: Any) -> dict[str, float]:
+        plan = self.scoring_planner.plan(self.binding.for_inference(), sequences)
         with jax.set_mesh(self.mesh):
             pool = Pool(objective, plan, batch, self.mesh)
             self._fill(pool, plan, readout)
@@ -88,9 +106,9 @@ class Trainer:
         for micro in plan.micro_batches:
             start = pool.store(start, passes.forward(model, sharding.put(micro, self.mesh, "batch"), readout))
 
-    def _accumulate(self, pool: Pool, plan: Plan, readout: Readout) -> optimizer.Tree:
+    def _accumulate(self, pool: Pool, plan: Plan, readout: Readout) -> Tree:
         exact, model = self.binding.snapshot(), self.binding.for_inference()
-        total, start = optimizer.zeros_like(exact.trained), 0
+        total, start = zeros_like(exact.trained), 0
         for micro in plan.micro_batches:
             record = tape.Tape(plan.recompute)
             # The embedding is read in float32, so that a frequent token's many gradients are summed in float32.

@@ -1,9 +1,13 @@
 """Merges sequences so that each common prefix stands once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Bool, Int
+
+from tunix_like.data.examples import Example
+from tunix_like.shapes import pad
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,15 @@ class Sequences:
     token_ids: Int[np.ndarray, "b t"]
     mask: Bool[np.ndarray, "b t"]
     group_ids: Int[np.ndarray, " b"]
+
+    @classmethod
+    def of(cls, groups: Sequence[Sequence[Example]]) -> "Sequences":
+        examples = [example for group in groups for example in group]
+        return cls(
+            pad([example.ids for example in examples], np.int32),
+            pad([example.trained for example in examples], bool),
+            np.repeat(np.arange(len(groups)), [len(group) for group in groups]),
+        )
 
     def context(self, row: int) -> np.ndarray:
         """The tokens that the model must see to score a row: all before its last scored one."""

@@ -10,12 +10,12 @@ from tunix_like.models.spec import AttentionSpec, LayerSpec, MLPSpec, ModelSpec
 Config = dict[str, Any]
 
 
-def only(config: Config, key: str, *supported: Any) -> None:
+def only(config: Config, key: str, *supported: Any, file: str = "config.json") -> None:
     """Refuses a setting that would change the model in a way that is not implemented."""
     value = config.get(key, supported[0])
     require(
         value in supported,
-        f"{key}={value!r} in config.json is not supported. Supported: {', '.join(map(repr, supported))}.",
+        f"{key}={value!r} in {file} is not supported. Supported: {', '.join(map(repr, supported))}.",
     )
 
 
@@ -43,9 +43,3 @@ def dense_model(config: Config, mixer: AttentionSpec, mlp_bias: bool = False) ->
         tied_embeddings=config["tie_word_embeddings"],
         max_positions=config["max_position_embeddings"],
     )
-
-
-def stored_name(path: str) -> str:
-    """The checkpoint's name for one of the decoder's variables. Load and export both go by it."""
-    name = path.removeprefix("ends.")
-    return name if name.startswith("lm_head.") else f"model.{name}"

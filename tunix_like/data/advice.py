@@ -1,0 +1,62 @@
+"""When a row lacks the columns that a job needs, works out the `--columns` that would most likely supply them."""
+
+import json
+import re
+import shlex
+from typing import Any
+
+from tunix_like.data.rows import Row
+from tunix_like.errors import UserError
+
+HINTS = {
+    "prompt": "prompt|quest|instr|input|query|problem|source|src",
+    "completion": "complet|answer|respon|output|target|reply|solution|ref|tgt",
+    "chosen": "chosen|better|good|prefer|accept|pos|win",
+    "rejected": "reject|worse|bad|neg|los",
+    "label": "label|good|like|accept|desir|thumb",
+}
+VOTE = "annotat|vote|winner|judg|prefer|label"
+
+
+def missing_columns(row: Row, *needed: str) -> UserError:
+    missing = [name for name in needed if row.get(name) is None]
+    mapping = _for_pairs(row) if "chosen" in missing else {}
+    settled = ("chosen", "rejected") if mapping else ()
+    texts = {name: value for name, value in _texts(row).items() if name not in needed}
+    for name in (name for name in missing if name not in settled):
+        free = [found for found in (row if name == "label" else texts) if found not in mapping.values()]
+        hinted = [found for found in free if re.search(HINTS[name], found)]
+        # A preference is never guessed from the order of the columns.
+        mapping[name] = next(iter(hinted or (free if name in ("prompt", "completion") else [])), "NAME")
+    return UserError(
+        f"There is no {' or '.join(map(repr, missing))}. The columns are: {', '.join(map(str, row))}. "
+        f"If this is what they mean, give --columns {shlex.quote(json.dumps(mapping, ensure_ascii=False))}"
+    )
+
+
+def _is_ranking(value: Any) -> bool:
+    return isinstance(value, list) and len(value) > 1 and all(isinstance(item, str) for item in value)
+
+
+def _texts(row: Row) -> dict[str, Any]:
+    found = {f"{name}.0" if _is_ranking(value) else str(name): value for name, value in row.items()}
+    return {name: value for name, value in found.items() if isinstance(value, str) or _is_ranking(value)}
+
+
+def _for_pairs(row: Row) -> dict[str, Any]:
+    """Answers that are ranked in a list, or two answers with votes between them."""
+    for name, value in row.items():
+        if _is_ranking(value) and re.search(HINTS["completion"], name):
+            return {"chosen": f"{name}.0", "rejected": f"{name}.-1"}
+    votes = [name for name in row if re.search(VOTE, name)]
+    for name in _texts(row):
+        twin = name[:-1] + {"1": "2", "a": "b"}.get(name[-1:], "")
+        if votes and len(twin) == len(name) and twin in row and name not in votes:
+            return {"answer_a": name, "answer_b": twin, "winner": votes if len(votes) > 1 else votes[0]}
+    return {}
+
+
+def prompt_of(row: Row) -> Any:
+    if row.get("prompt") is None:
+        raise missing_columns(row, "prompt")
+    return row["prompt"]

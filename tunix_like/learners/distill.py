@@ -1,0 +1,132 @@
+"""Distillation from a teacher, on given answers or on the student's own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import jax
+
+from tunix_like.config.rollout import RolloutConfig
+from tunix_like.config.supervised import DistillConfig, Divergence
+from tunix_like.config.training import TrainingConfig
+from tunix_like.data.examples import Example
+from tunix_like.data.rows import Located
+from tunix_like.errors import require
+from tunix_like.generate.engine import Engine
+from tunix_like.generate.protocol import Request, derive_seed
+from tunix_like.generate.sampler import Prompter
+from tunix_like.kernels import remat
+from tunix_like.kernels.head import token_log_probs
+from tunix_like.learners.sft import SFTLearner
+from tunix_like.learners.supervised import Batch
+from tunix_like.models import folder as files
+from tunix_like.models.decoder import Decoder, Ends
+from tunix_like.models.snapshot import Binding, Part
+from tunix_like.objectives import distillation, reduce
+from tunix_like.rl.batch import Array
+from tunix_like.training import passes
+from tunix_like.training.feed import Work
+from tunix_like.training.metrics import Tally
+from tunix_like.training.packing import Chunk, MicroBatch
+from tunix_like.training.readouts import Outputs, PerMicroBatch, at_sources
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _AgainstTeacher:
+    """Both models' logits exist for one chunk at a time, and are computed again for the backward pass."""
+
+    teacher_ends: Part
+    teacher_x: Array
+    settings: tuple[Divergence, float, float] = field(metadata={"static": True})
+
+    def __call__(self, ends: Ends, x: Array, chunk: Chunk) -> Outputs:
+        @remat.everything
+        def outputs(x: Array) -> Outputs:
+            student = ends.logits(at_sources(x, chunk))
+            teacher = self.teacher_ends.module().logits(at_sources(self.teacher_x, chunk))
+            size = min(student.shape[1], teacher.shape[1])  # sizes of one family pad their vocabulary differently
+            return {
+                "divergence": distillation.divergence(student[:, :size], teacher[:, :size], *self.settings),
+                "log_probs": token_log_probs(student, chunk.targets, 1.0, False)[0],
+            }
+
+        return outputs(x)
+
+
+class DistillLearner(SFTLearner):
+    """Trains `model` toward `teacher`, which must have the same vocabulary and be on the same mesh."""
+
+    name = "distill"
+    config_class = DistillConfig
+
+    def __init__(
+        self,
+        model: Decoder,
+        tokenizer: files.Tokenizer,
+        algo_config: DistillConfig | None = None,
+        training_config: TrainingConfig | None = None,
+        rollout_config: RolloutConfig | None = None,
+        *,
+        teacher: Decoder,
+    ) -> None:
+        super().__init__(model, tokenizer, algo_config, training_config)
+        teacher.require_language_head()
+        require(teacher is not model, "The teacher is the very model being trained. Load it a second time.")
+        require(teacher.mesh == model.mesh, "The teacher must be on the same mesh as the student.")
+        require(
+            tokenizer.get_vocab().items() <= files.load_tokenizer(teacher.source.folder).get_vocab().items(),
+            "The teacher's vocabulary differs from the student's. Distillation compares them token by token.",
+        )
+        self.teacher, self._engine = Binding(teacher).for_inference(), Engine(self.examples.codec)
+        self._prompter = Prompter(model, self.examples.codec, rollout_config or RolloutConfig())
+
+    @property
+    def _lookahead(self) -> int:
+        return 0 if self.algo_config.on_policy_share else 1
+
+    @property
+    def _readout(self) -> PerMicroBatch:
+        config = self.algo_config
+
+        def bind(micro: MicroBatch) -> _AgainstTeacher:
+            settings = config.divergence, config.distill_temperature, config.jsd_beta
+            return _AgainstTeacher(self.teacher.ends, passes.hidden_states(self.teacher, micro), settings)
+
+        return PerMicroBatch(bind)
+
+    def _encode(self, row: Located) -> tuple[list[Example], list]:
+        examples = self.examples.supervised(row)
+        return examples, [self.algo_config.alpha] * len(examples)
+
+    def _check(self, rows: Sequence[Located]) -> None:
+        for row in rows if self.algo_config.on_policy_share else ():
+            self._prompter.encode_row(row)
+        if self.algo_config.on_policy_share < 1:
+            super()._check(rows)
+
+    def _prepare(self, work: Work) -> Batch | None:
+        return self._mixed(work.rows, (0, work.step), work.tally)
+
+    def _held_out_batch(self, rows: Sequence[Located], start: int, tally: Tally) -> Batch | None:
+        return self._mixed(rows, (1, start), tally)
+
+    def _mixed(self, rows: Sequence[Located], place: tuple[int, int], tally: Tally) -> Batch | None:
+        seeds = [derive_seed(self.training_config.seed, *place, i) for i in range(len(rows))]
+        own = [i for i, seed in enumerate(seeds) if seed / 2**64 < self.algo_config.on_policy_share]
+        encoded = self._encode_all([row for i, row in enumerate(rows) if i not in own], tally)
+        if own:
+            with tally.phase("rollout"):
+                requests = [Request(self._prompter.encode_row(rows[i]), [seeds[i]]) for i in own]
+                self._engine.update_weights(self.trainer.binding.for_inference())
+                samples = self._engine.generate(requests, self._prompter.config)
+            encoded += [([Example.after(r.prompt, s[0].tokens)], [1.0]) for r, s in zip(requests, samples, strict=True)]
+            tally.rows_used += len(own)
+        return self._batch(encoded, tally)
+
+    def _loss(self, outputs: Outputs, arrays: dict[str, Array]) -> tuple[Array, dict]:
+        alpha, temperature = arrays["extra"][:, None], self.algo_config.distill_temperature
+        losses = distillation.mix(outputs["divergence"], outputs["log_probs"], alpha, temperature)
+        return reduce.token_mean(losses, arrays["mask"]), {
+            "divergence": outputs["divergence"],
+            "cross_entropy": -outputs["log_probs"],
+        }

@@ -1,0 +1,127 @@
+"""What the learners that train on given text share: rows to examples, one objective, weighted evaluation."""
+
+import abc
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tunix_like.config.supervised import SFTConfig
+from tunix_like.config.training import TrainingConfig
+from tunix_like.data.chat import ChatCodec
+from tunix_like.data.examples import Dropped, Example, Examples
+from tunix_like.data.rows import Located, blaming
+from tunix_like.errors import require
+from tunix_like.models.decoder import Decoder
+from tunix_like.models.folder import Tokenizer
+from tunix_like.models.snapshot import Binding
+from tunix_like.rl.batch import Array
+from tunix_like.training.feed import Work
+from tunix_like.training.loop import Learner
+from tunix_like.training.metrics import Tally
+from tunix_like.training.objective import Objective
+from tunix_like.training.readouts import LogProbs, Outputs
+from tunix_like.training.trie import Sequences
+
+
+@dataclass
+class Batch:
+    sequences: Sequences
+    arrays: dict[str, Any]  # what the loss sees: "mask", and whatever the learner adds
+    weight: float  # what the loss is a mean over
+
+
+class SupervisedLearner(Learner):
+    """A subclass says what a row becomes (`_encode`), what else its loss needs (`_complete`), and the loss."""
+
+    config_class: type[SFTConfig]
+    scalar_head = False
+
+    def __init__(
+        self,
+        model: Decoder,
+        tokenizer: Tokenizer,
+        algo_config: SFTConfig | None = None,
+        training_config: TrainingConfig | None = None,
+    ) -> None:
+        self.algo_config: Any = algo_config or self.config_class()
+        require(
+            isinstance(self.algo_config, SFTConfig),
+            f"algo_config must be a {self.config_class.__name__}, not a {type(self.algo_config).__name__}.",
+        )
+        self.algo_config.check()
+        if not self.scalar_head:
+            model.require_language_head()
+        codec = ChatCodec(tokenizer).using(self.algo_config.chat_template_kwargs)
+        context = model.spec.max_positions
+        self.examples = Examples(codec, min(self.algo_config.max_length or context, context))
+        super().__init__(Binding(model), tokenizer, training_config)
+
+    @abc.abstractmethod
+    def _encode(self, row: Located) -> tuple[list[Example], list[Any]]:
+        """The row's sequences, and a value for each that goes into the batch's "extra" array."""
+
+    @abc.abstractmethod
+    def _loss(self, outputs: Outputs, arrays: dict[str, Array]) -> tuple[Array, Mapping[str, Any]]: ...
+
+    def _complete(self, batch: Batch, tally: Tally) -> None:
+        """Adds what needs a model, such as the reference's log-probs."""
+
+    def _weight(self, sequences: Sequences) -> float:
+        return len(sequences.mask)
+
+    @property
+    def _readout(self) -> Any:
+        return LogProbs()
+
+    @functools.cached_property
+    def _objective(self) -> Objective:
+        return Objective(self._loss)
+
+    def _check(self, rows: Sequence[Located]) -> None:
+        self._encode_all(rows, Tally())
+
+    def _encode_all(self, rows: Sequence[Located], tally: Tally) -> list[tuple[list[Example], list[Any]]]:
+        encoded, dropped = [], len(tally.dropped)
+        for row in rows:
+            try:
+                with blaming(row.where):
+                    examples, extra = self._encode(row)
+                    highest = max(example.ids.max() for example in examples)
+                    require(highest < self.model.spec.vocab_size, f"The model has no embedding for token {highest}.")
+                encoded.append((examples, extra))
+            except Dropped as reason:
+                tally.dropped.append(str(reason))
+        tally.rows_used += len(encoded)
+        tally.add("dropped_rows", len(tally.dropped) - dropped, np.sum)
+        return encoded
+
+    def _batch(self, encoded: list[tuple[list[Example], list[Any]]], tally: Tally) -> Batch | None:
+        if not encoded:
+            return None
+        sequences = Sequences.of([examples for examples, _ in encoded])
+        tally.add("tokens", [len(example.ids) for examples, _ in encoded for example in examples], np.sum)
+        extra = np.array([value for _, values in encoded for value in values], np.float32)
+        return Batch(sequences, {"mask": sequences.mask, "extra": extra}, self._weight(sequences))
+
+    def _prepare(self, work: Work) -> Batch | None:
+        with work.tally.phase("data"):
+            return self._batch(self._encode_all(work.rows, work.tally), work.tally)
+
+    def _held_out_batch(self, rows: Sequence[Located], start: int, tally: Tally) -> Batch | None:
+        return self._batch(self._encode_all(rows, tally), tally)
+
+    def _learn(self, batch: Batch, rate: float, tally: Tally) -> None:
+        self._complete(batch, tally)
+        with tally.phase("update"):
+            plan = self.trainer.plan(batch.sequences)
+            tally.add_all(self.trainer.step(plan, self._readout, self._objective, batch.arrays, rate))
+
+    def _evaluate(self, rows: Sequence[Located], start: int, tally: Tally) -> None:
+        if batch := self._held_out_batch(rows, start, tally):
+            self._complete(batch, tally)
+            tally.add_all(
+                self.trainer.evaluate(batch.sequences, self._readout, self._objective, batch.arrays), batch.weight
+            )

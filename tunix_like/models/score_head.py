@@ -1,0 +1,35 @@
+"""Turns a language model into one that gives each position a number: a reward model or a critic."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from tunix_like import sharding
+from tunix_like.models.decoder import Decoder
+from tunix_like.models.modules import Adapter, Linear
+
+CLASSIFIER = "ForSequenceClassification"
+
+
+def attach(model: Decoder, pad_token_id: int | None) -> None:
+    """Replaces the model's head, in place, by a scalar one that starts at zero. One that is there already stays."""
+    if model.ends.score is not None:
+        return
+    head = Linear(model.spec.dim, 1, (None, None))
+    head.weight = Adapter(sharding.put(np.zeros(head.shape, np.float32), model.mesh), axes=(None, None))
+    model.ends.score, model.ends.lm_head = nnx.data(head), None
+    config = dict(model.source.config)
+    # transformers can't score a batch without a padding id.
+    if config.get("pad_token_id") is None:
+        config["pad_token_id"] = pad_token_id
+    config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+    config["architectures"] = [
+        name.replace("ForCausalLM", CLASSIFIER) for name in config.get("architectures") or [CLASSIFIER]
+    ]
+    model.source = dataclasses.replace(model.source, config=config, generation_config={})
+
+
+def is_classifier(config: dict[str, Any]) -> bool:
+    return any(name.endswith(CLASSIFIER) for name in config.get("architectures") or [])

@@ -1,0 +1,76 @@
+"""Measures a model by its rewards, with an interval that says how far to trust the figure."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from tunix_like.config.rl import AlgorithmConfig
+from tunix_like.config.rollout import RolloutConfig
+from tunix_like.data.order import row_at
+from tunix_like.data.rows import Row, Rows, as_rows
+from tunix_like.errors import require
+from tunix_like.generate.protocol import derive_seed
+from tunix_like.models.decoder import Decoder
+from tunix_like.models.folder import Tokenizer
+from tunix_like.rewards.functions import RewardFn
+from tunix_like.rewards.manager import SequenceRewardManager
+from tunix_like.rl import rollouts
+from tunix_like.rl.cluster import RLCluster
+from tunix_like.training.metrics import Metrics, Tally
+
+Z_95 = 1.959964
+SAMPLES_AT_ONCE = 4096
+
+
+def evaluate(
+    model: Decoder,
+    tokenizer: Tokenizer,
+    rows: Rows | Iterable[Row],
+    reward_fns: Sequence[RewardFn | str],
+    rollout_config: RolloutConfig | None = None,
+    *,
+    num_samples: int = 1,
+    pass_at: Sequence[int] = (),
+    seed: int = 0,
+) -> Metrics:
+    """The mean reward with its 95% interval. If every reward is 0 or 1, also accuracy and pass@k."""
+    ks, config, indexed = sorted(set(pass_at or (1, num_samples))), rollout_config or RolloutConfig(), as_rows(rows)
+    require(1 <= ks[0] <= ks[-1] <= num_samples, f"pass@k needs k between 1 and num_samples, which is {num_samples}.")
+    require(
+        num_samples == 1 or config.temperature, "Greedy samples are all alike. Set num_samples to 1, or a temperature."
+    )
+    cluster, tally, scored = RLCluster(model, tokenizer), Tally(), []
+    source = rollouts.SingleTurn(cluster, config, SequenceRewardManager(reward_fns, AlgorithmConfig()))
+    cluster.sync_weights()
+    size = max(SAMPLES_AT_ONCE // num_samples, 1)
+    for start in range(0, len(indexed), size):
+        places = range(start, min(start + size, len(indexed)))
+        graphs = source.sample(
+            [row_at(indexed, i) for i in places], num_samples, [derive_seed(seed, i) for i in places], 0
+        )
+        source.score(graphs, tally)
+        rollouts.describe(graphs, tally)
+        scored += [[node.reward for node in graph.walk() if node.reward is not None] for graph in graphs]
+    return {"rows": float(len(indexed))} | tally.reduce() | summarize([rewards for rewards in scored if rewards], ks)
+
+
+def summarize(groups: Sequence[Sequence[float]], ks: Sequence[int]) -> Metrics:
+    """`groups` holds each row's rewards. Rows, not samples, are the independent units of the interval."""
+    require(groups, "No completion was scored.")
+    means = np.array([np.mean(rewards) for rewards in groups])
+    mean, count = float(means.mean()), len(means)
+    if not all(reward in (0, 1) for rewards in groups for reward in rewards):
+        reach = Z_95 * float(means.std(ddof=1)) / math.sqrt(count) if count > 1 else math.inf
+        return {"reward": mean, "reward_low": mean - reach, "reward_high": mean + reach}
+    # Wilson's interval. With several samples a row it errs on the wide side.
+    center = (mean + Z_95**2 / (2 * count)) / (1 + Z_95**2 / count)
+    reach = Z_95 * math.sqrt(mean * (1 - mean) / count + (Z_95 / (2 * count)) ** 2) / (1 + Z_95**2 / count)
+    metrics = {"reward": mean, "accuracy": mean, "reward_low": center - reach, "reward_high": center + reach}
+    return metrics | {f"pass@{k}": float(np.mean([_passes(rewards, k) for rewards in groups])) for k in ks}
+
+
+def _passes(rewards: Sequence[float], k: int) -> float:
+    """The chance that k of the samples hold a right one (Chen et al. 2021, arXiv:2107.03374)."""
+    k = min(k, len(rewards))
+    return 1 - math.comb(len(rewards) - int(sum(rewards)), k) / math.comb(len(rewards), k)

@@ -1,0 +1,55 @@
+"""A frozen model that scores sequences for a loss to compare with."""
+
+import hashlib
+from dataclasses import replace
+
+import numpy as np
+from jaxtyping import Float
+
+from tunix_like.config.training import TrainingConfig
+from tunix_like.errors import require
+from tunix_like.models.decoder import Decoder
+from tunix_like.models.snapshot import Binding, Snapshot
+from tunix_like.training import scoring
+from tunix_like.training.readouts import LogProbs
+from tunix_like.training.trie import Sequences
+
+
+def check_reference(trained: Decoder, reference: Decoder | None) -> None:
+    require(
+        reference is not trained,
+        "The reference is the very model being trained, so it would move with it. Leave it out to use a frozen copy.",
+    )
+    require(
+        reference is None or reference.spec.vocab_size == trained.spec.vocab_size,
+        "The reference and the trained model have vocabularies of different sizes.",
+    )
+
+
+def reference_weights(trained: Binding, reference: Decoder | None) -> Snapshot:
+    """Without a `reference`, a copy of the trained weights as they now are. Frozen base weights are shared."""
+    check_reference(trained.model, reference)
+    return trained.snapshot().frozen_copy() if reference is None else Binding(reference).for_inference()
+
+
+class Reference:
+    def __init__(self, weights: Snapshot, config: TrainingConfig) -> None:
+        self.weights, self.planner = weights, scoring.Planner(config)
+        self._totals: dict[bytes, float] = {}
+
+    def log_probs(self, sequences: Sequences, temperature: float = 1.0) -> Float[np.ndarray, "b t"]:
+        return scoring.score(self.weights, self.planner.plan(self.weights, sequences), LogProbs(temperature))[
+            "log_probs"
+        ]
+
+    def totals(self, sequences: Sequences) -> Float[np.ndarray, " b"]:
+        """Each row's summed log-probs. A row is computed once, however many epochs it comes in."""
+        keys = [
+            hashlib.blake2b(ids[: scored[-1] + 1].tobytes() + scored.tobytes(), digest_size=16).digest()
+            for ids, scored in zip(sequences.token_ids, map(np.flatnonzero, sequences.mask), strict=True)
+        ]
+        new = np.array([key not in self._totals for key in keys])
+        if new.any():
+            found = self.log_probs(replace(sequences, mask=sequences.mask & new[:, None])).sum(1)
+            self._totals |= {keys[i]: float(found[i]) for i in np.flatnonzero(new)}
+        return np.array([self._totals[key] for key in keys], np.float32)

@@ -1,0 +1,49 @@
+"""Scores whole answers with a reward model, at the token where transformers would."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tunix_like.config.training import TrainingConfig
+from tunix_like.data.chat import ChatCodec, Prompt
+from tunix_like.data.examples import Example, Examples
+from tunix_like.data.rows import Row
+from tunix_like.errors import require
+from tunix_like.models import folder as files
+from tunix_like.models.decoder import Decoder
+from tunix_like.models.snapshot import Binding
+from tunix_like.training import scoring
+from tunix_like.training.readouts import Scores
+from tunix_like.training.trie import Sequences
+
+
+def to_be_scored(model: Decoder, codec: ChatCodec, row: Row, answered: Example) -> Example:
+    """The whole rendering, up to its last token that is not the padding id, and one placeholder to score after it."""
+    is_chat = any(isinstance(row.get(name), list) for name in ("prompt", "chosen", "answer_a"))
+    ids = np.array([*answered.ids, *(codec.after_turn if is_chat else [])])
+    last = np.flatnonzero(ids != model.source.config.get("pad_token_id")).max(initial=0)
+    return Example.after(ids[: last + 1].tolist(), [0])
+
+
+class RewardModel:
+    """A sequence classifier with one label, as a reward function. It reads text through its own tokenizer."""
+
+    __name__ = "reward_model"
+
+    def __init__(self, model: Decoder, tokenizer: files.Tokenizer | None = None) -> None:
+        require(model.ends.score is not None, "A reward model must be a sequence classifier, such as `reward` trains.")
+        self._binding, self.planner = Binding(model), scoring.Planner(TrainingConfig())
+        codec = ChatCodec(tokenizer or files.load_tokenizer(model.source.folder))
+        self._examples = Examples(codec, model.spec.max_positions)
+
+    def __call__(self, prompts: Sequence[Prompt], completions: Sequence[str], tools: Any = None) -> list[float]:
+        groups: dict[int, list[Example]] = {}
+        for i, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
+            row = {"prompt": prompt, "completion": completion, "tools": tools and tools[i]}
+            example = to_be_scored(self._binding.model, self._examples.codec, row, self._examples.supervised(row)[-1])
+            group = len(groups) - 1 if i and prompt == prompts[i - 1] else len(groups)
+            groups.setdefault(group, []).append(example)
+        model = self._binding.for_inference()
+        plan = self.planner.plan(model, Sequences.of(list(groups.values())))
+        return scoring.score(model, plan, Scores())["scores"].sum(1).tolist()
