@@ -16,11 +16,17 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(VENV)/bin/lint-imports
 
 # An environment apart, so that the other tests show that nothing needs torch.
-parity:
-	$(MAKE) VENV=$(VENV)-parity $(VENV)-parity/.has-parity test ARGS="-m parity $(ARGS)"
+parity: $(VENV)-comet/.ready
+	TUNIX_LIKE_COMET_PYTHON=$(abspath $(VENV)-comet)/bin/python $(MAKE) VENV=$(VENV)-parity $(VENV)-parity/.has-parity test ARGS="-m parity $(ARGS)"
 
 bench: $(VENV)/.has-test
 	$(VENV)/bin/python -m benchmarks $(ARGS)
+
+# COMET needs NumPy 1, and so can't share the package's environment.
+$(VENV)-comet/.ready:
+	$(PYTHON) -m venv $(VENV)-comet
+	$(VENV)-comet/bin/python -m pip install --quiet torch==2.13.0 unbabel-comet==2.2.7 'setuptools<81'
+	touch $@
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)

@@ -35,7 +35,7 @@ def main():
         rl_cluster=tl.RLCluster(actor=model, tokenizer=tokenizer),
         algo_config=tl.GRPOConfig(num_generations=8, beta=0.0),
         reward_fns=[last_number],
-        training_config=tl.TrainingConfig(max_steps=args.steps, batch_size=4, learning_rate=1e-5, seed=args.seed),
+        training_config=tl.TrainingConfig(max_steps=args.steps, batch_size=4, learning_rate=4e-6, seed=args.seed),
         rollout_config=tl.RolloutConfig(max_tokens_to_generate=SHORT),
     )
     began = time.perf_counter()

@@ -139,3 +139,16 @@ class Compilations:
 
     def _listen(self, event, duration, **_):
         self.count += event == "/jax/core/compile/backend_compile_duration"
+
+
+class Scripted:
+    """A rollout engine that gives every prompt the same completions."""
+
+    def __init__(self, *samples):
+        self.samples = [tl.Sample(tokens, [-5.0] * len(tokens), reason) for tokens, reason in samples]
+
+    def update_weights(self, weights):
+        pass
+
+    def generate(self, requests, config):
+        return [self.samples for _ in requests]

@@ -35,6 +35,7 @@ def _is_built_in(entry: Any) -> bool:
 
 advantage_estimators = Registry("advantage estimator")
 policy_losses = Registry("policy loss")
+value_losses = Registry("value loss")
 preference_losses = Registry("preference loss")
 reward_managers = Registry("reward manager")
 scorers = Registry("reward")
@@ -42,6 +43,7 @@ families = Registry("model type")
 
 register_advantage_estimator = advantage_estimators.register
 register_policy_loss_fn = policy_losses.register
+register_value_loss_fn = value_losses.register
 register_preference_loss_fn = preference_losses.register
 register_reward_manager = reward_managers.register
 register_scorer = scorers.register

@@ -1,7 +1,9 @@
 """Meshes, and the rules that place an array's logical axes on them."""
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -37,6 +39,25 @@ def make_mesh(mesh: MeshLike = None) -> Mesh:
         "Give positive sizes whose product is at most that.",
     )
     return Mesh(jax.make_mesh(sizes, MESH_AXES, (jax.sharding.AxisType.Auto,) * len(sizes)).devices, MESH_AXES)
+
+
+_DEVICE_LOCKS: dict[int, threading.RLock] = {}
+
+
+@contextlib.contextmanager
+def reserved(*meshes: Mesh) -> Iterator[None]:
+    """Keeps other threads off these devices. Programs that share devices must launch in one order, or they hang."""
+    with contextlib.ExitStack() as stack:
+        for device in sorted({device for mesh in meshes for device in mesh.device_ids.flat}):
+            stack.enter_context(_DEVICE_LOCKS.setdefault(device, threading.RLock()))
+        yield
+
+
+@contextlib.contextmanager
+def using(mesh: Mesh) -> Iterator[None]:
+    """Makes `mesh` the current one, and reserves it."""
+    with reserved(mesh), jax.set_mesh(mesh):
+        yield
 
 
 def shard_count(mesh: Mesh | AbstractMesh, axis: str = "batch") -> int:

@@ -4,7 +4,9 @@ import sys
 
 import pytest
 
+from tunix_like.cli.commands import COMMANDS
 from tunix_like.cli.main import main
+from tunix_like.config import inputs
 
 ONE_DEVICE = ["--mesh", '{"fsdp": 1}']
 
@@ -84,3 +86,42 @@ def test_help_does_not_import_jax():
     )
     assert "--num_generations" in done.stdout
     assert " jax\n" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "command",
+    [name for name, command in COMMANDS.items() if inputs.RewardArguments in command.settings and command.learner],
+)
+def test_each_rl_command_trains(folder, tmp_path, command):
+    flags = ["--data", "sums", "--reward", "[last_number, length]", "--reward_options", '{"length": {"target": 2}}']
+    flags += ["--max_steps", "1", "--batch_size", "2", "--num_generations", "2", "--max_tokens_to_generate", "4"]
+    main([command, "--model", str(folder), "--output_dir", str(tmp_path), *flags, *ONE_DEVICE])
+    assert json.loads((tmp_path / "metrics.jsonl").read_text())["rewards/length"] == -2
+
+
+@pytest.mark.parametrize("with_reference", [True, False])
+def test_the_reinforce_recipe_runs_on_aligned_files_with_a_plugin(folder, tmp_path, with_reference):
+    (tmp_path / "en.txt").write_text("A {cat}.\nA dog.\n")
+    (tmp_path / "de.txt").write_text("Eine Katze.\nEin Hund.\n")
+    (tmp_path / "plugin.py").write_text(
+        "from tunix_like.registry import register_scorer\n\n"
+        "@register_scorer('size')\ndef size(completions, source):\n    return [len(text) for text in source]\n"
+    )
+    data = {"source": f"{tmp_path}/en.txt"} | ({"reference": f"{tmp_path}/de.txt"} if with_reference else {})
+    flags = [] if with_reference else ["--plugins", f"{tmp_path}/plugin.py", "--reward", "size", "--beta", "0"]
+    flags += ["--data", json.dumps(data), "--max_steps", "1", "--batch_size", "2", "--max_tokens_to_generate", "4"]
+    main(
+        [
+            "reinforce",
+            "--config",
+            "examples/recipes/reinforce.yaml",
+            "--model",
+            str(folder),
+            "--output_dir",
+            f"{tmp_path}/out",
+            *flags,
+            *ONE_DEVICE,
+        ]
+    )
+    assert ("kl" in json.loads((tmp_path / "out/metrics.jsonl").read_text())) == with_reference
+    assert "alone.\\n\\nA {cat}." in (tmp_path / "out/samples.jsonl").read_text()

@@ -43,7 +43,9 @@ def pairs(tmp_path):
 @pytest.fixture(scope="module")
 def real_tokenizer(tmp_path_factory):
     """The flag for a tiny model with SmolLM2's tokenizer and template."""
-    path = shutil.copytree(tiny.folder(vocab_size=49152, num_hidden_layers=1), tmp_path_factory.mktemp("real") / "model")
+    path = shutil.copytree(
+        tiny.folder(vocab_size=49152, num_hidden_layers=1), tmp_path_factory.mktemp("real") / "model"
+    )
     files.load_tokenizer(files.locate(tiny.SMOLLM2, files.SMALL_FILES)).save_pretrained(path)
     return ["--model", str(path)]
 

@@ -70,6 +70,7 @@ def test_aligned_text_files(tmp_path):
         read(files)
 
 
+@pytest.mark.parity
 def test_a_hub_data_set_is_read_through_datasets(tmp_path):
     pytest.importorskip("datasets")
     saved(tmp_path, "test.jsonl", '{"Question": "Why?", "answer": "So."}\n')

@@ -7,19 +7,6 @@ import tunix_like as tl
 from tests import tiny
 
 
-class Scripted:
-    """A rollout engine that gives every prompt the same completions."""
-
-    def __init__(self, *samples):
-        self.samples = [tl.Sample(tokens, [-5.0] * len(tokens), reason) for tokens, reason in samples]
-
-    def update_weights(self, weights):
-        pass
-
-    def generate(self, requests, config):
-        return [self.samples for _ in requests]
-
-
 def by_position(completions, **_):
     return list(range(len(completions)))
 
@@ -98,7 +85,7 @@ def test_several_updates_clip_against_the_policy_before_them():
 
 def test_the_importance_weight_corrects_for_the_sampler(loaded):
     def loss(cap):
-        engine = Scripted(([50], "stop"), ([60], "stop"))
+        engine = tiny.Scripted(([50], "stop"), ([60], "stop"))
         config = tl.GRPOConfig(num_generations=2, beta=0, importance_cap=cap)
         return gradient(
             loaded, [{"prompt": "a"}], config=config, rewards=by_position, cluster={"rollout_engine": engine}
@@ -122,7 +109,7 @@ def test_masked_truncated_completions_leave_the_divisor(loaded):
             [{"prompt": "a"}],
             config=config,
             rewards=by_position,
-            cluster={"rollout_engine": Scripted(*samples)},
+            cluster={"rollout_engine": tiny.Scripted(*samples)},
         )
 
     finished, truncated, advantage = (
@@ -145,7 +132,7 @@ def test_the_sampled_ids_are_trained_on_even_if_their_text_encodes_otherwise(loa
             return super().compute_advantages(batch)
 
     half_a_character = loaded[1].encode("é")[:1]
-    engine = Scripted((half_a_character, "length"), ([50, tiny.END], "stop"))
+    engine = tiny.Scripted((half_a_character, "length"), ([50, tiny.END], "stop"))
     config, rewards = tl.GRPOConfig(num_generations=2), lambda completions: [0.7, None]
     metrics = tiny.rl_learner(loaded, Watching, config, rewards, cluster={"rollout_engine": engine}).step(
         [{"prompt": "a"}]
@@ -168,7 +155,7 @@ def test_rewards_get_each_completion_with_its_own_prompt_and_columns(loaded):
         "prompts": ["a", "a", chat, chat],
         "answer": [1, 1, 2, 2],
         "count": 4,
-        "rest": {"prompt", "note", "completion_ids", "finish_reason"},
+        "rest": {"prompt", "note", "completion_ids", "finish_reason", "prefill"},
     }
 
 

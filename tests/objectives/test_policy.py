@@ -44,22 +44,47 @@ def check_learner_loss(case, learner, advantages):
 @oracle.cases(
     "policy_losses.json",
     "clipped_policy_loss",
-    where=lambda case: (
-        (case["role"] == "reference" or case["id"] == "grpo_k3_token_mean")
-        and case["params"]["ratio"] == "token"
-        and not case["params"]["dual_clip"]
-    ),
+    where=lambda case: case["role"] == "reference" or case["id"] == "grpo_k3_token_mean",
 )
 def test_oracle_clipped_loss(case, loaded):
     params = case["params"]
     config = tl.GRPOConfig(
+        policy_loss_fn={"token": "clipped", "sequence": "gspo", "sequence_token": "gspo-token"}[params["ratio"]],
         epsilon=params["eps_low"],
         epsilon_high=params["eps_high"],
+        dual_clip=params["dual_clip"],
         beta=params["kl_coef"],
         loss_agg_mode=MODES[params["aggregation"]],
     )
     learner = tiny.rl_learner(loaded, config=config, rollout={"max_tokens_to_generate": params["norm_length"] or 1})
     check_learner_loss(case, learner, case["arrays"][params["advantage_key"]])
+
+
+@oracle.cases("policy_losses.json", "cispo_loss")
+def test_oracle_cispo(case, loaded):
+    learner = tiny.rl_learner(loaded, tl.CISPOLearner, tl.CISPOConfig(epsilon_high=case["params"]["weight_max"] - 1))
+    check_learner_loss(case, learner, case["arrays"]["advantages"])
+
+
+@oracle.cases("policy_losses.json", "reinforce_loss", where=lambda case: case["role"] != "peer_quirk")
+def test_oracle_reinforce(case, loaded):
+    config = tl.REINFORCEConfig(baseline=case["params"]["baseline"], beta=case["params"]["kl_coef"])
+    learner = tiny.rl_learner(loaded, tl.REINFORCELearner, config)
+    case = case | {"arrays": case["arrays"] | {"old_logps": case["arrays"]["logps"]}}
+    check_learner_loss(case, learner, learner.compute_advantages(batch_of(case["arrays"])))
+
+
+@oracle.cases("policy_losses.json", "value_loss")
+def test_oracle_value_loss(case):
+    arrays, config = case["arrays"], tl.PPOConfig(value_clip=case["params"]["clip"])
+
+    def loss(values):
+        return reduce.token_mean(
+            policy.clipped_value(values, arrays["old_values"], arrays["returns"], config)[0], arrays["mask"] > 0
+        )
+
+    value, grad = jax.value_and_grad(loss)(arrays["values"])
+    oracle.check(case, loss=value, grad_values=grad)
 
 
 def test_a_huge_gap_to_the_reference_is_finite_and_padding_adds_nothing():

@@ -26,6 +26,7 @@ from tunix_like.rewards import functions
 OTHER_MODELS = {
     "reference": (inputs.ReferenceArguments, "reference"),
     "reward": (inputs.RewardArguments, "reward_model"),
+    "critic": (inputs.CriticArguments, "critic"),
     "teacher": (inputs.TeacherArguments, "teacher"),
 }
 
@@ -33,9 +34,14 @@ OTHER_MODELS = {
 def _rows(source: Any, arguments: inputs.DataArguments) -> Rows:
     task, _, split = str(source).partition(":")
     if task in TASKS and not Path(source).exists():
-        require(not arguments.columns, f"--columns does not apply to the built-in task {task}.")
+        require(
+            not (arguments.columns or arguments.prompt_template),
+            f"--columns and --prompt_template don't apply to the built-in task {task}.",
+        )
         return TASKS[task](split or "train")
-    return tl.data.read(source, columns=arguments.columns, chat=arguments.chat)
+    return tl.data.read(
+        source, columns=arguments.columns, prompt_template=arguments.prompt_template, chat=arguments.chat
+    )
 
 
 def _load(job: Job, other: str | None = None) -> tuple[Any, Any]:
@@ -46,8 +52,23 @@ def _load(job: Job, other: str | None = None) -> tuple[Any, Any]:
 
 
 def _reward_fns(job: Job) -> list[functions.RewardFn]:
-    named = job[inputs.RewardArguments].reward if inputs.RewardArguments in job else []
-    return [functions.resolve(reward) for reward in ([named] if isinstance(named, str) else named)]
+    if inputs.RewardArguments not in job:
+        return []
+    arguments = job[inputs.RewardArguments]
+    names, timeout = _listed(arguments.reward), arguments.reward_timeout
+    require(set(arguments.reward_options) <= set(names), f"reward_options may name only these rewards: {names}.")
+    found = [functions.scorer(name, **arguments.reward_options.get(name, {})) for name in names]
+    return [tl.Isolated(fn, timeout) if timeout and ":" in name else fn for name, fn in zip(names, found, strict=True)]
+
+
+def _listed(names: list[str] | str) -> list[str]:
+    return [names] if isinstance(names, str) else names
+
+
+def run(job: Job) -> None:
+    for plugin in _listed(job[inputs.ModelArguments].plugins) if inputs.ModelArguments in job else []:
+        functions.import_file(Path(plugin).expanduser().resolve())
+    globals()[job.command.action](job)
 
 
 def train(job: Job) -> None:

@@ -19,8 +19,8 @@ def _training(summary: str, learner: str, *settings: type) -> Command:
     return Command(summary, "train", (inputs.ModelArguments, inputs.TrainingData, *settings, TrainingConfig), learner)
 
 
-def _rl(summary: str, learner: str, config: type) -> Command:
-    return _training(summary, learner, config, inputs.RewardArguments, inputs.ReferenceArguments, RolloutConfig)
+def _rl(summary: str, learner: str, config: type, *more: type) -> Command:
+    return _training(summary, learner, config, inputs.RewardArguments, inputs.ReferenceArguments, *more, RolloutConfig)
 
 
 COMMANDS = {
@@ -35,6 +35,17 @@ COMMANDS = {
         "Learn from a teacher.", "DistillLearner", supervised.DistillConfig, inputs.TeacherArguments, RolloutConfig
     ),
     "grpo": _rl("Train on rewards with GRPO.", "GRPOLearner", rl.GRPOConfig),
+    "dapo": _rl("GRPO with dynamic sampling and clip-higher.", "DAPOLearner", rl.DAPOConfig),
+    "drgrpo": _rl("GRPO without its length and spread biases.", "DrGRPOLearner", rl.DrGRPOConfig),
+    "gspo": _rl("GRPO with one ratio a completion.", "GSPOLearner", rl.GSPOConfig),
+    "gspo-token": _rl("GSPO with a gradient for each token.", "GSPOLearner", rl.GSPOTokenConfig),
+    "cispo": _rl("GRPO with a capped weight in place of clipping.", "CISPOLearner", rl.CISPOConfig),
+    "rloo": _rl("REINFORCE with a leave-one-out baseline.", "RLOOLearner", rl.RLOOConfig),
+    "reinforce": _rl("Train on rewards with REINFORCE.", "REINFORCELearner", rl.REINFORCEConfig),
+    "ppo": _rl("Train on rewards with PPO and a critic.", "PPOLearner", rl.PPOConfig, inputs.CriticArguments),
+    "online-dpo": _rl("DPO on the best and worst samples.", "OnlineDPOLearner", rl.OnlineDPOConfig),
+    "online-ipo": _rl("IPO on the best and worst samples.", "OnlineDPOLearner", rl.OnlineIPOConfig),
+    "online-simpo": _rl("SimPO on the best and worst samples.", "OnlineDPOLearner", rl.OnlineSimPOConfig),
     "generate": Command(
         "Sample completions.", "generate", (inputs.ModelArguments, inputs.GenerateArguments, RolloutConfig)
     ),

@@ -33,7 +33,7 @@ class Job:
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         job = parse(list(sys.argv[1:] if arguments is None else arguments))
-        pkgutil.resolve_name(f"tunix_like.cli.actions:{job.command.action}")(job)
+        pkgutil.resolve_name("tunix_like.cli.actions:run")(job)  # imports JAX, so only now
     except (UserError, OSError, argparse.ArgumentError) as error:
         print(f"{PROGRAM}: error: {' '.join(str(error).split())}", file=sys.stderr)
         sys.exit(2)
@@ -43,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def parse(arguments: list[str]) -> Job:
     if not arguments or arguments[0] in ("-h", "--help"):
-        listing = "\n".join(f"  {name:12}{command.summary}" for name, command in COMMANDS.items())
+        listing = "\n".join(f"  {name:14}{command.summary}" for name, command in COMMANDS.items())
         print(f"usage: {PROGRAM} COMMAND [--help] [flags]\n\n{listing}")
         sys.exit(0)
     name, *flags = arguments
@@ -60,12 +60,14 @@ def parse(arguments: list[str]) -> Job:
     parser.add_argument("--config", action="config", help="A YAML file of flags. Later flags override it.")
     known: list[str] = []
     for kind in command.settings:
-        known += parser.add_class_arguments(kind, skip={*PYTHON_ONLY, *known})  # two classes may share a flag
+        known += parser.add_class_arguments(
+            kind, skip={*PYTHON_ONLY, *getattr(kind, "unused", ()), *known}
+        )  # two classes may share a flag
     _refuse_typos(flags, known)
     parsed = parser.parse_args(flags)
     values = parser.instantiate(parsed)
     settings = [
-        kind(**{field.name: values[field.name] for field in dataclasses.fields(kind) if field.name not in PYTHON_ONLY})
+        kind(**{field.name: values[field.name] for field in dataclasses.fields(kind) if field.name in known})
         for kind in command.settings
     ]
     return Job(command, settings, parser.dump(parsed))

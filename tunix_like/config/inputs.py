@@ -1,7 +1,7 @@
 """What a command loads: the model, the data and the rewards."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from tunix_like.config.lora import LoRAConfig
 
@@ -13,12 +13,14 @@ class ModelArguments:
     Args:
         model: A hub id or a folder.
         lora: Train adapters only. Any of its flags turns it on, such as --lora.rank 16.
+        plugins: Python files to import first, for the names that they register.
         mesh: Sizes of the axes data, fsdp and tp, such as {"fsdp": 4, "tp": 2}. The default is FSDP over all devices.
         compute_dtype: The default is bfloat16 on accelerators and float32 on a CPU.
     """
 
     model: str
     lora: LoRAConfig | None = None
+    plugins: list[str] | str = field(default_factory=list)
     mesh: dict[str, int] | None = None
     compute_dtype: Literal["float32", "bfloat16"] | None = None
 
@@ -29,13 +31,15 @@ class DataArguments:
 
     Args:
         data: A file, a built-in task (sums, gsm8k; add :test for the held-out split), hf:NAME[:CONFIG][@SPLIT], or
-            aligned text files such as {"prompt": "source.txt", "answer": "reference.txt"}.
+            aligned text files such as {"source": "en.txt", "reference": "de.txt"}.
         columns: New names for columns, such as {"prompt": "question"}.
+        prompt_template: Makes the prompt from columns, as in "Translate into German: {source}".
         chat: Whether a prompt that is a string becomes a user's message, to go through the chat template.
     """
 
     data: dict[str, str] | str
     columns: dict[str, list[str] | str] = field(default_factory=dict)
+    prompt_template: str | None = None
     chat: bool = False
 
 
@@ -56,10 +60,14 @@ class RewardArguments:
 
     Args:
         reward: A registered name or file.py:function, or a list of them.
+        reward_options: Keyword arguments by reward, such as {"format": {"pattern": "[0-9]+"}}.
+        reward_timeout: If set, each function from a file runs in worker processes, with these seconds a completion.
         reward_model: A sequence classifier with one label, whose score is added after those.
     """
 
     reward: list[str] | str = field(default_factory=list)
+    reward_options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    reward_timeout: float | None = None
     reward_model: str | None = None
 
 
@@ -72,6 +80,17 @@ class ReferenceArguments:
     """
 
     reference: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class CriticArguments:
+    """The critic.
+
+    Args:
+        critic: The model that the critic starts from. The default is the starting model.
+    """
+
+    critic: str | None = None
 
 
 @dataclass(slots=True, kw_only=True)

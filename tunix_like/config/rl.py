@@ -1,12 +1,15 @@
-"""Settings of the RL algorithms."""
+"""Settings of the RL algorithms. Each class's defaults are its paper's."""
 
+import dataclasses
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import ClassVar, Literal, get_args
 
 from tunix_like.config import checks
 from tunix_like.errors import require
 
 Aggregation = Literal["sequence-mean-token-mean", "token-mean", "sequence-mean-token-sum-norm"]
+Baseline = Literal["batch_mean", "none"]
+CLIPPING = ("epsilon", "epsilon_high", "dual_clip")
 
 
 @dataclass(slots=True, kw_only=True)
@@ -21,12 +24,17 @@ class AlgorithmConfig:
         reward_weights: One weight a reward function. The default is 1 each.
         num_generations: Completions sampled for each prompt.
         num_iterations: Passes of updates over each batch of rollouts.
+        num_mini_batches: Updates in each pass. A prompt's completions stay together.
         beta: Weight of the KL penalty to the reference. At 0 no reference is built.
         epsilon: The probability ratio is clipped below at 1 - epsilon.
         epsilon_high: The ratio is clipped above at 1 + epsilon_high. The default is epsilon.
+        dual_clip: Where the advantage is negative, the ratio is also capped at this.
+        entropy_coef: Weight of a bonus for the policy's entropy.
         loss_agg_mode: How per-token losses are averaged.
         importance_cap: Cap on the weight that corrects for the sampler differing from the trainer. 0 is no weight.
         mask_truncated: Whether completions that hit the token limit are left out of the loss.
+        max_staleness: How many steps old the weights that sampled a batch may be. Above 0, `train` samples and scores
+            coming batches while it updates.
     """
 
     algo_variant: str = "rl"
@@ -36,21 +44,38 @@ class AlgorithmConfig:
     reward_weights: list[float] | None = None
     num_generations: int = 8
     num_iterations: int = 1
+    num_mini_batches: int = 1
     beta: float = 0.0
     epsilon: float = 0.2
     epsilon_high: float | None = None
+    dual_clip: float | None = None
+    entropy_coef: float = 0.0
     loss_agg_mode: Aggregation = "sequence-mean-token-mean"
     importance_cap: float = 2.0
     mask_truncated: bool = False
+    max_staleness: int = 0
+
+    # Inherited fields that this algorithm does not read. They have no flag, and can't be changed.
+    unused: ClassVar[tuple[str, ...]] = ()
+    # Whether the KL penalty is taken from the rewards, and not added to the loss.
+    kl_in_reward: ClassVar[bool] = False
+    compares_samples: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         self.check()
 
     def check(self) -> None:
         """Refuses values out of range. Learners call it too, since a subclass may replace `__post_init__`."""
-        checks.at_least(self, 1, "num_generations", "num_iterations")
-        checks.at_least(self, 0, "beta", "epsilon", "epsilon_high", "importance_cap")
+        checks.at_least(self, 1, "num_generations", "num_iterations", "num_mini_batches", "dual_clip")
+        checks.at_least(self, 0, "beta", "epsilon", "epsilon_high", "importance_cap", "entropy_coef", "max_staleness")
         checks.one_of(self, "loss_agg_mode", get_args(Aggregation))
+        require(
+            self.num_generations >= 2 or not self.compares_samples,
+            f"{self.algo_variant} compares the completions of one prompt, so num_generations must be at least 2.",
+        )
+        for field in dataclasses.fields(self):
+            unchanged = getattr(self, field.name) == field.default
+            require(unchanged or field.name not in self.unused, f"{self.algo_variant} does not use {field.name}.")
 
 
 @dataclass(slots=True, kw_only=True)
@@ -59,10 +84,204 @@ class GRPOConfig(AlgorithmConfig):
 
     algo_variant: str = "grpo"
     beta: float = 0.04
+    compares_samples: ClassVar[bool] = True
+
+
+@dataclass(slots=True, kw_only=True)
+class DAPOConfig(GRPOConfig):
+    """Decoupled Clip and Dynamic Sampling Policy Optimization (Yu et al. 2025, arXiv:2503.14476).
+
+    Args:
+        overlong_buffer: The last tokens before the limit, over which the penalty grows. The default is a fifth.
+        overlong_penalty: What a completion at the limit loses. 0 is off.
+        max_sampling_rounds: The most batches of prompts drawn to fill one step with groups whose rewards differ.
+    """
+
+    algo_variant: str = "dapo"
+    num_generations: int = 16
+    beta: float = 0.0
+    epsilon_high: float | None = 0.28
+    loss_agg_mode: Aggregation = "token-mean"
+    overlong_buffer: int | None = None
+    overlong_penalty: float = 1.0
+    max_sampling_rounds: int = 10
+
+    def check(self) -> None:
+        GRPOConfig.check(self)
+        checks.at_least(self, 1, "overlong_buffer", "max_sampling_rounds")
+        checks.at_least(self, 0, "overlong_penalty")
+
+
+@dataclass(slots=True, kw_only=True)
+class DrGRPOConfig(GRPOConfig):
+    """GRPO Done Right (Liu et al. 2025, arXiv:2503.20783): no division by the group's spread or by length."""
+
+    algo_variant: str = "drgrpo"
+    advantage_estimator: str = "drgrpo"
+    beta: float = 0.0
+    loss_agg_mode: Aggregation = "sequence-mean-token-sum-norm"
+
+
+@dataclass(slots=True, kw_only=True)
+class GSPOConfig(GRPOConfig):
+    """Group Sequence Policy Optimization (Zheng et al. 2025, arXiv:2507.18071): one ratio a completion."""
+
+    algo_variant: str = "gspo"
+    policy_loss_fn: str = "gspo"
+    num_mini_batches: int = 4
+    beta: float = 0.0
+    epsilon: float = 3e-4
+    epsilon_high: float | None = 4e-4
+
+
+@dataclass(slots=True, kw_only=True)
+class GSPOTokenConfig(GSPOConfig):
+    """GSPO with a gradient for each token, so that advantages may differ within a completion."""
+
+    algo_variant: str = "gspo-token"
+    policy_loss_fn: str = "gspo-token"
+
+
+@dataclass(slots=True, kw_only=True)
+class CISPOConfig(GRPOConfig):
+    """Clipped IS-weight Policy Optimization (MiniMax 2025, arXiv:2506.13585), which drops no token."""
+
+    algo_variant: str = "cispo"
+    policy_loss_fn: str = "cispo"
+    beta: float = 0.0
+    epsilon_high: float | None = 4.0
+    loss_agg_mode: Aggregation = "token-mean"
+    unused: ClassVar[tuple[str, ...]] = ("epsilon", "dual_clip")
+
+
+@dataclass(slots=True, kw_only=True)
+class RLOOConfig(GRPOConfig):
+    """REINFORCE Leave-One-Out (Ahmadian et al. 2024, arXiv:2402.14740)."""
+
+    algo_variant: str = "rloo"
+    advantage_estimator: str = "rloo"
+    policy_loss_fn: str = "reinforce"
+    num_generations: int = 4
+    beta: float = 0.03
+    unused: ClassVar[tuple[str, ...]] = CLIPPING
+    kl_in_reward: ClassVar[bool] = True
+
+
+@dataclass(slots=True, kw_only=True)
+class REINFORCEConfig(AlgorithmConfig):
+    """REINFORCE (Williams 1992).
+
+    Args:
+        baseline: What is taken from each reward.
+    """
+
+    algo_variant: str = "reinforce"
+    advantage_estimator: str = "reinforce"
+    policy_loss_fn: str = "reinforce"
+    num_generations: int = 1
+    baseline: Baseline = "batch_mean"
+    unused: ClassVar[tuple[str, ...]] = CLIPPING
 
     def check(self) -> None:
         AlgorithmConfig.check(self)
-        require(
-            self.num_generations >= 2,
-            f"{self.algo_variant} compares the completions of one prompt, so num_generations must be at least 2.",
-        )
+        checks.one_of(self, "baseline", get_args(Baseline))
+
+
+@dataclass(slots=True, kw_only=True)
+class PPOConfig(AlgorithmConfig):
+    """Proximal Policy Optimization (Schulman et al. 2017), as Ziegler et al. 2019 (arXiv:1909.08593) set it for text.
+
+    Args:
+        gamma: The discount for each token.
+        gae_lambda: Trades the critic's bias against the returns' variance.
+        whiten_advantages: Whether advantages are standardised over the batch.
+        value_loss_fn: A registered value loss.
+        value_clip: How far a value may move from its old one before the loss stops rewarding that.
+        critic_learning_rate: The default is the actor's.
+        kl_target: If set, beta adapts so that the KL of a whole completion comes to this.
+        kl_horizon: The number of completions over which beta adapts.
+    """
+
+    algo_variant: str = "ppo"
+    advantage_estimator: str = "gae"
+    num_generations: int = 1
+    num_iterations: int = 4
+    beta: float = 0.05
+    loss_agg_mode: Aggregation = "token-mean"
+    gamma: float = 1.0
+    gae_lambda: float = 0.95
+    whiten_advantages: bool = True
+    value_loss_fn: str = "clipped"
+    value_clip: float = 0.2
+    critic_learning_rate: float | None = None
+    kl_target: float | None = None
+    kl_horizon: int = 10_000
+    kl_in_reward: ClassVar[bool] = True
+
+    def check(self) -> None:
+        AlgorithmConfig.check(self)
+        checks.share(self, "gamma", "gae_lambda")
+        checks.positive(self, "value_clip", "critic_learning_rate", "kl_target", "kl_horizon")
+        require(self.kl_target is None or self.beta, "kl_target needs a beta above 0 to start from.")
+
+
+@dataclass(slots=True, kw_only=True)
+class OnlinePreferenceConfig(AlgorithmConfig):
+    """A preference loss on the best and the worst completion of each prompt (Guo et al. 2024, arXiv:2402.04792).
+
+    Args:
+        loss_fn: A registered preference loss. It gets each field as a keyword argument.
+        beta: The loss's strength.
+    """
+
+    loss_fn: str = "dpo"
+    num_generations: int = 2
+    beta: float = 0.1
+    compares_samples: ClassVar[bool] = True
+    unused: ClassVar[tuple[str, ...]] = (
+        *CLIPPING,
+        *("advantage_estimator", "policy_loss_fn", "entropy_coef", "loss_agg_mode", "importance_cap", "mask_truncated"),
+    )
+
+    def check(self) -> None:
+        AlgorithmConfig.check(self)
+        checks.positive(self, "beta")
+
+
+@dataclass(slots=True, kw_only=True)
+class OnlineDPOConfig(OnlinePreferenceConfig):
+    """Online DPO.
+
+    Args:
+        label_smoothing: The assumed share of pairs that the reward ranks wrongly.
+    """
+
+    algo_variant: str = "online-dpo"
+    label_smoothing: float = 0.0
+
+
+@dataclass(slots=True, kw_only=True)
+class OnlineIPOConfig(OnlinePreferenceConfig):
+    """Online IPO.
+
+    Args:
+        length_normalize: Whether each completion's log-ratio is divided by its length.
+    """
+
+    algo_variant: str = "online-ipo"
+    loss_fn: str = "ipo"
+    length_normalize: bool = True
+
+
+@dataclass(slots=True, kw_only=True)
+class OnlineSimPOConfig(OnlinePreferenceConfig):
+    """Online SimPO, which needs no reference.
+
+    Args:
+        gamma: The margin by which the best completion should lead.
+    """
+
+    algo_variant: str = "online-simpo"
+    loss_fn: str = "simpo"
+    beta: float = 2.0
+    gamma: float = 0.5

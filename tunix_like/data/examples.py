@@ -161,7 +161,9 @@ def _check_reasoning(message: Message, text: str) -> None:
     inside, closed, _ = message["content"].partition("</think>")
     reasoning = message.get("reasoning_content") or (inside.rpartition(THINK)[2] if closed else "")
     # Templates trim reasoning, and control text in it is escaped, so only its first plain words are looked for.
-    if (words := re.search(r"\w[\w ]{0,40}", re.sub(r"<[^>]*>|\[[^]]*]", "\n", reasoning))) and words[0].strip() not in text:
+    if (words := re.search(r"\w[\w ]{0,40}", re.sub(r"<[^>]*>|\[[^]]*]", "\n", reasoning))) and words[
+        0
+    ].strip() not in text:
         warnings.warn(
             "The chat template leaves out an answer's reasoning, so that part is not trained on.", stacklevel=1
         )

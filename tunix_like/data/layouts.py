@@ -26,7 +26,7 @@ def standardize(given: Row, chat: bool = False) -> dict[str, Any]:
         not any(row.get(name) is not None and row[name] != [] for name in ("image", "images")),
         "The row has an image. Only text can be trained on.",
     )
-    for adapt in (_openai_preference, _share_gpt, _instruction, _question, _verl):
+    for adapt in (_openai_preference, _share_gpt, _instruction, _question, _verl, _translation):
         adapt(row)
     if row.get("messages") is not None:
         row["messages"] = conversation(row["messages"], "messages")
@@ -97,6 +97,15 @@ def _question(row: dict[str, Any]) -> None:
 def _verl(row: dict[str, Any]) -> None:
     if isinstance(row.get("reward_model"), Mapping) and "ground_truth" in row["reward_model"]:
         row.setdefault("answer", row["reward_model"]["ground_truth"])
+
+
+def _translation(row: dict[str, Any]) -> None:
+    if "source" in row and not row.keys() & {"messages", "text", "chosen"}:
+        row.setdefault("prompt", row["source"])
+        if "reference" in row:
+            row.setdefault("completion", row["reference"])
+    if "reference" in row:
+        row.setdefault("answer", row["reference"])
 
 
 def _split_off_prompt(row: dict[str, Any]) -> None:

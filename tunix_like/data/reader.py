@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tunix_like.data import tables, text_files
 from tunix_like.data.json_lines import JsonLines
 from tunix_like.data.layouts import KNOWN_COLUMNS, standardize
+from tunix_like.data.messages import as_text
 from tunix_like.data.rows import Located, Rows, blaming, without_added_nulls
 from tunix_like.errors import UserError, require
 
@@ -23,28 +25,33 @@ HUB_PREFIX = "hf:"
 
 
 def read(
-    path: PathLike | Mapping[str, PathLike], *, columns: Columns | None = None, chat: bool = False
+    path: PathLike | Mapping[str, PathLike],
+    *,
+    columns: Columns | None = None,
+    prompt_template: str | None = None,
+    chat: bool = False,
 ) -> "grain.MapDataset":
     """A data set with random access, whose rows are parsed when they are used.
 
     Args:
         path: A file; `hf:NAME[:CONFIG][@SPLIT]` for a hub data set; or aligned text files by column name, such as
-            `{"prompt": "source.txt", "answer": "reference.txt"}`.
+            `{"source": "en.txt", "reference": "de.txt"}`.
         columns: `{new name: column}`. "a.b" and "a.0" look inside a column, and a list gathers several columns.
+        prompt_template: Makes the prompt from columns, as in "Translate into German: {source}".
         chat: Whether a prompt that is a string becomes a user's message, to go through the chat template.
     """
     import grain  # takes a second, which sampling need not wait for
 
     columns = {name.lower(): source for name, source in (columns or {}).items()}
-    source = _Standardized(_open(path, columns), columns, chat)
+    source = _Standardized(_open(path, columns), columns, prompt_template, chat)
     require(len(source), f"{path} has no rows.")
     source[0]  # a file of the wrong kind is refused at once
     return grain.MapDataset.source(source)
 
 
 class _Standardized:
-    def __init__(self, records: Rows, columns: Columns, chat: bool) -> None:
-        self._records, self._columns, self._chat = records, columns, chat
+    def __init__(self, records: Rows, columns: Columns, template: str | None, chat: bool) -> None:
+        self._records, self._columns, self._template, self._chat = records, columns, template, chat
 
     def __len__(self) -> int:
         return len(self._records)
@@ -60,6 +67,10 @@ class _Standardized:
             require(len(row) == len(record), f"Two of the columns {list(record)} differ only in letter case or spaces.")
             for name, source in self._columns.items():
                 row[name] = _pick(record, source) if isinstance(source, str) else [_pick(record, one) for one in source]
+            if self._template:  # in one pass, so that braces in a column's text stay text
+                row["prompt"] = re.sub(
+                    r"\{([\w.]+)}", lambda name: as_text(_pick(row, name[1]), name[1]), self._template
+                )
             return Located(standardize(row, self._chat), where)
 
 

@@ -14,20 +14,20 @@ from tunix_like.errors import UserError, require
 
 Split = Literal["train", "test"]
 
-HELD_OUT_PAIRS = 32
+HELD_OUT_SUMS = 64
 GSM8K_URL = "https://raw.githubusercontent.com/openai/grade-school-math/master/grade_school_math/data/{split}.jsonl"
 GSM8K_INSTRUCTION = 'Think step by step, then give the final number after "####".'
 
 
 def sums(split: Split = "train") -> list[dict[str, Any]]:
-    """ "What is a + b?" for a and b from 1 to 20. The test split has 64 rows; training has neither a + b nor b + a."""
+    """The 400 questions "What is a + b?" with a and b from 1 to 20, of which 64 are held out as the test split."""
     _check(split)
-    pairs = list(itertools.combinations(range(1, 21), 2))
-    held_out = set(random.Random(0).sample(pairs, HELD_OUT_PAIRS))
+    pairs = list(itertools.product(range(1, 21), repeat=2))
+    held_out = set(random.Random(0).sample(pairs, HELD_OUT_SUMS))
     return [
         {"prompt": [{"role": "user", "content": f"What is {a} + {b}?"}], "answer": a + b, "completion": f"{a + b}"}
-        for a, b in itertools.product(range(1, 21), repeat=2)
-        if ((min(a, b), max(a, b)) in held_out) == (split == "test")
+        for a, b in pairs
+        if ((a, b) in held_out) == (split == "test")
     ]
 
 

@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 import numpy as np
 
 from tunix_like.config.rollout import RolloutConfig
+from tunix_like.errors import require
 from tunix_like.models.snapshot import Snapshot
 
 FinishReason = Literal["stop", "length"]
@@ -40,3 +41,14 @@ class RolloutEngine(Protocol):
 def derive_seed(*path: int) -> int:
     """A seed for one place in a run, such as (seed, step, row, sample)."""
     return int(np.random.SeedSequence([len(path), *path]).generate_state(1, np.uint64)[0])
+
+
+def check_samples(requests: Sequence[Request], samples: Sequence[Sequence[Sample]]) -> Sequence[Sequence[Sample]]:
+    require(
+        [len(drawn) for drawn in samples] == [len(request.seeds) for request in requests]
+        and all(
+            len(s.tokens) == len(s.log_probs) and np.isfinite(s.log_probs).all() for drawn in samples for s in drawn
+        ),
+        "The rollout engine must return a sample for each seed of each request, with a finite log-prob for each token.",
+    )
+    return samples

@@ -69,7 +69,7 @@ class Scheduler:
         )
         self.rules = sharding.put(programs.Rules(how, stop_ids, np.int32(config.max_tokens_to_generate)), model.mesh)
         mixers = [layer.mixer for layer in model.spec.layers]
-        with jax.set_mesh(model.mesh):
+        with sharding.using(model.mesh):
             self.prompts = [cache.allocate(m, capacity.rows, capacity.row_width, model.compute_dtype) for m in mixers]
             self.own = [cache.allocate(m, capacity.slots, capacity.slot_width, model.compute_dtype) for m in mixers]
 
@@ -80,8 +80,8 @@ class Scheduler:
 
     def run(self) -> None:
         """Finishes everything that was submitted."""
-        with jax.set_mesh(self.model.mesh):
-            while self.waiting or any(self.slots):
+        while self.waiting or any(self.slots):
+            with sharding.using(self.model.mesh):
                 self._admit()
                 if any(self.slots):
                     self._decode(self._shrink())

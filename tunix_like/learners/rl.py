@@ -1,15 +1,12 @@
 """The one RL loop: sample, score, assign credit, update. A subclass may replace any public stage."""
 
-import copy
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tunix_like import registry
+from tunix_like import hosts, registry
 from tunix_like.config.rl import AlgorithmConfig
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.config.training import TrainingConfig
@@ -18,27 +15,29 @@ from tunix_like.errors import require
 from tunix_like.generate.protocol import derive_seed
 from tunix_like.objectives import policy, reduce
 from tunix_like.rewards.functions import RewardFn, name_of
-from tunix_like.rl import rollouts
+from tunix_like.rl import losses, summary
 from tunix_like.rl.batch import Array, RolloutBatch
 from tunix_like.rl.cluster import RLCluster
 from tunix_like.rl.graph import Graph, Node
-from tunix_like.training import scoring
+from tunix_like.rl.rollouts import Draw, RolloutSource, SingleTurn
 from tunix_like.training.feed import Work
 from tunix_like.training.loop import Learner
 from tunix_like.training.metrics import Tally
 from tunix_like.training.objective import Objective
-from tunix_like.training.readouts import LogProbs, LogProbsAndEntropy, Outputs
-from tunix_like.training.reference import Reference, reference_weights
-from tunix_like.training.trie import Sequences
+from tunix_like.training.readouts import LogProbs, LogProbsAndEntropy
+from tunix_like.training.reference import Reference
 
-LOGGED_GRAPHS = 2
-TRAINING, EVALUATION = range(2)
+TRAINING, EVALUATION, MINI_BATCHES = range(3)
 
 
 class RLLearner(Learner):
-    """Trains `rl_cluster.actor` on rows that have a `prompt`. Their other columns go to the reward functions."""
+    """Trains `rl_cluster.actor` on rows that have a `prompt`. Their other columns go to the reward functions.
+
+    `rollouts` makes the rollouts other than one answer to each prompt: `Episodes` or a `TreeSampler`.
+    """
 
     config_class: type[AlgorithmConfig] = AlgorithmConfig
+    config_base: type[AlgorithmConfig] | None = None  # if more than `config_class` and its subclasses will do
     default_learning_rate = 1e-6
 
     def __init__(
@@ -48,148 +47,150 @@ class RLLearner(Learner):
         reward_fns: Sequence[RewardFn | str] | RewardFn | str = (),
         training_config: TrainingConfig | None = None,
         rollout_config: RolloutConfig | None = None,
+        *,
+        rollouts: RolloutSource | None = None,
     ) -> None:
-        self.rl_cluster = rl_cluster
+        self.rl_cluster, self.rollout_config = rl_cluster, rollout_config or RolloutConfig()
         self.algo_config: Any = algo_config or self.config_class()
-        self.algo_config.check()
-        self.rollout_config = rollout_config or RolloutConfig()
+        config, self.rollouts = self.algo_config, rollouts or SingleTurn()
+        require(
+            isinstance(config, self.config_base or self.config_class),
+            f"{type(self).__name__} needs a {self.config_class.__name__}, not a {type(config).__name__}.",
+        )
+        config.check()
         require(self.rollout_config.temperature > 0, "RL needs a temperature above 0: greedy samples are all alike.")
-        self.name = self.algo_config.algo_variant
-        self.advantage_estimator = registry.advantage_estimators[self.algo_config.advantage_estimator]
-        self.policy_loss_fn = registry.policy_losses[self.algo_config.policy_loss_fn]
+        require(not (config.max_staleness and hosts.several()), "On several hosts, max_staleness must be 0.")
+        self.name, self.beta, self._temperature = (
+            config.algo_variant,
+            config.beta,
+            float(self.rollout_config.temperature),
+        )
+        self.advantage_estimator = registry.advantage_estimators[config.advantage_estimator]
+        self.policy_loss_fn = registry.policy_losses[config.policy_loss_fn]
         listed = [reward_fns] if callable(reward_fns) or isinstance(reward_fns, str) else list(reward_fns)
-        listed += [rl_cluster.reward] if rl_cluster.reward else []
-        self.reward_manager = registry.reward_managers[self.algo_config.reward_manager](listed, self.algo_config)
-        self.rollouts = rollouts.SingleTurn(rl_cluster, self.rollout_config, self.reward_manager)
+        self.reward_manager = registry.reward_managers[config.reward_manager](listed + rl_cluster.reward_fns, config)
+        self.rollouts.attach(rl_cluster, self.rollout_config, self.reward_manager)
+        self._count = self.rollouts.samples_per_state(config.num_generations)
+        require(
+            self._count > 1 or not config.compares_samples, f"{self.name} compares siblings, so it needs a width of 2."
+        )
         super().__init__(rl_cluster.binding, rl_cluster.tokenizer, training_config)
-        if self.algo_config.beta:
-            self.reference = Reference(
-                reference_weights(rl_cluster.binding, rl_cluster.reference), self.training_config
-            )
+        if self._needs_reference:
+            self.reference = Reference(rl_cluster.reference_weights(), self.training_config)
         self._objective: Objective | None = None
 
     def flatten(self, graph: Graph) -> list[Node]:
         """The steps of one row's rollouts to learn from."""
-        return list(graph.walk())
+        return graph.steps()
 
     def collate_fn(self, steps: Sequence[Node]) -> RolloutBatch:
         return RolloutBatch.from_steps(steps, self.algo_config.mask_truncated)
 
     def compute_advantages(self, batch: RolloutBatch) -> Array:
         """`[B]` or `[B, T]`. It runs on the host, once for each batch of rollouts."""
-        return self.advantage_estimator(**_fields(batch), config=self.algo_config)
+        return self.advantage_estimator(**batch.fields(), config=self.algo_config)
 
-    def compute_loss(
-        self, new_log_probs: Array, batch: RolloutBatch, advantages: Array
-    ) -> tuple[Array, Mapping[str, Any]]:
-        """Returns the loss and its metrics. It is compiled, and every array in it is zero outside the response mask.
+    def compute_loss(self, new_log_probs: Array, batch: RolloutBatch, advantages: Array) -> losses.Result:
+        """Returns the loss and its metrics. It is compiled, and `[B, T]` floats in it are zero outside the mask.
 
         `advantages` is `[B, T]`. The loss may be a scalar, a value a row (averaged), or a value a token (averaged by
-        `loss_agg_mode`). The importance weight and the KL penalty are added here.
+        `loss_agg_mode`). The importance weight, the KL penalty and the entropy bonus are applied here.
         """
         config, mask = self.algo_config, batch.response_mask
         if config.importance_cap:
             advantages = advantages * policy.importance_weights(
                 batch.old_log_probs, batch.sampler_log_probs, config.importance_cap
             )
-        result = self.policy_loss_fn(log_probs=new_log_probs, advantages=advantages, **_fields(batch), config=config)
-        loss, metrics = result if isinstance(result, tuple) else (result, {})
-        _check_loss(loss, mask, name_of(self.policy_loss_fn))
-        if config.beta:
-            penalty = config.beta * policy.kl_k3(new_log_probs, batch.ref_log_probs)
-            loss = loss + (penalty if jnp.ndim(loss) == 2 else self._reduce(penalty, mask))
-        return loss, metrics
+        result = self.policy_loss_fn(log_probs=new_log_probs, advantages=advantages, **batch.fields(), config=config)
+        loss, metrics = losses.checked_loss(result, mask, name_of(self.policy_loss_fn))
+        terms = [-config.entropy_coef * batch.entropy] if config.entropy_coef else []
+        if config.beta and not config.kl_in_reward:
+            terms.append(config.beta * policy.kl_k3(new_log_probs, batch.ref_log_probs))
+        return loss + sum(term if jnp.ndim(loss) == 2 else self._reduce(term, mask) for term in terms), metrics
+
+    @property
+    def _needs_reference(self) -> bool:
+        return bool(self.algo_config.beta)
+
+    @property
+    def _lookahead(self) -> int:
+        return self.algo_config.max_staleness
+
+    @property
+    def _eval_batch_size(self) -> int:
+        return max(self.training_config.batch_size * self._count, 1024)
 
     def _check(self, rows: Sequence[Located]) -> None:
         self.rollouts.check(rows)
 
-    @property
-    def _lookahead(self) -> int:
-        return 0
+    def _begin(self, work: Work) -> None:
+        super()._begin(work)
+        with work.tally.phase("weight_sync"):
+            work.weights, work.version = self.rl_cluster.rollout_weights(lasting=self._lookahead > 0), self.steps_done
+        work.tally.add("staleness", work.step - work.version)
 
-    def _prepare(self, work: Work) -> RolloutBatch:
-        seeds = [derive_seed(self.training_config.seed, TRAINING, work.step, i) for i in range(len(work.rows))]
-        graphs = self._collect(work.rows, self.algo_config.num_generations, seeds, work.tally)
-        batch = self.collate_fn([step for graph in graphs for step in self.flatten(graph)])
+    def _collect(self, work: Work) -> list[Graph]:
+        """The scored rollouts of one step."""
+        return self._sample(work, work.rows, 0)
+
+    def _sample(self, work: Work, rows: Sequence[Located], attempt: int) -> list[Graph]:
+        seeds = [derive_seed(self.training_config.seed, TRAINING, work.step, attempt, i) for i in range(len(rows))]
+        graphs = self.rollouts.collect(Draw(rows, seeds, self._count, work.weights, work.version, work.tally))
+        summary.describe(graphs, work.tally)
+        return graphs
+
+    def _evaluate(self, rows: Sequence[Located], start: int, tally: Tally) -> None:
+        """One greedy rollout a row."""
+        seeds = [derive_seed(self.training_config.seed, EVALUATION, start + i) for i in range(len(rows))]
+        draw = Draw(rows, seeds, 1, self.rl_cluster.rollout_weights(), self.steps_done, tally, greedy=True)
+        summary.describe(self.rollouts.collect(draw), tally)
+
+    def _prepare(self, work: Work) -> RolloutBatch | None:
+        steps = [step for graph in self._collect(work) for step in self.flatten(graph)]
+        if not steps or not (batch := self.collate_fn(steps)).response_mask.any():
+            work.tally.add("loss", 0.0)
+            return None
         if self.reference is not None:
             with work.tally.phase("reference"):
-                batch.ref_log_probs = self.reference.log_probs(_sequences(batch), self._temperature)
+                batch.ref_log_probs = self.reference.log_probs(batch.sequences(), self._temperature)
         return batch
 
     def _learn(self, batch: RolloutBatch, rate: float, tally: Tally) -> None:
+        config = self.algo_config
         with tally.phase("update"):
-            self._update(batch, rate, tally)
+            if config.num_iterations * config.num_mini_batches > 1:
+                batch.old_log_probs = self.trainer.score(batch.sequences(), LogProbs(self._temperature))["log_probs"]
+            self._assess(batch, tally)
+            culprit = self.compute_advantages if self._replaces("compute_advantages") else self.advantage_estimator
+            advantages = losses.checked_advantages(self.compute_advantages(batch), batch, name_of(culprit))
+            rng = np.random.default_rng(derive_seed(self.training_config.seed, MINI_BATCHES, self.steps_done))
+            for _ in range(config.num_iterations):
+                for groups in np.array_split(rng.permutation(np.unique(batch.group_ids)), config.num_mini_batches):
+                    if batch.response_mask[rows := np.isin(batch.group_ids, groups)].any():
+                        self._update(batch.take(rows), advantages[rows], rate, tally)
 
-    def _evaluate(self, rows: Sequence[Located], start: int, tally: Tally) -> None:
-        """One greedy completion a row."""
-        seeds = [derive_seed(self.training_config.seed, EVALUATION, start + i) for i in range(len(rows))]
-        self._collect(rows, 1, seeds, tally, temperature=0.0)
+    def _assess(self, batch: RolloutBatch, tally: Tally) -> None:
+        """Completes the batch before credit is assigned."""
+        if self.algo_config.kl_in_reward and batch.ref_log_probs is not None:
+            penalty = self.beta * batch.log_ratios()
+            batch.token_rewards, batch.rewards = batch.token_rewards - penalty, batch.rewards - penalty.sum(1)
+
+    def _update(self, batch: RolloutBatch, advantages: np.ndarray, rate: float, tally: Tally) -> None:
+        inputs, readout = (batch, advantages), LogProbsAndEntropy(self._temperature)
+        self._objective = self._objective or losses.objective(
+            self.compute_loss, self._reduce, inputs, self._built_in_loss
+        )
+        plan = self.trainer.plan(batch.sequences(self._rows_that_count(batch, advantages)))
+        tally.add_all(self.trainer.step(plan, readout, self._objective, inputs, rate))
 
     @property
-    def _eval_batch_size(self) -> int:
-        return max(self.training_config.batch_size * self.algo_config.num_generations, 1024)
-
-    @property
-    def _temperature(self) -> float:
-        return float(self.rollout_config.temperature)
-
-    def _collect(
-        self, rows: Sequence[Located], count: int, seeds: list[int], tally: Tally, **overrides: Any
-    ) -> list[Graph]:
-        with tally.phase("weight_sync"):
-            self.rl_cluster.sync_weights()
-        with tally.phase("rollout"):
-            graphs = self.rollouts.sample(rows, count, seeds, self.steps_done, **overrides)
-        with tally.phase("reward"):
-            self.rollouts.score(graphs, tally)
-        rollouts.describe(graphs, tally)
-        if not tally.samples:
-            shown = graphs[: max(LOGGED_GRAPHS, 16 // count)]
-            tally.samples = [record for graph in shown for record in rollouts.records(graph)]
-        return graphs
-
-    def _update(self, batch: RolloutBatch, rate: float, tally: Tally) -> None:
-        if not batch.response_mask.any():
-            tally.add("loss", 0.0)
-            return
-        advantages = self._advantages(batch)
-        plan = self.trainer.plan(_sequences(batch, self._rows_that_count(batch, advantages)))
-        if self.algo_config.num_iterations > 1:
-            actor = self.trainer.binding.for_inference()
-            batch.old_log_probs = scoring.score(actor, plan, LogProbs(self._temperature))["log_probs"]
-        objective = self._objective = self._objective or self._make_objective(batch, advantages)
-        for _ in range(self.algo_config.num_iterations):
-            metrics = self.trainer.step(
-                plan, LogProbsAndEntropy(self._temperature), objective, (batch, advantages), rate
-            )
-            for name, value in metrics.items():
-                tally.add(name, value, np.max if name == "skipped_steps" else np.mean)
-
-    def _advantages(self, batch: RolloutBatch) -> np.ndarray:
-        advantages, mask = np.asarray(self.compute_advantages(batch), np.float32), batch.response_mask
-        culprit = (
-            f"{type(self).__name__}.compute_advantages"
-            if self._replaces("compute_advantages")
-            else name_of(self.advantage_estimator)
-        )
-        require(
-            advantages.shape in (mask.shape, mask.shape[:1], (len(mask), 1)),
-            f"{culprit} must return advantages of shape {mask.shape[:1]} or {mask.shape}, not {advantages.shape}.",
-        )
-        advantages = np.where(mask, advantages.reshape(len(mask), -1), 0)
-        require(
-            np.isfinite(advantages).all(),
-            f"{culprit} returned advantages that are not finite. An unscored reward is NaN.",
-        )
-        return advantages
+    def _built_in_loss(self) -> bool:
+        return not self._replaces("compute_loss") and self.policy_loss_fn in policy.PROPORTIONAL_TO_ADVANTAGE
 
     def _rows_that_count(self, batch: RolloutBatch, advantages: np.ndarray) -> np.ndarray | None:
-        """Rows without advantage add nothing to a built-in loss without KL, so the model need not see them."""
-        if (
-            self.algo_config.beta
-            or self._replaces("compute_loss")
-            or self.policy_loss_fn not in policy.PROPORTIONAL_TO_ADVANTAGE
-        ):
+        """Rows without advantage add nothing to a built-in loss without other terms, so the model need not see them."""
+        config = self.algo_config
+        if not self._built_in_loss or config.entropy_coef or (config.beta and not config.kl_in_reward):
             return None
         counting = np.count_nonzero(advantages, 1) > 0
         if not counting.any():  # one row still gives the metrics, and the optimizer still takes its step
@@ -199,51 +200,9 @@ class RLLearner(Learner):
     def _replaces(self, stage: str) -> bool:
         return getattr(getattr(self, stage), "__func__", None) is not getattr(RLLearner, stage)
 
-    def _make_objective(self, batch: RolloutBatch, advantages: np.ndarray) -> Objective:
-        """A scalar loss may have averaged over padding, so it gets arrays that are no wider than the batch."""
-        outputs = dict.fromkeys(("log_probs", "entropy"), advantages)
-        unreduced = jax.eval_shape(lambda *args: self._unreduced_loss(*args)[0], outputs, (batch, advantages))
-
-        def loss(outputs: Outputs, inputs: tuple[RolloutBatch, Array]) -> tuple[Array, Mapping[str, Any]]:
-            values, metrics = self._unreduced_loss(outputs, inputs)
-            return self._reduce(values, inputs[0].response_mask), metrics
-
-        return Objective(loss, exact_width=unreduced.ndim < 2)
-
-    def _unreduced_loss(self, outputs: Outputs, inputs: tuple[RolloutBatch, Array]) -> tuple[Array, Mapping[str, Any]]:
-        batch, advantages, new = copy.copy(inputs[0]), inputs[1], outputs["log_probs"]
-        batch.entropy = outputs["entropy"]
-        if batch.old_log_probs is None:
-            batch.old_log_probs = jax.lax.stop_gradient(new)
-        result = self.compute_loss(new, batch, advantages)
-        culprit = f"{type(self).__name__}.compute_loss"
-        require(isinstance(result, tuple) and len(result) == 2, f"{culprit} must return (loss, metrics).")
-        _check_loss(result[0], batch.response_mask, culprit)
-        metrics = {"entropy": batch.entropy, "sampler_gap": jnp.abs(batch.old_log_probs - batch.sampler_log_probs)}
-        if batch.ref_log_probs is not None:
-            metrics["kl"] = policy.kl_k3(new, batch.ref_log_probs)
-        return result[0], metrics | dict(result[1])
-
     def _reduce(self, values: Array, mask: Array) -> Array:
         if jnp.ndim(values) < 2:
             return jnp.mean(values)
         return reduce.aggregate(
             values, mask, self.algo_config.loss_agg_mode, self.rollout_config.max_tokens_to_generate
         )
-
-
-def _fields(batch: RolloutBatch) -> dict[str, Any]:
-    return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
-
-
-def _sequences(batch: RolloutBatch, rows: np.ndarray | None = None) -> Sequences:
-    mask = batch.response_mask if rows is None else batch.response_mask & rows[:, None]
-    return Sequences(batch.token_ids, mask, batch.group_ids)
-
-
-def _check_loss(loss: Any, mask: Array, culprit: str) -> None:
-    require(
-        hasattr(loss, "shape") and loss.shape in ((), mask.shape[:1], mask.shape),
-        f"{culprit} must give a loss that is a scalar or has shape [B] or [B, T], here {mask.shape}. "
-        f"It gave {getattr(loss, 'shape', type(loss).__name__)}.",
-    )

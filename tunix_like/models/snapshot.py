@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
+from tunix_like import sharding
 from tunix_like.errors import require
 from tunix_like.models.decoder import Decoder, variables
 from tunix_like.models.modules import Adapter
@@ -23,8 +24,9 @@ Weights = dict[str, jax.Array]
 class Blueprint:
     """A module without its weights. Equal ones are one object, so hashing it costs nothing."""
 
-    def __init__(self, graph: nnx.GraphDef, state: Any, names: tuple[str, ...]) -> None:
+    def __init__(self, graph: nnx.GraphDef, state: Any, names: tuple[str, ...], axes: tuple) -> None:
         self.graph, self.state, self.names = graph, state, names
+        self.axes = dict(zip(names, axes, strict=True))
 
 
 _intern = functools.cache(Blueprint)
@@ -75,7 +77,7 @@ class Snapshot:
                 return part
             return replace(part, trained=_cast_matrices(part.trained, self.compute_dtype))
 
-        with jax.set_mesh(self.mesh):
+        with sharding.using(self.mesh):
             return replace(self, ends=cast(self.ends), layers=tuple(map(cast, self.layers)))
 
 
@@ -126,4 +128,4 @@ class Binding:
 def _blueprint(module: nnx.Module) -> Blueprint:
     graph, state = nnx.split(module)
     names = tuple(".".join(map(str, path)) for path, _ in nnx.to_flat_state(state))
-    return _intern(graph, jax.tree.structure(state), names)
+    return _intern(graph, jax.tree.structure(state), names, tuple(v.axes for _, v in nnx.to_flat_state(state)))

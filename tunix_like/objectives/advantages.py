@@ -3,11 +3,13 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
+from tunix_like.errors import require
 from tunix_like.registry import register_advantage_estimator
 
 Rows = Float[np.ndarray, " b"]
+Tokens = Float[np.ndarray, "b t"]
 
 
 class _Centered(NamedTuple):
@@ -36,3 +38,57 @@ def group_normalized(rewards: Rows, group_ids: Int[np.ndarray, " b"], eps: float
     """(reward - group mean) / (group std + eps). Shao et al. 2024, arXiv:2402.03300."""
     centered = _center(rewards, group_ids)
     return centered.deviation / (centered.std + eps)
+
+
+@register_advantage_estimator("drgrpo")
+def group_centered(rewards: Rows, group_ids: Int[np.ndarray, " b"], **_: Any) -> Rows:
+    """reward - group mean. Liu et al. 2025, arXiv:2503.20783."""
+    return _center(rewards, group_ids).deviation
+
+
+@register_advantage_estimator("rloo")
+def leave_one_out(rewards: Rows, group_ids: Int[np.ndarray, " b"], **_: Any) -> Rows:
+    """reward - the mean of the others in its group. Ahmadian et al. 2024, arXiv:2402.14740."""
+    centered = _center(rewards, group_ids)
+    return centered.deviation * centered.size / np.maximum(centered.size - 1, 1)
+
+
+@register_advantage_estimator("reinforce")
+def with_baseline(rewards: Rows, config: Any, **_: Any) -> Rows:
+    """reward - the batch's mean, or the reward itself. A lone reward has no baseline, which would cancel it."""
+    if config.baseline == "none" or len(rewards) == 1:
+        return np.nan_to_num(rewards)
+    return _center(rewards, np.zeros(len(rewards), int)).deviation
+
+
+def gae(token_rewards: Tokens, values: Tokens, mask: Bool[np.ndarray, "b t"], gamma: float, lam: float) -> Tokens:
+    """A = r + gamma V' - V + gamma lam A', where ' is the row's next token in the mask. Schulman et al. 2015."""
+    advantages = np.zeros(mask.shape)
+    next_value, next_advantage = np.zeros((2, len(mask)))
+    for t in np.flatnonzero(mask.any(0))[::-1]:
+        found = token_rewards[:, t] + gamma * next_value - values[:, t] + gamma * lam * next_advantage
+        advantages[:, t] = np.where(mask[:, t], found, 0)
+        next_value, next_advantage = np.where(mask[:, t], (values[:, t], found), (next_value, next_advantage))
+    return advantages
+
+
+def whiten(values: Tokens, mask: Bool[np.ndarray, "b t"]) -> Tokens:
+    """Zero mean and unit variance over the mask."""
+    inside = values[mask]
+    return (
+        np.where(mask, (values - inside.mean()) / np.sqrt(inside.var(ddof=1) + 1e-8), 0) if inside.size > 1 else values
+    )
+
+
+@register_advantage_estimator("gae")
+def from_critic(
+    returns: Tokens, values: Tokens, response_mask: Bool[np.ndarray, "b t"], config: Any, **_: Any
+) -> Tokens:
+    """The returns that GAE gave, less the critic's values."""
+    require(values is not None, "The advantage estimator 'gae' needs a critic. Use PPOLearner.")
+    return whiten(returns - values, response_mask) if config.whiten_advantages else returns - values
+
+
+def overlong_penalty(lengths: Rows, max_length: int, buffer: int, factor: float) -> Rows:
+    """Falls from 0 to -factor over the last `buffer` tokens before `max_length`. Yu et al. 2025, arXiv:2503.14476."""
+    return -factor * np.clip((lengths - (max_length - buffer)) / buffer, 0, 1)

@@ -20,12 +20,15 @@ LogMetrics = dict[str, tuple[Any, Callable[[np.ndarray], Any]]]
 
 class AbstractRewardManager(abc.ABC):
     def __init__(self, reward_fns: Sequence[RewardFn | str], algo_config: AlgorithmConfig) -> None:
-        self.reward_fns = [functions.resolve(fn) for fn in reward_fns]
+        self.reward_fns = [functions.scorer(fn) for fn in reward_fns]
         self.algo_config = algo_config
 
     @abc.abstractmethod
     def __call__(self, prompts: Sequence[Prompt], completions: Sequence[str], **kwargs: Any) -> dict[str, Any]:
-        """Returns "rewards", one a completion and NaN where there is none, and "log_metrics"."""
+        """Returns "rewards", one a completion and NaN where there is none, and "log_metrics".
+
+        It may add "token_rewards": for each completion None, or the part of its reward that each token earned.
+        """
 
     def _prepare_log_metrics(
         self,
@@ -49,7 +52,6 @@ class SequenceRewardManager(AbstractRewardManager):
     def __init__(self, reward_fns: Sequence[RewardFn | str], algo_config: AlgorithmConfig) -> None:
         super().__init__(reward_fns, algo_config)
         count, weights = len(self.reward_fns), algo_config.reward_weights
-        require(count, "Give at least one reward function.")
         self.weights = np.ones(count) if weights is None else np.asarray(weights, np.float64)
         require(
             len(self.weights) == count, f"There are {len(self.weights)} reward_weights for {count} reward functions."
@@ -57,6 +59,12 @@ class SequenceRewardManager(AbstractRewardManager):
 
     def __call__(self, prompts: Sequence[Prompt], completions: Sequence[str], **kwargs: Any) -> dict[str, Any]:
         arguments = {**kwargs, "prompts": prompts, "completions": completions}
-        scores = np.stack([functions.call(fn, arguments) for fn in self.reward_fns], 1)
+        results = [wait() for wait in [functions.start(fn, arguments) for fn in self.reward_fns]]
+        scores = np.stack([result.totals for result in results], 1)
         total = np.where(np.isnan(scores).all(1), np.nan, np.nansum(scores * self.weights, 1))
-        return {"rewards": total, "log_metrics": self._prepare_log_metrics(prompts, completions, scores, total)}
+        tokens: list[Any] = [None] * len(total)
+        for weight, result in zip(self.weights, results, strict=True):
+            for i, values in result.tokens.items():
+                tokens[i] = weight * values + (0 if tokens[i] is None else tokens[i])
+        metrics = self._prepare_log_metrics(prompts, completions, scores, total)
+        return {"rewards": total, "token_rewards": tokens, "log_metrics": metrics}

@@ -10,6 +10,7 @@ import numpy as np
 
 from tunix_like.rl.graph import Node
 from tunix_like.shapes import pad
+from tunix_like.training.trie import Sequences
 
 # NumPy on the host, and JAX inside a loss.
 Array = Any
@@ -25,12 +26,14 @@ class RolloutBatch:
     token_ids: Array  # [B, T]: the context, then the response, then padding
     response_mask: Array  # [B, T]: true on the tokens that are trained on; the floats below are zero elsewhere
     sampler_log_probs: Array  # [B, T]
-    token_rewards: Array  # [B, T]: each row's reward is on its last response token
+    token_rewards: Array  # [B, T]: a turn's reward is on its last token, unless single tokens earned it
     rewards: Array  # [B]: NaN where a completion was not scored
     group_ids: Array  # [B]
     group_size: int
     old_log_probs: Array = None  # [B, T]: the trainer's own, before this rollout's updates; always set inside a loss
     ref_log_probs: Array = None  # [B, T]: set if there is a reference
+    values: Array = None  # [B, T]: the critic's, before this rollout's updates
+    returns: Array = None  # [B, T]: the critic's targets
     entropy: Array = None  # [B, T]: of the current policy, with gradient; set only inside a loss
 
     def __init_subclass__(cls) -> None:
@@ -43,28 +46,49 @@ class RolloutBatch:
         mask = np.zeros(token_ids.shape, bool)
         log_probs, token_rewards = np.zeros((2, *token_ids.shape), np.float32)
         for row, step in enumerate(steps):
-            if step.completion.tokens and not (mask_truncated and step.completion.finish_reason == "length"):
-                start, end = len(step.context_ids), len(step.context_ids) + len(step.completion.tokens)
-                mask[row, start:end], log_probs[row, start:end] = True, step.completion.log_probs
-                token_rewards[row, end - 1] = step.reward or 0
+            if mask_truncated and step.completion.finish_reason == "length":
+                continue
+            for turn in (turn for turn in step.turns if turn.completion.tokens):
+                span = slice(len(turn.context_ids), len(turn.context_ids) + len(turn.completion.tokens))
+                mask[row, span], log_probs[row, span] = True, turn.completion.log_probs
+                token_rewards[row, span] = 0 if turn.token_rewards is None else turn.token_rewards
+                token_rewards[row, span.stop - 1] += (turn.reward or 0) + turn.future - token_rewards[row, span].sum()
         groups = np.unique([step.group for step in steps], return_inverse=True)[1]
         return cls(
             token_ids=token_ids,
             response_mask=mask,
             sampler_log_probs=log_probs,
             token_rewards=token_rewards,
-            rewards=np.array([np.nan if step.reward is None else step.reward for step in steps], np.float64),
+            rewards=np.array(
+                [np.nan if step.total_reward is None else step.total_reward for step in steps], np.float64
+            ),
             group_ids=groups.astype(np.int32),
             group_size=int(np.bincount(groups).max()),
             **fields,
         )
+
+    def fields(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def take(self, rows: np.ndarray) -> Self:
+        """The rows where `rows` is true. An array with a first axis of another length is kept whole."""
+        return jax.tree.map(lambda x: x[rows] if np.shape(x)[:1] == rows.shape else x, self)
+
+    def sequences(self, rows: np.ndarray | None = None) -> Sequences:
+        """What a model is to score: all rows, or those where `rows` is true."""
+        mask = self.response_mask if rows is None else self.response_mask & rows[:, None]
+        return Sequences(self.token_ids, mask, self.group_ids)
+
+    def log_ratios(self) -> Array:
+        """Policy over reference for each token. The sampler's log-probs stand in for old ones that cost no pass."""
+        return (self.sampler_log_probs if self.old_log_probs is None else self.old_log_probs) - self.ref_log_probs
 
 
 def _register(cls: type[RolloutBatch]) -> None:
     """Makes a batch class a pytree. Ints and strings are compiled in, so that they can be used as shapes."""
 
     def flatten(batch: RolloutBatch) -> tuple[list[Any], tuple]:
-        values = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+        values = batch.fields()
         arrays = {name: x for name, x in values.items() if isinstance(x, np.ndarray | np.generic | jax.Array | float)}
         rest = tuple(
             (name, x if isinstance(x, int | str) else None) for name, x in values.items() if name not in arrays

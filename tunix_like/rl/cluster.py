@@ -1,14 +1,19 @@
 """Places the models of an RL run, and moves weights between them."""
 
 import enum
+from collections.abc import Mapping
 
+from tunix_like import sharding
 from tunix_like.data.chat import ChatCodec
+from tunix_like.errors import require
 from tunix_like.generate.engine import Engine
 from tunix_like.generate.protocol import RolloutEngine
+from tunix_like.models import placement, score_head
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.folder import Tokenizer
-from tunix_like.models.snapshot import Binding
-from tunix_like.training.reference import check_reference
+from tunix_like.models.snapshot import Binding, Snapshot
+from tunix_like.rewards.functions import RewardFn
+from tunix_like.training.reference import check_reference, reference_weights
 from tunix_like.training.reward_model import RewardModel
 
 
@@ -16,16 +21,20 @@ class Role(enum.StrEnum):
     ACTOR = "actor"
     REFERENCE = "reference"
     ROLLOUT = "rollout"
+    CRITIC = "critic"
     REWARD = "reward"
 
 
 class RLCluster:
-    """The models of an RL run.
+    """The models of an RL run, and the mesh that each works on.
 
     Args:
         actor: The model to train. It is updated in place.
         reference: What a KL penalty pulls toward. The default is the actor as it is when the learner is made.
+        critic: PPO's value model. It is given a scalar head if it has none. The default is a copy of the actor.
         reward: A sequence classifier with one label. Its score is one more reward function, after the learner's own.
+        role_to_mesh: Meshes may be the same, overlap or be apart, and a model is moved to its role's. A role without
+            one stays where its model is, or else goes with the actor.
         rollout_engine: Your own engine, in place of the built-in one.
     """
 
@@ -35,15 +44,44 @@ class RLCluster:
         tokenizer: Tokenizer,
         *,
         reference: Decoder | None = None,
+        critic: Decoder | None = None,
         reward: Decoder | None = None,
+        role_to_mesh: Mapping[Role, sharding.MeshLike] | None = None,
         rollout_engine: RolloutEngine | None = None,
     ) -> None:
-        self.actor, self.tokenizer, self.reference = actor, tokenizer, reference
-        self.reward = None if reward is None else RewardModel(reward)
+        self.actor, self.tokenizer, self.reference, self.critic = actor, tokenizer, reference, critic
         check_reference(actor, reference)
+        require(critic is not actor, "The critic must be a model of its own. Leave it out to use a copy of the actor.")
+        require(
+            critic is None or critic.spec.vocab_size >= actor.spec.vocab_size,
+            "The critic reads the actor's tokens, so it needs the same vocabulary.",
+        )
+        given = dict(role_to_mesh or {})
+        require(set(given) <= set(Role), f"Roles are {', '.join(Role)}, but role_to_mesh has {', '.join(given)}.")
+        models = {Role.ACTOR: actor, Role.REFERENCE: reference, Role.CRITIC: critic, Role.REWARD: reward}
+        self.role_to_mesh = {}
+        for role in Role:
+            model = models.get(role)
+            mesh = self.role_to_mesh[role] = sharding.make_mesh(given.get(role) or (model or actor).mesh)
+            if model:
+                placement.move(model, mesh)
         self.binding, self.codec = Binding(actor), ChatCodec(tokenizer)
+        self.reward_fns: list[RewardFn] = [] if reward is None else [RewardModel(reward)]
         self.rollout_engine = rollout_engine or Engine(self.codec)
+        self._mover = placement.Mover()
 
-    def sync_weights(self) -> None:
-        """Gives the rollout engine the actor's current weights."""
-        self.rollout_engine.update_weights(self.binding.for_inference())
+    def rollout_weights(self, lasting: bool = False) -> Snapshot:
+        """The actor's current weights on the rollout mesh, in the compute type. `lasting` ones outlive an update."""
+        weights = self.binding.snapshot().frozen_copy() if lasting else self.binding.for_inference()
+        return self._mover.to(weights, self.role_to_mesh[Role.ROLLOUT])
+
+    def reference_weights(self) -> Snapshot:
+        """Without a `reference`, each call copies the actor's trained weights as they now are."""
+        return self._mover.to(reference_weights(self.binding, self.reference), self.role_to_mesh[Role.REFERENCE])
+
+    def critic_binding(self) -> Binding:
+        if self.critic is None:
+            self.critic = placement.trainable_copy(self.actor)
+            placement.move(self.critic, self.role_to_mesh[Role.CRITIC])
+        score_head.attach(self.critic, self.tokenizer.pad_token_id)
+        return Binding(self.critic)

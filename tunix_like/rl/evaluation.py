@@ -15,8 +15,9 @@ from tunix_like.models.decoder import Decoder
 from tunix_like.models.folder import Tokenizer
 from tunix_like.rewards.functions import RewardFn
 from tunix_like.rewards.manager import SequenceRewardManager
-from tunix_like.rl import rollouts
+from tunix_like.rl import summary
 from tunix_like.rl.cluster import RLCluster
+from tunix_like.rl.rollouts import Draw, RolloutSource, SingleTurn
 from tunix_like.training.metrics import Metrics, Tally
 
 Z_95 = 1.959964
@@ -27,12 +28,13 @@ def evaluate(
     model: Decoder,
     tokenizer: Tokenizer,
     rows: Rows | Iterable[Row],
-    reward_fns: Sequence[RewardFn | str],
+    reward_fns: Sequence[RewardFn | str] = (),
     rollout_config: RolloutConfig | None = None,
     *,
     num_samples: int = 1,
     pass_at: Sequence[int] = (),
     seed: int = 0,
+    rollouts: RolloutSource | None = None,
 ) -> Metrics:
     """The mean reward with its 95% interval. If every reward is 0 or 1, also accuracy and pass@k."""
     ks, config, indexed = sorted(set(pass_at or (1, num_samples))), rollout_config or RolloutConfig(), as_rows(rows)
@@ -40,18 +42,18 @@ def evaluate(
     require(
         num_samples == 1 or config.temperature, "Greedy samples are all alike. Set num_samples to 1, or a temperature."
     )
-    cluster, tally, scored = RLCluster(model, tokenizer), Tally(), []
-    source = rollouts.SingleTurn(cluster, config, SequenceRewardManager(reward_fns, AlgorithmConfig()))
-    cluster.sync_weights()
+    cluster, source, tally, scored = RLCluster(model, tokenizer), rollouts or SingleTurn(), Tally(), []
+    source.attach(cluster, config, SequenceRewardManager(reward_fns, AlgorithmConfig()))
     size = max(SAMPLES_AT_ONCE // num_samples, 1)
     for start in range(0, len(indexed), size):
         places = range(start, min(start + size, len(indexed)))
-        graphs = source.sample(
-            [row_at(indexed, i) for i in places], num_samples, [derive_seed(seed, i) for i in places], 0
-        )
-        source.score(graphs, tally)
-        rollouts.describe(graphs, tally)
-        scored += [[node.reward for node in graph.walk() if node.reward is not None] for graph in graphs]
+        some, seeds = [row_at(indexed, i) for i in places], [derive_seed(seed, i) for i in places]
+        graphs = source.collect(Draw(some, seeds, num_samples, cluster.rollout_weights(), 0, tally))
+        summary.describe(graphs, tally)
+        scored += [
+            [step.total_reward - step.future for step in graph.steps() if step.total_reward is not None]
+            for graph in graphs
+        ]
     return {"rows": float(len(indexed))} | tally.reduce() | summarize([rewards for rewards in scored if rewards], ks)
 
 

@@ -1,16 +1,22 @@
-"""Samples completions for data rows, and scores them."""
+"""Where rollouts come from: what every source shares, and the source in which the model answers a prompt once."""
 
+import abc
 import dataclasses
+import re
+import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tunix_like import hosts
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.data.rows import Located
 from tunix_like.errors import require
-from tunix_like.generate.protocol import Request, Sample, derive_seed
+from tunix_like.generate.protocol import Request, check_samples, derive_seed
 from tunix_like.generate.sampler import Prompter
+from tunix_like.models.snapshot import Snapshot
 from tunix_like.rewards import functions
 from tunix_like.rewards.manager import AbstractRewardManager, SequenceRewardManager
 from tunix_like.rl.cluster import RLCluster
@@ -18,102 +24,129 @@ from tunix_like.rl.graph import Graph, Node
 from tunix_like.training.metrics import Tally
 
 # Reward functions can ask for these as they do for the data's own columns.
-SUPPLIED_COLUMNS = ("completion_ids", "finish_reason")
+SUPPLIED_COLUMNS = ("completion_ids", "finish_reason", "prefill")
+OPENED_THOUGHT = re.compile(r"<think>\s*$")
 
 
-class SingleTurn:
-    """Rollouts in which the model answers each row's `prompt` once."""
+@dataclass(frozen=True)
+class Draw:
+    """One call for rollouts."""
 
-    def __init__(self, cluster: RLCluster, config: RolloutConfig, rewards: AbstractRewardManager) -> None:
+    rows: Sequence[Located]
+    seeds: Sequence[int]  # one a row
+    count: int  # samples for each row
+    weights: Snapshot
+    version: int
+    tally: Tally
+    greedy: bool = False
+
+
+class RolloutSource(abc.ABC):
+    """Makes scored graphs. Steps may be prepared on several threads, but one samples and one scores at a time."""
+
+    supplied_columns: tuple[str, ...] = SUPPLIED_COLUMNS
+
+    def attach(self, cluster: RLCluster, config: RolloutConfig, rewards: AbstractRewardManager) -> None:
+        """Called once, by the learner."""
         self.cluster, self.rewards = cluster, rewards
         self.prompter = Prompter(cluster.actor, cluster.codec.using(config.chat_template_kwargs), config)
+        self._sampling, self._scoring = threading.Lock(), threading.Lock()
 
-    def check(self, rows: Sequence[Located]) -> list[list[int]]:
-        """The ids of each prompt, once it is known that the rows suit the model and the reward functions."""
-        prompts = [self.prompter.encode_row(row) for row in rows]
+    @abc.abstractmethod
+    def _sample(self, draw: Draw, config: RolloutConfig) -> list[Graph]: ...
+
+    def samples_per_state(self, num_generations: int) -> int:
+        return num_generations
+
+    def check(self, rows: Sequence[Located]) -> None:
+        """Refuses rows that don't suit the model or the reward functions."""
         if isinstance(self.rewards, SequenceRewardManager):  # another manager may pass other arguments
             for fn in self.rewards.reward_fns:
-                functions.check_columns(fn, {*SUPPLIED_COLUMNS, *(name for row in rows for name in row)})
-        return prompts
+                functions.check_columns(fn, {*self.supplied_columns, *(name for row in rows for name in row)})
 
-    def sample(
-        self, rows: Sequence[Located], count: int, seeds: Sequence[int], version: int, **overrides: Any
-    ) -> list[Graph]:
-        """`count` completions for each row. `seeds` has one a row; `overrides` are fields of the rollout config."""
-        prompts = self.check(rows)
-        requests = [
-            Request(ids, [derive_seed(seed, i) for i in range(count)]) for ids, seed in zip(prompts, seeds, strict=True)
-        ]
-        samples = self.cluster.rollout_engine.generate(requests, dataclasses.replace(self.prompter.config, **overrides))
-        _check_samples(samples, len(rows), count)
-        return [
-            Graph(
-                row=row,
-                prompt=row["prompt"],
-                children=[
-                    Node(context_ids=ids, completion=self.prompter.complete(sample), version=version, group=seed)
-                    for sample in drawn
-                ],
-            )
-            for row, ids, seed, drawn in zip(rows, prompts, seeds, samples, strict=True)
-        ]
+    def collect(self, draw: Draw) -> list[Graph]:
+        RolloutSource.check(self, draw.rows)
+        config = dataclasses.replace(self.prompter.config, temperature=0.0) if draw.greedy else self.prompter.config
+        with self._sampling, draw.tally.phase("rollout"):
+            self.cluster.rollout_engine.update_weights(draw.weights)
+            graphs = self._sample(draw, config)
+        with self._scoring, draw.tally.phase("reward"):
+            self._score(graphs, draw.tally)
+        return graphs
 
-    def score(self, graphs: Sequence[Graph], tally: Tally) -> None:
-        """Sets each node's reward."""
-        pairs = [(graph, node) for graph in graphs for node in graph.children]
-        names = {name: None for graph in graphs for name in graph.row if name not in ("prompts", "completions")}
-        columns = {name: [graph.row.get(name) for graph, _ in pairs] for name in names}
-        columns["completion_ids"] = [list(node.completion.tokens) for _, node in pairs]
-        columns["finish_reason"] = [node.completion.finish_reason for _, node in pairs]
-        result = self.rewards(
-            [graph.prompt for graph, _ in pairs], [node.completion.text for _, node in pairs], **columns
-        )
+    def _columns(self, step: Node) -> dict[str, Any]:
+        opened = OPENED_THOUGHT.search(self.prompter.codec.decode(step.context_ids[-16:], keep_control=True))
+        done = step.completion
+        return {
+            "completion_ids": list(done.tokens),
+            "finish_reason": done.finish_reason,
+            "prefill": opened[0] if opened else "",
+        }
+
+    def _score(self, graphs: Sequence[Graph], tally: Tally) -> None:
+        """Adds the reward functions' scores to each step's last turn. Each host scores its share of the rows."""
+        if not self.rewards.reward_fns and isinstance(self.rewards, SequenceRewardManager):
+            return
+        names = [
+            name
+            for name in {name: None for graph in graphs for name in graph.row}
+            if name not in ("prompts", "completions")
+        ]
+        for share, result in hosts.in_shares(graphs, lambda share: self._call_manager(share, names)):
+            steps = [step for graph in share for step in graph.steps()]
+            for i, (step, reward) in enumerate(zip(steps, result["rewards"].tolist(), strict=True)):
+                if not np.isnan(reward):
+                    step.reward = (step.reward or 0) + reward
+                    step.token_rewards = result["token_rewards"][i] if result.get("token_rewards") else None
+            for name, (values, reducer) in result.get("log_metrics", {}).items():
+                tally.add(name, values, reducer)
+
+    def _call_manager(self, graphs: Sequence[Graph], names: list[str]) -> dict[str, Any]:
+        steps = [step for graph in graphs for step in graph.steps()]
+        rows = [
+            {name: graph.row.get(name) for name in names} | self._columns(step)
+            for graph in graphs
+            for step in graph.steps()
+        ]
+        columns = {name: [row[name] for row in rows] for name in rows[0]}
+        result = self.rewards([step.turns[0].context for step in steps], [step.probe for step in steps], **columns)
+        culprit = f"The reward manager {type(self.rewards).__name__}"
+        require(isinstance(result, dict) and "rewards" in result, f"{culprit} must return a dict with 'rewards'.")
         rewards = np.asarray(result["rewards"], np.float64)
         require(
-            rewards.shape == (len(pairs),) and not np.isinf(rewards).any(),
-            f"The reward manager {type(self.rewards).__name__} must give {len(pairs)} finite rewards, "
-            f"but gave shape {rewards.shape}, with {np.isinf(rewards).sum()} infinite.",
+            rewards.shape == (len(steps),) and not np.isinf(rewards).any(),
+            f"{culprit} must give {len(steps)} finite rewards, but gave shape {rewards.shape}, "
+            f"with {np.isinf(rewards).sum()} infinite.",
         )
-        for (_, node), reward in zip(pairs, rewards.tolist(), strict=True):
-            node.reward = None if np.isnan(reward) else reward
-        for name, (values, reducer) in result.get("log_metrics", {}).items():
-            tally.add(name, values, reducer)
+        return result | {"rewards": rewards}
 
 
-def _check_samples(samples: Sequence[Sequence[Sample]], rows: int, count: int) -> None:
-    require(
-        [len(drawn) for drawn in samples] == [count] * rows
-        and all(len(s.tokens) == len(s.log_probs) for drawn in samples for s in drawn),
-        f"The rollout engine must return {count} samples for each of {rows} requests, with a log-prob for each token.",
-    )
+class SingleTurn(RolloutSource):
+    def attach(self, cluster: RLCluster, config: RolloutConfig, rewards: AbstractRewardManager) -> None:
+        require(rewards.reward_fns or not isinstance(rewards, SequenceRewardManager), "Give at least one reward.")
+        super().attach(cluster, config, rewards)
 
+    def check(self, rows: Sequence[Located]) -> None:
+        for row in rows:
+            self.prompter.encode_row(row)
+        super().check(rows)
 
-def describe(graphs: Sequence[Graph], tally: Tally) -> None:
-    """Adds the rewards and lengths of some rollouts to `tally`."""
-    for graph in graphs:
-        nodes = list(graph.walk())
-        rewards = [node.reward for node in nodes if node.reward is not None]
-        lengths = [len(node.completion.tokens) for node in nodes]
-        tally.add("reward", rewards)
-        tally.add("reward_std", rewards, np.std)
-        tally.add("unscored", len(nodes) - len(rewards), np.sum)
-        tally.add("completion_length", lengths)
-        tally.add("completion_length_max", lengths, np.max)
-        tally.add("prompt_length", [len(node.context_ids) for node in graph.children[:1]])
-        tally.add("truncated_share", [node.completion.finish_reason == "length" for node in nodes])
-        tally.add("tokens", lengths, np.sum)
-        if len(nodes) > 1:
-            tally.add("equal_reward_share", len(set(rewards)) <= 1)
-
-
-def records(graph: Graph) -> list[dict[str, Any]]:
-    """A graph's nodes, as lines for samples.jsonl."""
-    return [
-        {
-            "prompt": graph.prompt,
-            "completion": node.completion.text,
-            "reward": node.reward,
-            "finish_reason": node.completion.finish_reason,
-        }
-        for node in graph.walk()
-    ]
+    def _sample(self, draw: Draw, config: RolloutConfig) -> list[Graph]:
+        prompts = [self.prompter.encode_row(row) for row in draw.rows]
+        requests = [
+            Request(ids, [derive_seed(seed, i) for i in range(draw.count)])
+            for ids, seed in zip(prompts, draw.seeds, strict=True)
+        ]
+        samples = check_samples(requests, self.cluster.rollout_engine.generate(requests, config))
+        graphs = []
+        for row, ids, seed, drawn in zip(draw.rows, prompts, draw.seeds, samples, strict=True):
+            shared: dict[str, Any] = {
+                "context": row["prompt"],
+                "context_ids": ids,
+                "version": draw.version,
+                "group": seed,
+            }
+            graphs.append(
+                Graph(row=row, children=[Node(completion=self.prompter.complete(s), **shared) for s in drawn])
+            )
+        return graphs

@@ -1,11 +1,13 @@
 """Prepares the batches of coming steps on another thread, while the device trains."""
 
 import collections
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from tunix_like import hosts
 from tunix_like.data.order import Order
 from tunix_like.data.rows import Located
 from tunix_like.training.metrics import Tally
@@ -18,9 +20,10 @@ class Work:
     step: int  # the number of steps before it
     rows: list[Located] = field(default_factory=list)
     draw: Callable[[int], list[Located]] = lambda count: []  # further rows, as far as there are any
-    weights: Any = None  # what the learner kept of the model for this step
+    weights: Any = None  # what the learner kept of the model for this step ...
+    version: int = 0  # ... and the number of steps that it had been trained for
     batch: Any = None  # None if there is nothing to learn from
-    position: int = 0  # in the data, after this step
+    start: int = 0  # of its rows in the data
     tally: Tally = field(default_factory=Tally)
 
 
@@ -38,37 +41,46 @@ class Feed:
         lookahead: int,
     ) -> None:
         self._order, self._position, self._end, self._batch_size = order, position, end, batch_size
-        self._begin, self._prepare, self._lookahead = begin, prepare, lookahead
-        self._worker = ThreadPoolExecutor(1, "prepare")
-        self._pending: collections.deque[Future[Work]] = collections.deque()
+        # Hosts must launch their programs in one order, which threads would not keep.
+        self._begin, self._prepare, self._lookahead = begin, prepare, 0 if hosts.several() else lookahead
+        self._workers, self._drawing = ThreadPoolExecutor(lookahead + 1, "prepare"), threading.RLock()
+        self._pending: collections.deque[tuple[Work, Future[Work]]] = collections.deque()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: Any) -> None:
-        self._worker.shutdown(cancel_futures=True)
+        self._workers.shutdown(cancel_futures=True)
+
+    @property
+    def position(self) -> int:
+        """Where in the data the step after the last one handed out starts."""
+        return self._pending[0][0].start if self._pending else self._position
 
     def next(self, step: int, total_steps: int) -> Work:
         """The prepared work of `step`. A failure in preparing it is raised here."""
         if not self._lookahead:
             return self._run(self._begun(step))
         for coming in range(step + len(self._pending), min(step + 1 + self._lookahead, total_steps)):
-            self._pending.append(self._worker.submit(self._run, self._begun(coming)))
-        return self._pending.popleft().result()
+            if self._position != self._end:
+                work = self._begun(coming)
+                self._pending.append((work, self._workers.submit(self._run, work)))
+        return self._pending.popleft()[1].result()
 
     def _begun(self, step: int) -> Work:
-        work = Work(step, draw=self._draw)
+        with self._drawing:
+            work = Work(step, draw=self._draw, start=self._position)
+            with work.tally.phase("data"):
+                work.rows = self._draw(self._batch_size)
         self._begin(work)
         return work
 
     def _run(self, work: Work) -> Work:
-        with work.tally.phase("data"):
-            work.rows = self._draw(self._batch_size)
-        work.batch = self._prepare(work) if work.rows else None
-        work.position, work.weights = self._position, None
+        work.batch, work.weights = self._prepare(work), None
         return work
 
     def _draw(self, count: int) -> list[Located]:
-        start = self._position
-        self._position = start + count if self._end is None else min(start + count, self._end)
-        return [self._order.row(position) for position in range(start, self._position)]
+        with self._drawing:
+            start = self._position
+            self._position = start + count if self._end is None else min(start + count, self._end)
+            return hosts.map_shared(self._order.row, range(start, self._position))

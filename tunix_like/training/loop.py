@@ -37,6 +37,7 @@ class Learner(abc.ABC):
         self.training_config = training_config or TrainingConfig()
         rate = self.default_learning_rate * (LORA_RATE_FACTOR if self.model.source.lora else 1)
         self.trainer = Trainer(binding, self.training_config, rate)
+        self.trainers = {"model": self.trainer}  # all that a checkpoint holds
         self.steps_done = self.rows_done = 0
         self.total_steps = self.training_config.max_steps
         self.samples: list[dict[str, Any]] = []  # of the latest step or evaluation
@@ -67,7 +68,8 @@ class Learner(abc.ABC):
 
     def _begin(self, work: Work) -> None:
         """Gives `work` whatever it needs of the model as it is now. It runs between updates."""
-        self.trainer.start()
+        for trainer in self.trainers.values():
+            trainer.start()
 
     def step(self, rows: Rows | Iterable[Row]) -> Metrics:
         """One step on these rows. Returns its metrics."""
@@ -127,7 +129,7 @@ class Learner(abc.ABC):
             while self.steps_done < total and self.rows_done != end:
                 began = time.perf_counter()
                 work = feed.next(self.steps_done, total)
-                metrics, self.rows_done = self._finish(work, began), work.position
+                metrics, self.rows_done = self._finish(work, began), feed.position
                 run.stepped(self.steps_done, metrics, work.tally)
                 last = self.steps_done == total or self.rows_done == end
                 if held_out and (last or self.steps_done % (config.eval_every or total) == 0):

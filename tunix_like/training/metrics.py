@@ -32,7 +32,7 @@ class Tally:
     def add_all(self, metrics: Metrics, weight: float = 1, prefix: str = "") -> None:
         """Means, each over `weight` things."""
         for name, value in metrics.items():
-            self.add(prefix + name, [[value, weight]], _weighted_mean)
+            self.add(prefix + name, [[value, weight]], _latest if name == "skipped_steps" else _weighted_mean)
 
     def phase(self, name: str) -> AbstractContextManager[None]:
         return profiling.phase(name, lambda seconds: self.add(f"seconds/{name}", seconds, np.sum))
@@ -41,6 +41,10 @@ class Tally:
         """A name without any value is left out."""
         joined = {name: np.concatenate(pieces) for name, pieces in self._values.items()}
         return {name: float(self._reducers[name](values)) for name, values in joined.items() if len(values)}
+
+
+def _latest(pairs: np.ndarray) -> float:
+    return pairs[-1, 0]
 
 
 def _weighted_mean(pairs: np.ndarray) -> float:

@@ -41,7 +41,7 @@ class Planner:
 def score(model: Snapshot, plan: packing.Plan, readout: Readout) -> dict[str, np.ndarray]:
     """Each output of the readout as a `[B, T]` array, which is zero where nothing was scored."""
     chunks = []
-    with jax.set_mesh(model.mesh):
+    with sharding.using(model.mesh):
         for micro in plan.micro_batches:
             chunks += passes.forward(model, sharding.put(micro, model.mesh, "batch"), readout)
     fetched = jax.device_get(chunks)

@@ -27,15 +27,15 @@ class Trainer:
         self.binding, self.config, self.mesh = binding, config, binding.model.mesh
         self.planner, self.scoring_planner = scoring.Planner(config), scoring.Planner(config)
         self.skipped_steps = self._skipped_in_a_row = 0
-        self._couples_rows, self._default_rate = False, default_rate
+        self._couples_rows, self.default_rate = False, default_rate
 
     @functools.cached_property
     def optimizer(self) -> Optimizer:
         """Made on first use, along with float32 weights: evaluation needs neither."""
-        with jax.set_mesh(self.mesh):
+        with sharding.using(self.mesh):
             for name, weights in self.binding.snapshot().trained.items():
                 self.binding.assign({name: {key: value.astype(jnp.float32) for key, value in weights.items()}})
-            return Optimizer(self.config, self._default_rate, self.binding.snapshot().trained, self.mesh)
+            return Optimizer(self.config, self.default_rate, self.binding.snapshot().trained, self.mesh)
 
     def start(self) -> None:
         """Allocates what training keeps, so that whatever measures the free memory after this is not misled."""
@@ -57,7 +57,7 @@ class Trainer:
     def step(self, plan: Plan, readout: Readout, objective: Objective, batch: Any, rate: float) -> dict[str, float]:
         """One update. With a gradient that is not finite, the weights and the optimizer stay as they are."""
         grads, metrics = self.gradients(plan, readout, objective, batch)
-        with jax.set_mesh(self.mesh):
+        with sharding.using(self.mesh):
             norm = global_norm(grads)
             if math.isfinite(norm):
                 self._skipped_in_a_row = 0
@@ -82,7 +82,7 @@ class Trainer:
         pool. That is right if the loss treats rows apart, which is checked once the pool is full. A loss that fails
         the check is run again, and from then on gets a forward pass over the whole batch first.
         """
-        with jax.set_mesh(self.mesh):
+        with sharding.using(self.mesh):
             pool = Pool(objective, plan, batch, self.mesh)
             if self._couples_rows and len(plan.micro_batches) > 1:
                 self._fill(pool, plan, readout)
@@ -96,7 +96,7 @@ class Trainer:
 
     def evaluate(self, sequences: Sequences, readout: Readout, objective: Objective, batch: Any) -> dict[str, float]:
         plan = self.scoring_planner.plan(self.binding.for_inference(), sequences)
-        with jax.set_mesh(self.mesh):
+        with sharding.using(self.mesh):
             pool = Pool(objective, plan, batch, self.mesh)
             self._fill(pool, plan, readout)
             return pool.finish()[0]

@@ -1,0 +1,96 @@
+import asyncio
+import os
+import time
+
+import numpy as np
+import pytest
+import sacrebleu
+
+import tunix_like as tl
+from tests import oracle, tiny
+from tunix_like.rewards import text_metrics
+
+
+def score(fn, completions, **columns):
+    return tl.SequenceRewardManager([fn], tl.GRPOConfig())(["p"] * len(completions), completions, **columns)["rewards"]
+
+
+@oracle.cases("scorers.json", "bleu", "chrf", "ter", "wer")
+def test_oracle_scorers(case):
+    texts, references, sign = (
+        case["arrays"]["hypotheses"],
+        case["arrays"]["references"],
+        -1 if "er" in case["op"] else 1,
+    )
+    if case["params"]["level"] == "corpus":
+        oracle.check(case, score=sign * text_metrics.corpus_score(case["op"], texts, references))
+    else:
+        oracle.check(case, scores=sign * score(case["op"], texts, answer=references))
+
+
+def test_chinese_is_scored_by_characters():
+    text, gold = "今天天气很好。", "今天天气真好。"
+    assert score("bleu", [text], answer=[gold]) == sacrebleu.sentence_bleu(text, [gold], tokenize="zh").score > 40
+    assert [score(name, [text], answer=[gold])[0] for name in ("ter", "wer")] == pytest.approx([-100 / 7] * 2)
+    assert np.isnan(score("chrf", [text], answer=[None]))
+
+
+def test_format_and_length():
+    texts = ["<think>a</think> b", "a</think> b", "<think>a</think>"]
+    assert score("format", texts).tolist() == [1, 0, 0]
+    assert score(tl.scorer("format", pattern="[0-9]+"), [" 12\n", "12a"], pattern=[".*"] * 2).tolist() == [1, 0]
+    assert score(tl.scorer("length", target=2), ["", ""], completion_ids=[[5], [5] * 6]).tolist() == [-1, -4]
+    with pytest.raises(tl.UserError, match=r"options of the reward length are wrong.*'size'"):
+        tl.scorer("length", size=2)
+
+
+def test_a_format_reward_does_not_demand_a_tag_that_the_prompt_opened(loaded):
+    engine = tiny.Scripted((loaded[1].encode("a</think> b"), "stop"))
+    learner = tiny.rl_learner(loaded, tl.REINFORCELearner, rewards="format", cluster={"rollout_engine": engine})
+    assert [learner.evaluate([{"prompt": prompt}])["reward"] for prompt in ("Q <think>\n", "Q")] == [1, 0]
+
+
+def test_math_equivalence_works_off_the_main_thread():
+    texts, golds = (
+        ["So $\\boxed{0.5}$.", "$\\frac{1}{3}$", "It is 1200", "$x^2+2x+1$"],
+        ["\\frac{1}{2}", "0.5", "a\n#### 1,200", "(x+1)^2"],
+    )
+    assert asyncio.run(asyncio.to_thread(score, tl.scorer("math", workers=1), texts, answer=golds)).tolist() == [
+        1,
+        0,
+        1,
+        1,
+    ]
+
+
+def test_async_functions_run_together_even_inside_a_running_loop():
+    meeting = asyncio.Barrier(2)
+
+    async def meet(completions):
+        await asyncio.wait_for(meeting.wait(), 30)
+        return [1]
+
+    async def notebook_cell():
+        return tl.SequenceRewardManager([meet, meet], tl.GRPOConfig())(["p"], ["c"])["rewards"]
+
+    assert asyncio.run(notebook_cell()) == [2]
+
+
+def test_an_isolated_function_survives_a_hang_and_a_crash_and_reports_an_error():
+    def risky(completions, bonus):
+        print("noise")
+        {"hang": lambda: time.sleep(600), "crash": lambda: os._exit(1), "raise": lambda: 1 / 0}.get(
+            completions[0], int
+        )()
+        return [np.float32(bonus[0])]
+
+    isolated = tl.Isolated(risky, timeout=2, on_failure=-1, workers=2)
+    with pytest.warns(UserWarning, match="timed out or died"):
+        assert score(isolated, ["a", "hang", "crash", "b"], bonus=[1, 2, 3, 4], other=[0] * 4).tolist() == [
+            1,
+            -1,
+            -1,
+            4,
+        ]
+    with pytest.raises(tl.UserError, match=r"risky raised.*ZeroDivisionError"):
+        score(isolated, ["raise"], bonus=[1])

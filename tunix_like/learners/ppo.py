@@ -1,0 +1,68 @@
+"""PPO, with its critic."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from tunix_like import registry
+from tunix_like.config.rl import PPOConfig
+from tunix_like.learners.rl import RLLearner
+from tunix_like.objectives import advantages as estimators
+from tunix_like.rewards.functions import name_of
+from tunix_like.rl import losses
+from tunix_like.rl.batch import RolloutBatch
+from tunix_like.training.metrics import Tally
+from tunix_like.training.objective import Objective
+from tunix_like.training.readouts import Outputs, Scores
+from tunix_like.training.trainer import Trainer
+
+
+class PPOLearner(RLLearner):
+    """Credit goes to single tokens, by GAE on the values of a critic that has weights and an optimizer of its own."""
+
+    config_class = PPOConfig
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        config, rate = self.training_config, self.algo_config.critic_learning_rate
+        self.value_loss_fn = registry.value_losses[self.algo_config.value_loss_fn]
+        if rate:
+            config = dataclasses.replace(config, optimizer=None, learning_rate=rate)
+        self.critic = self.trainers["critic"] = Trainer(
+            self.rl_cluster.critic_binding(), config, self.trainer.default_rate
+        )
+        self._value_objective = Objective(self._value_loss)
+
+    def _assess(self, batch: RolloutBatch, tally: Tally) -> None:
+        config = self.algo_config
+        super()._assess(batch, tally)
+        # A completion without a score has no return to learn from.
+        mask = batch.response_mask = batch.response_mask & ~np.isnan(batch.rewards)[:, None]
+        batch.values = self.critic.score(batch.sequences(), Scores())["scores"]
+        found = estimators.gae(batch.token_rewards, batch.values, mask, config.gamma, config.gae_lambda)
+        batch.returns = np.float32(found + batch.values)
+        if not mask.any():
+            return
+        # Judged on the rewards that really followed. GAE's returns lean on the values, and would flatter them.
+        errors = estimators.gae(batch.token_rewards, batch.values, mask, config.gamma, 1.0)[mask]
+        tally.add("critic/explained_variance", 1 - errors.var() / max((errors + batch.values[mask]).var(), 1e-12))
+        tally.add("beta", self.beta)
+        if config.kl_target:  # Ziegler et al. 2019, section 2.2
+            excess = np.clip(batch.log_ratios().sum(1).mean() / config.kl_target - 1, -0.2, 0.2)
+            self.beta *= float(1 + excess * min(len(mask) / config.kl_horizon, 1))
+
+    def _update(self, batch: RolloutBatch, advantages: np.ndarray, rate: float, tally: Tally) -> None:
+        super()._update(batch, advantages, rate, tally)
+        with tally.phase("critic"):
+            rate = self.critic.optimizer.rate(self.steps_done, self.total_steps)
+            metrics = self.critic.step(
+                self.critic.plan(batch.sequences()), Scores(), self._value_objective, batch, rate
+            )
+        tally.add_all(metrics, prefix="critic/")
+
+    def _value_loss(self, outputs: Outputs, batch: RolloutBatch) -> losses.Result:
+        arguments = batch.fields() | {"values": outputs["scores"], "old_values": batch.values}
+        result = self.value_loss_fn(**arguments, config=self.algo_config)
+        values, metrics = losses.checked_loss(result, batch.response_mask, name_of(self.value_loss_fn))
+        return self._reduce(values, batch.response_mask), metrics

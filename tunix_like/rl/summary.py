@@ -1,0 +1,45 @@
+"""Metrics and samples of scored rollouts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tunix_like.rl.graph import Graph, Node
+from tunix_like.training.metrics import Tally
+
+SAMPLES_LOGGED = 16
+
+
+def describe(graphs: Sequence[Graph], tally: Tally) -> None:
+    for graph in graphs:
+        steps = graph.steps()
+        rewards = [step.total_reward - step.future for step in steps if step.total_reward is not None]
+        lengths = [step.length for step in steps]
+        tally.add("reward", rewards)
+        tally.add("reward_std", rewards, np.std)
+        tally.add("unscored", len(steps) - len(rewards), np.sum)
+        tally.add("completion_length", lengths)
+        tally.add("completion_length_max", lengths, np.max)
+        tally.add("prompt_length", [len(node.context_ids) for node in graph.children[:1]])
+        tally.add("truncated_share", [step.completion.finish_reason == "length" for step in steps])
+        tally.add("tokens", lengths, np.sum)
+        tally.add("equal_reward_share", [not informative(group) for group in graph.groups() if len(group) > 1])
+        tally.samples += map(_record, steps[: max(SAMPLES_LOGGED - len(tally.samples), 0)])
+
+
+def informative(group: Sequence[Node]) -> bool:
+    """Whether some steps of a group did better than others."""
+    return len({step.total_reward for step in group} - {None}) > 1
+
+
+def _record(step: Node) -> dict[str, Any]:
+    record = {
+        "prompt": step.turns[0].context,
+        "completion": step.probe,
+        "reward": step.total_reward,
+        "finish_reason": step.completion.finish_reason,
+    }
+    if any(turn.response is not None for turn in step.turns):
+        record["turns"] = [{"model": turn.probe, "response": turn.response} for turn in step.turns]
+    return record
