@@ -32,6 +32,7 @@ from .generate.protocol import RolloutEngine as RolloutEngine
 from .generate.protocol import Sample as Sample
 from .generate.sampler import Completion as Completion
 from .generate.sampler import Sampler as Sampler
+from .hosts import initialize as initialize
 from .learners.dapo import DAPOLearner as DAPOLearner
 from .learners.distill import DistillLearner as DistillLearner
 from .learners.grpo import CISPOLearner as CISPOLearner
@@ -54,10 +55,18 @@ from .rewards.manager import AbstractRewardManager as AbstractRewardManager
 from .rewards.manager import SequenceRewardManager as SequenceRewardManager
 from .rewards.workers import Isolated as Isolated
 from .rl.batch import RolloutBatch as RolloutBatch
+from .rl.calculator import calculator as calculator
 from .rl.cluster import RLCluster as RLCluster
 from .rl.cluster import Role as Role
+from .rl.episodes import Environment as Environment
+from .rl.episodes import Episodes as Episodes
+from .rl.episodes import Reply as Reply
 from .rl.evaluation import evaluate as evaluate
 from .rl.graph import Graph as Graph
 from .rl.graph import Node as Node
+from .rl.tool_formats import Call as Call
+from .rl.tools import ToolUse as ToolUse
+from .rl.trees import Problem as Problem
+from .rl.trees import TreeSampler as TreeSampler
 from .training.reward_model import RewardModel as RewardModel
 from .training.scoring import log_probs as log_probs

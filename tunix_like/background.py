@@ -3,9 +3,10 @@
 import asyncio
 import concurrent.futures
 import functools
+import inspect
 import threading
-from collections.abc import Awaitable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
@@ -23,3 +24,22 @@ def start(awaitable: Awaitable[Result]) -> concurrent.futures.Future[Result]:
         return await awaitable
 
     return asyncio.run_coroutine_threadsafe(wait(), _loop())
+
+
+async def call(fn: Callable[..., Any], *arguments: Any) -> Any:
+    """Awaits an async function. A plain one gets a thread of its own, so that one which blocks holds up nothing."""
+    if inspect.iscoroutinefunction(fn):
+        return await fn(*arguments)
+    outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(fn(*arguments))
+        except BaseException as error:  # on the loop, a SystemExit or StopIteration would stop or hang everything
+            usual = isinstance(error, Exception) and not isinstance(error, StopIteration)
+            outcome.set_exception(error if usual else RuntimeError(repr(error)))
+
+    threading.Thread(target=run, daemon=True).start()
+    result = await asyncio.wrap_future(outcome)
+    return await result if inspect.isawaitable(result) else result

@@ -1,5 +1,9 @@
 """The one exception type for mistakes that the caller can correct."""
 
+import contextlib
+import re
+from collections.abc import Iterator
+
 
 class UserError(ValueError):
     """Bad input or settings. The message says what was wrong, where, and what to do."""
@@ -9,3 +13,23 @@ def require(condition: object, message: str) -> None:
     """Raises `UserError(message)` unless `condition` is true."""
     if not condition:
         raise UserError(message)
+
+
+@contextlib.contextmanager
+def explaining_device_failures() -> Iterator[None]:
+    """Says which setting gets round a failed kernel or a full device."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        text = str(error).strip().partition("\n")[0][:300]
+        if re.search("cudnn|mosaic|pallas|vmem", f"{type(error).__module__} {error}", re.IGNORECASE):
+            raise UserError(
+                f'A fused attention kernel failed ({text}). Load the model with attention="plain" (--attention plain).'
+            ) from error
+        if "RESOURCE_EXHAUSTED" in text:
+            raise UserError(
+                f"The device ran out of memory ({text}). Lower micro_batch_tokens or decode_batch_size."
+            ) from error
+        raise

@@ -10,13 +10,26 @@ from typing import Any, TypeVar
 import cloudpickle
 import jax
 import numpy as np
+from jax._src import clusters
 from jax.experimental import multihost_utils
 
-from tunix_like.errors import UserError
+from tunix_like.errors import UserError, require
 from tunix_like.shapes import bucket
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+def initialize(coordinator: str | None = None, num_processes: int | None = None, process_id: int | None = None) -> None:
+    """Joins the job's other processes, before any other use of JAX. On TPU VMs and under Slurm, `load` does it."""
+    given = [value is not None for value in (coordinator, num_processes, process_id)]
+    require(all(given) or not any(given), "Give coordinator, num_processes and process_id together.")
+    if jax.distributed.is_initialized():
+        return
+    # JAX's own detectors. Its public call can't be tried blindly: it fails on a lone machine, and in Colab.
+    detectors = clusters.SlurmCluster, clusters.GkeTpuCluster, clusters.GceTpuCluster
+    if any(given) or any(cluster.is_env_present() and cluster.get_process_count() > 1 for cluster in detectors):
+        jax.distributed.initialize(coordinator, num_processes, process_id)
 
 
 def several() -> bool:

@@ -39,6 +39,7 @@ value_losses = Registry("value loss")
 preference_losses = Registry("preference loss")
 reward_managers = Registry("reward manager")
 scorers = Registry("reward")
+tool_formats = Registry("tool format")
 families = Registry("model type")
 
 register_advantage_estimator = advantage_estimators.register
@@ -47,4 +48,5 @@ register_value_loss_fn = value_losses.register
 register_preference_loss_fn = preference_losses.register
 register_reward_manager = reward_managers.register
 register_scorer = scorers.register
+register_tool_format = tool_formats.register
 register_family = families.register

@@ -11,6 +11,9 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from tunix_like import hosts
+from tunix_like.errors import require
+
 # The rest is left to fragmentation and to the compiler's scratch space.
 USABLE_SHARE = 0.85
 
@@ -18,6 +21,7 @@ USABLE_SHARE = 0.85
 @functools.cache
 def prepare() -> None:
     """Sets up the process, once, before the first model loads."""
+    hosts.initialize()
     _enable_compilation_cache()
     if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
         _keep_freed_memory()
@@ -49,9 +53,19 @@ def device_bytes(tree: Any) -> int:
 
 
 def spare_bytes(mesh: Mesh) -> int:
-    """The memory that one device of the mesh has free. CPU devices share the host's."""
-    device = mesh.local_devices[0]
-    if stats := device.memory_stats():
-        return int(USABLE_SHARE * stats["bytes_limit"]) - stats["bytes_in_use"]
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return int(USABLE_SHARE * total - sum(x.nbytes for x in jax.live_arrays())) // len(mesh.local_devices)
+    """The memory that each device of the mesh has free, as all hosts agree. CPU devices share their host's."""
+
+    def local() -> int:
+        if all(found := [device.memory_stats() for device in mesh.local_devices]):
+            return min(int(USABLE_SHARE * stats["bytes_limit"]) - stats["bytes_in_use"] for stats in found)
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return int(USABLE_SHARE * total - sum(x.nbytes for x in jax.live_arrays())) // len(mesh.local_devices)
+
+    return min(hosts.gather(local))
+
+
+def require_room(mesh: Mesh, needs: dict[str, float], advice: str) -> None:
+    """`needs` are bytes on each device, by what they are for."""
+    spare = spare_bytes(mesh)
+    listed = ", ".join(f"{size / 2**30:.2f} GiB for {name}" for name, size in needs.items() if size)
+    require(sum(needs.values()) <= spare, f"Each device needs {listed}, but has {spare / 2**30:.2f} GiB free. {advice}")

@@ -8,9 +8,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from tunix_like.errors import require
+from tunix_like.errors import explaining_device_failures, require
 
 Axes = Sequence[str | None]
 MeshLike = Mesh | Mapping[str, int] | None
@@ -26,19 +27,34 @@ RULES = {
 
 
 def make_mesh(mesh: MeshLike = None) -> Mesh:
-    """A mesh with every one of `MESH_AXES`, from axis sizes or a mesh with some of them. Default: FSDP over all."""
+    """A mesh with every one of `MESH_AXES`, from a mesh with some of them or from their sizes.
+
+    Beside sizes, "first_device" says where in `jax.devices()` the mesh starts. The default is FSDP over all devices.
+    """
     given = {"fsdp": jax.device_count()} if mesh is None else dict(mesh.shape if isinstance(mesh, Mesh) else mesh)
+    first = given.pop("first_device", 0)
     require(set(given) <= set(MESH_AXES), f"A mesh's axes must be among {MESH_AXES}, but it has {tuple(given)}.")
     sizes = tuple(given.get(axis, 1) for axis in MESH_AXES)
     if isinstance(mesh, Mesh):
         order = [mesh.axis_names.index(axis) for axis in MESH_AXES if axis in given]
-        return Mesh(mesh.devices.transpose(order).reshape(sizes), MESH_AXES)
-    require(
-        min(sizes) >= 1 and math.prod(sizes) <= jax.device_count(),
-        f"The mesh {given} needs {math.prod(sizes)} devices, and there are {jax.device_count()}. "
-        "Give positive sizes whose product is at most that.",
-    )
-    return Mesh(jax.make_mesh(sizes, MESH_AXES, (jax.sharding.AxisType.Auto,) * len(sizes)).devices, MESH_AXES)
+        devices = mesh.devices.transpose(order).reshape(sizes)
+    else:
+        end = first + math.prod(sizes)
+        require(
+            min(sizes) >= 1 and 0 <= first < end <= jax.device_count(),
+            f"The mesh {mesh} needs {end} devices, and there are {jax.device_count()}. "
+            "Give positive sizes whose product is at most that.",
+        )
+        # Only the whole machine can be laid out by its wiring.
+        whole = end - first == jax.device_count()
+        devices = (
+            mesh_utils.create_device_mesh(sizes, allow_split_physical_axes=True)
+            if whole
+            else np.reshape(jax.devices()[first:end], sizes)
+        )
+    hosts = {device.process_index for device in devices.flat}
+    require(len(hosts) == jax.process_count(), "On several hosts, every mesh must have devices on each of them.")
+    return Mesh(devices, MESH_AXES)
 
 
 _DEVICE_LOCKS: dict[int, threading.RLock] = {}
@@ -56,7 +72,7 @@ def reserved(*meshes: Mesh) -> Iterator[None]:
 @contextlib.contextmanager
 def using(mesh: Mesh) -> Iterator[None]:
     """Makes `mesh` the current one, and reserves it."""
-    with reserved(mesh), jax.set_mesh(mesh):
+    with reserved(mesh), jax.set_mesh(mesh), explaining_device_failures():
         yield
 
 
@@ -123,6 +139,8 @@ def head_axis(kv_heads: int) -> str | None:
 
 
 def fetch(x: jax.Array) -> np.ndarray:
-    """The whole array on the host."""
+    """The whole array on the host. All hosts must ask for it together."""
+    if not x.is_fully_addressable:
+        return np.asarray(multihost_utils.process_allgather(x, tiled=True))
     # JAX keeps an array's host copy for as long as the array lives, so it is a temporary one that is fetched.
     return np.asarray(jax.numpy.copy(x))

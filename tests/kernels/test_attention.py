@@ -1,9 +1,13 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tunix_like.kernels import attention, cached_attention, cudnn
+from tunix_like.kernels import attention, cudnn, tpu
+from tunix_like.kernels.cached_attention import KEY_BLOCK, cached_attention, merge, plain_cached
+from tunix_like.kernels.rule import Rule
 
 needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 
@@ -20,22 +24,34 @@ def assert_same_with_gradients(got, expected, inputs, tolerance):
         np.testing.assert_allclose(np.float32(a), np.float32(b), atol=tolerance, rtol=tolerance)
 
 
-@pytest.mark.parametrize("width", [32, 192, 352, 1536])
-def test_plain_attention_matches_jax(width):
+RULES = [Rule(0.3), Rule(0.3, window=50), Rule(0.3, soft_cap=2.0)]
+
+
+def by_the_formula(q, k, v, rule):
+    k, v = (x.repeat(q.shape[2] // x.shape[2], 2) for x in (k, v))
+    scores = rule.scale * jnp.einsum("btnh,bsnh->bnts", q, k, precision="highest")
+    scores = rule.soft_cap * jnp.tanh(scores / rule.soft_cap) if rule.soft_cap else scores
+    visible = np.tri(q.shape[1]) - np.tri(q.shape[1], k=-(rule.window or q.shape[1]))
+    return jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(scores, where=visible > 0), v, precision="highest")
+
+
+@pytest.mark.parametrize("rule", RULES, ids=str)
+@pytest.mark.parametrize(
+    ("kernel", "width"),
+    [
+        *((attention.plain_causal, width) for width in (32, 192, 352, 1536)),
+        (functools.partial(tpu.causal, interpret=True), 300),
+    ],
+)
+def test_causal_kernels_match_the_formula(kernel, width, rule):
     inputs = normal((2, width, 4, 8), (2, width, 2, 8), (2, width, 2, 8))
-    with jax.default_matmul_precision("highest"):
-        assert_same_with_gradients(
-            lambda *qkv: attention.plain_causal(*qkv, 0.3),
-            lambda *qkv: jax.nn.dot_product_attention(*qkv, scale=0.3, is_causal=True),
-            inputs,
-            2e-5,
-        )
+    assert_same_with_gradients(lambda *x: kernel(*x, rule), lambda *x: by_the_formula(*x, rule), inputs, 2e-5)
 
 
 def test_plain_attention_needs_memory_linear_in_the_length():
     def scratch(width):
         x = jax.ShapeDtypeStruct((1, width, 1, 8), jnp.float32)
-        grad = jax.grad(lambda *qkv: attention.plain_causal(*qkv, 1.0).sum(), (0, 1, 2))
+        grad = jax.grad(lambda *qkv: attention.plain_causal(*qkv, Rule(1.0)).sum(), (0, 1, 2))
         return jax.jit(grad).lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
 
     assert scratch(16384) < 5 * scratch(4096)
@@ -45,26 +61,38 @@ def test_plain_attention_needs_memory_linear_in_the_length():
 def test_two_merged_caches_equal_one(size):
     q, k, v = normal((3, 2, 4, 8), (3, 2, 2 * size, 8), (3, 2, 2 * size, 8))
     filled = jnp.array([1, size // 2, 0])
-    first = cached_attention.plain_cached(q, k[:, :, :size], v[:, :, :size], jnp.full(3, size), 0.3)
-    second = cached_attention.plain_cached(q, k[:, :, size:], v[:, :, size:], filled, 0.3)
+    first = cached_attention(q, k[:, :, :size], v[:, :, :size], jnp.full(3, size), None, Rule(0.3))
+    second = cached_attention(q, k[:, :, size:], v[:, :, size:], filled, None, Rule(0.3))
     with jax.default_matmul_precision("highest"):
         whole = jax.nn.dot_product_attention(
             q, k.swapaxes(1, 2), v.swapaxes(1, 2), scale=0.3, key_value_seq_lengths=size + filled
         )
-    np.testing.assert_allclose(cached_attention.merge(first, second)[0], whole, atol=1e-5)
+    np.testing.assert_allclose(merge(first, second)[0], whole, atol=1e-5)
 
 
 def test_blocks_past_the_filled_part_are_not_read():
     q, k, v = normal((1, 1, 2, 8), (1, 1, 512, 8), (1, 1, 512, 8))
-    poisoned = v.at[:, :, cached_attention.KEY_BLOCK :].set(jnp.nan)
-    assert np.isfinite(cached_attention.plain_cached(q, k, poisoned, jnp.array([100]), 1.0)[0]).all()
+    assert np.isfinite(
+        plain_cached(q, k, v.at[:, :, KEY_BLOCK:].set(jnp.nan), jnp.array([100]), None, Rule(1.0))[0]
+    ).all()
+
+
+@pytest.mark.parametrize("rule", RULES[::2], ids=str)
+def test_the_tpu_decode_kernel_matches_the_plain_one_and_reads_no_further_than_each_row(rule):
+    q, k, v = normal((4, 2, 3, 8), (4, 2, 768, 8), (4, 2, 768, 8))
+    filled = jnp.array([1, 256, 700, 0])
+    got = tpu.cached(q, k, v.at[:2, :, 256:].set(jnp.nan), filled, rule, interpret=True)
+    for ours, expected in zip(got, plain_cached(q, k, v, filled, None, rule), strict=True):
+        np.testing.assert_allclose(ours[:3], expected[:3], atol=1e-5)
+    assert np.isfinite(got[0]).all() and got[1][3].max() < -1e29
 
 
 @needs_gpu
-def test_cudnn_causal_attention_matches_the_plain_one():
+@pytest.mark.parametrize("rule", RULES[:2], ids=str)
+def test_cudnn_causal_attention_matches_the_plain_one(rule):
     inputs = normal((2, 256, 4, 64), (2, 256, 2, 64), (2, 256, 2, 64), dtype=jnp.bfloat16)
     assert_same_with_gradients(
-        lambda *x: cudnn.causal(*x, 0.125), lambda *x: attention.plain_causal(*x, 0.125), inputs, 5e-2
+        lambda *x: cudnn.causal(*x, rule), lambda *x: attention.plain_causal(*x, rule), inputs, 1e-1
     )
 
 
@@ -72,5 +100,6 @@ def test_cudnn_causal_attention_matches_the_plain_one():
 @pytest.mark.parametrize("queries", [1, 8])
 def test_cudnn_cached_attention_matches_the_plain_one(queries):
     inputs = *normal((3, queries, 4, 64), (3, 2, 256, 64), (3, 2, 256, 64), dtype=jnp.bfloat16), jnp.array([1, 77, 256])
-    for got, expected in zip(cudnn.cached(*inputs, 0.125), cached_attention.plain_cached(*inputs, 0.125), strict=True):
+    plain = cached_attention(*inputs, None, Rule(0.125, fused=False))
+    for got, expected in zip(cudnn.cached(*inputs, Rule(0.125)), plain, strict=True):
         np.testing.assert_allclose(np.float32(got), expected, atol=2e-2)

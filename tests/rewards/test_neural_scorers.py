@@ -36,5 +36,5 @@ def test_workers_give_what_the_makers_code_gives_on_random_checkpoints(tmp_path)
 
 
 def test_an_interpreter_without_the_package_is_a_clear_error():
-    with pytest.raises(tl.UserError, match="could not start.*No module named 'comet'"):
+    with pytest.raises(tl.UserError, match=r"could not start.*No module named 'comet'"):
         tl.scorer("cometkiwi", python=sys.executable)

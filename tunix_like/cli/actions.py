@@ -44,11 +44,17 @@ def _rows(source: Any, arguments: inputs.DataArguments) -> Rows:
     )
 
 
-def _load(job: Job, other: str | None = None) -> tuple[Any, Any]:
-    """The job's model, or another on the same mesh."""
+def _load(job: Job, other: str | None = None, role: str = "actor") -> tuple[Any, Any]:
+    """The job's model or another, straight onto its role's mesh."""
     arguments = job[inputs.ModelArguments]
-    lora = None if other else arguments.lora
-    return tl.load(other or arguments.model, mesh=arguments.mesh, lora=lora, compute_dtype=arguments.compute_dtype)
+    meshes = job[inputs.ClusterArguments].role_to_mesh if inputs.ClusterArguments in job else {}
+    return tl.load(
+        other or arguments.model,
+        mesh=meshes.get(role) or meshes.get("actor") or arguments.mesh,
+        lora=None if other else arguments.lora,
+        compute_dtype=arguments.compute_dtype,
+        attention=arguments.attention,
+    )
 
 
 def _reward_fns(job: Job) -> list[functions.RewardFn]:
@@ -66,8 +72,11 @@ def _listed(names: list[str] | str) -> list[str]:
 
 
 def run(job: Job) -> None:
-    for plugin in _listed(job[inputs.ModelArguments].plugins) if inputs.ModelArguments in job else []:
-        functions.import_file(Path(plugin).expanduser().resolve())
+    if inputs.ModelArguments in job:
+        arguments = job[inputs.ModelArguments]
+        tl.initialize(arguments.coordinator, arguments.num_processes, arguments.process_id)
+        for plugin in _listed(arguments.plugins):
+            functions.import_file(Path(plugin).expanduser().resolve())
     globals()[job.command.action](job)
 
 
@@ -77,12 +86,16 @@ def train(job: Job) -> None:
     rows, eval_rows = _rows(data.data, data), _rows(data.eval_data, data) if data.eval_data else None
     model, tokenizer = _load(job)
     named = {role: getattr(job[kind], flag) for role, (kind, flag) in OTHER_MODELS.items() if kind in job}
-    others = {role: _load(job, name)[0] for role, name in named.items() if name}
+    others = {role: _load(job, name, role)[0] for role, name in named.items() if name}
     settings = {"rollout_config": job[tl.RolloutConfig]} if tl.RolloutConfig in job else {}
     kind = getattr(tl, str(job.command.learner))
     if tl.AlgorithmConfig in job:
         learner = kind(
-            tl.RLCluster(model, tokenizer, **others), job[tl.AlgorithmConfig], reward_fns, config, **settings
+            tl.RLCluster(model, tokenizer, role_to_mesh=job[inputs.ClusterArguments].role_to_mesh, **others),
+            job[tl.AlgorithmConfig],
+            reward_fns,
+            config,
+            **settings,
         )
     else:
         learner = kind(model, tokenizer, job[tl.SFTConfig], config, **settings, **others)

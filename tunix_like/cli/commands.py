@@ -20,7 +20,16 @@ def _training(summary: str, learner: str, *settings: type) -> Command:
 
 
 def _rl(summary: str, learner: str, config: type, *more: type) -> Command:
-    return _training(summary, learner, config, inputs.RewardArguments, inputs.ReferenceArguments, *more, RolloutConfig)
+    return _training(
+        summary,
+        learner,
+        config,
+        inputs.RewardArguments,
+        inputs.ReferenceArguments,
+        *more,
+        inputs.ClusterArguments,
+        RolloutConfig,
+    )
 
 
 COMMANDS = {

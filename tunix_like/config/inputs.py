@@ -16,6 +16,10 @@ class ModelArguments:
         plugins: Python files to import first, for the names that they register.
         mesh: Sizes of the axes data, fsdp and tp, such as {"fsdp": 4, "tp": 2}. The default is FSDP over all devices.
         compute_dtype: The default is bfloat16 on accelerators and float32 on a CPU.
+        attention: "plain" uses the reference attention in place of the accelerator's own kernels.
+        coordinator: HOST:PORT of process 0, to run on several hosts. TPU VMs and Slurm need none of these three.
+        num_processes: In the whole job.
+        process_id: Of this process, from 0.
     """
 
     model: str
@@ -23,6 +27,10 @@ class ModelArguments:
     plugins: list[str] | str = field(default_factory=list)
     mesh: dict[str, int] | None = None
     compute_dtype: Literal["float32", "bfloat16"] | None = None
+    attention: Literal["fused", "plain"] = "fused"
+    coordinator: str | None = None
+    num_processes: int | None = None
+    process_id: int | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -80,6 +88,17 @@ class ReferenceArguments:
     """
 
     reference: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class ClusterArguments:
+    """Where each role runs.
+
+    Args:
+        role_to_mesh: Meshes by role, such as {"actor": {"fsdp": 4}, "rollout": {"data": 4, "first_device": 4}}.
+    """
+
+    role_to_mesh: dict[str, dict[str, int]] = field(default_factory=dict)
 
 
 @dataclass(slots=True, kw_only=True)

@@ -15,6 +15,8 @@ class TrainingConfig:
 
     Args:
         output_dir: The run's folder, for metrics, samples and the trained model. Without one, nothing is written.
+        checkpoint_dir: A folder or gs:// path for checkpoints. The default is `checkpoints` in the run's folder.
+        checkpoint_every: Steps between checkpoints. By default there is one every five minutes, and one at the end.
         max_steps: Steps to train for. Without it, `num_epochs` decides.
         num_epochs: Passes over the data, when `max_steps` is not given.
         batch_size: Data rows in one step, over all devices.
@@ -34,6 +36,8 @@ class TrainingConfig:
     """
 
     output_dir: str | None = None
+    checkpoint_dir: str | None = None
+    checkpoint_every: int | None = None
     max_steps: int | None = None
     num_epochs: int = 1
     batch_size: int = 32
@@ -53,7 +57,11 @@ class TrainingConfig:
 
     def __post_init__(self) -> None:
         checks.at_least(self, 1, "max_steps", "num_epochs", "batch_size", "eval_every")
-        checks.at_least(self, 1, "micro_batch_tokens", "max_skipped_steps")
+        checks.at_least(self, 1, "micro_batch_tokens", "max_skipped_steps", "checkpoint_every")
+        require(
+            "://" not in str(self.output_dir),
+            "output_dir must be a folder. Checkpoints alone can go to gs://, with checkpoint_dir.",
+        )
         checks.at_least(self, 0, "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "seed")
         checks.one_of(self, "schedule", get_args(Schedule))
         adamw = (self.learning_rate, self.schedule, self.warmup_steps, self.weight_decay, self.max_grad_norm)

@@ -3,8 +3,9 @@
 import copy
 import datetime
 import functools
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jinja2
@@ -33,9 +34,12 @@ class ChatCodec:
         self.tokenizer = tokenizer
         self._variables: dict[str, Any] = {}
         self._control = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self._escapable = [*sorted(self._control.values(), key=len, reverse=True), OPEN]
+        self._added = {i: token.content for i, token in tokenizer.added_tokens_decoder.items()}
+        # Tags such as <tool_call> steer the template, but are not special: the model's own turns may hold them.
+        tags = {text for text in self._added.values() if text[:1] in "<[" and text in str(tokenizer.chat_template)}
+        self._escapable = sorted({*self._control.values(), *tags, OPEN})
         self._numbers = {text: number for number, text in enumerate(self._escapable)}
-        self._pattern = re.compile("|".join(map(re.escape, self._escapable)))
+        self._pattern, self._foreign_pattern = _any_of([*self._control.values(), OPEN]), _any_of(self._escapable)
 
     def using(self, template_kwargs: Mapping[str, Any]) -> "ChatCodec":
         """The same codec with more variables for the template."""
@@ -86,21 +90,36 @@ class ChatCodec:
     def decode(self, ids: Sequence[int], keep_control: bool = False) -> str:
         return self.tokenizer.backend_tokenizer.decode(list(ids), skip_special_tokens=not keep_control)
 
-    def render_prompt(self, messages: Any, tools: Sequence[Any] | None = None) -> str:
+    def render_prompt(self, messages: Any, tools: Sequence[Any] | None = None, foreign: bool = False) -> str:
         """Ready for the assistant's turn. If the last message is the assistant's, it is the start of that turn."""
         begun = messages[-1]["role"] == "assistant"
-        return self.render(messages, tools, add_generation_prompt=not begun, continue_final_message=begun)
+        return self.render(messages, tools, foreign, add_generation_prompt=not begun, continue_final_message=begun)
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Any] | None = None, **options: Any) -> str:
-        """The template's text, with control text from the messages escaped. `encode_rendered` reads it."""
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Any] | None = None, foreign: bool = False, **options: Any
+    ) -> str:
+        """The template's text, with control text from the messages escaped. `encode_rendered` reads it.
+
+        In a tool's result the template's own tags are escaped too, and with `foreign` in all but the assistant's turns.
+        """
         require(
             self.tokenizer.chat_template, "The tokenizer has no chat template. Give prompts as strings, or set one."
         )
+        messages = [
+            self._escape(
+                m,
+                self._foreign_pattern
+                if m["role"] == "tool" or (foreign and m["role"] != "assistant")
+                else self._pattern,
+            )
+            for m in messages
+        ]
+        tools = self._escape(tools, self._pattern) or None
         if (tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)) and not self.knows_tools:
             messages, tools = inline_tools(messages, tools), None
         if any(message["role"] == "system" for message in messages) and not self._knows_system:
             messages = fold_system(messages)
-        return self._apply(self._escape(messages), self._escape(tools) or None, **options)
+        return self._apply(messages, tools, **options)
 
     def ends_in_control(self, text: str) -> bool:
         return text.endswith(tuple(self._control.values()))
@@ -135,34 +154,70 @@ class ChatCodec:
         ids, spans = encoding["input_ids"], encoding["offset_mapping"]
         if OPEN not in text:
             return ids, [end for _, end in spans]
-        # Each stretch between the template's control tokens is encoded again, with its escaped text put back.
-        marks = [
-            (i, span) for i, span in zip(ids, spans, strict=True) if self._control.get(i) == text[slice(*span)].strip()
+        # Each stretch between added tokens that holds an escape is encoded again, with its text put back.
+        result: list[tuple[int, int]] = []
+        cursor, marks = (
+            0,
+            [i for i, token in enumerate(ids) if self._added.get(token) == text[slice(*spans[i])].strip()],
+        )
+        for first, mark in zip([0, *(mark + 1 for mark in marks)], [*marks, len(ids)], strict=True):
+            stretch = text[cursor : spans[mark][0] if mark < len(ids) else None]
+            if OPEN in stretch:
+                restored, origin = self._restore(stretch)
+                plain = self._plain.encode(restored, add_special_tokens=False)
+                result += [(i, cursor + origin[end]) for i, (_, end) in zip(plain.ids, plain.offsets, strict=True)]
+            else:
+                result += [(ids[i], spans[i][1]) for i in range(first, mark)]
+            if mark < len(ids):
+                result.append((ids[mark], cursor := spans[mark][1]))
+        return [token for token, _ in result], [end for _, end in result]
+
+    def encode_reply(self, sampled: Sequence[int], messages: Sequence[Message]) -> list[int]:
+        """What follows a sampled turn: its closing token unless it was sampled, `messages`, the next turn's start.
+
+        The template renders them after a stand-in for the turn, so no earlier token is rendered again.
+        """
+        calls = [
+            {
+                "id": m.get("tool_call_id", "call00000"),
+                "type": "function",
+                "function": {"name": m.get("name", "tool"), "arguments": {"a": CLOSE if i == 0 else ""}},
+            }
+            for i, m in enumerate(m for m in messages if m["role"] == "tool")
         ]
-        ids, ends, cursor = [], [], 0
-        for control, (start, end) in [*marks, (None, (len(text), len(text)))]:
-            restored, origin = self._restore(text[cursor:start])
-            plain = self.tokenizer(
-                restored,
-                add_special_tokens=False,
-                split_special_tokens=True,
-                return_offsets_mapping=True,
-                verbose=False,
-            )
-            ids += plain["input_ids"] + ([] if control is None else [control])
-            ends += [cursor + origin[stop] for _, stop in plain["offset_mapping"]] + ([] if control is None else [end])
-            cursor = end
-        return ids, ends
+        turn: Message = (
+            {"role": "assistant", "content": "", "tool_calls": calls}
+            if calls
+            else {"role": "assistant", "content": CLOSE}
+        )
+        before = [{"role": "user", "content": "?"}, turn]
+        ending = self.render(before).partition(CLOSE)[2].rstrip()
+        closing = next((text for text in self._control.values() if ending.endswith(text)), "")
+        rest = self.render_prompt([*before, *messages], foreign=True).partition(CLOSE)[2]
+        ids = self.encode_rendered(rest[len(ending) - len(closing) :] if closing or calls else rest)[0]
+        return ids[1:] if closing and list(sampled[-1:]) == ids[:1] else ids
+
+    def encode_text(self, text: str) -> list[int]:
+        """Text in which nothing is a control token."""
+        return self.encode_rendered(self._escape(text, self._pattern))[0]
+
+    @functools.cached_property
+    def _plain(self) -> Any:
+        """The tokenizer without its added tokens."""
+        core = self.tokenizer.backend_tokenizer
+        return type(core).from_str(
+            json.dumps(json.loads(core.to_str()) | {"added_tokens": [], "truncation": None, "padding": None})
+        )
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def _escape(self, value: Any) -> Any:
+    def _escape(self, value: Any, pattern: re.Pattern[str]) -> Any:
         if isinstance(value, str):
-            return self._pattern.sub(lambda match: f"{OPEN}{self._numbers[match[0]]}{CLOSE}", value)
+            return pattern.sub(lambda match: f"{OPEN}{self._numbers[match[0]]}{CLOSE}", value)
         if isinstance(value, Mapping):
-            return {self._escape(key): self._escape(item) for key, item in value.items()}
-        return [self._escape(item) for item in value] if isinstance(value, list | tuple) else value
+            return {self._escape(key, pattern): self._escape(item, pattern) for key, item in value.items()}
+        return [self._escape(item, pattern) for item in value] if isinstance(value, list | tuple) else value
 
     def _restore(self, text: str) -> tuple[str, list[int]]:
         """`text` without escapes, and for each offset in the result the offset that it came from."""
@@ -178,3 +233,7 @@ class ChatCodec:
 @functools.cache
 def _undated(template: str) -> str:
     return TODAY.sub(lambda call: repr(FIXED_DATE.strftime(call[2])), template)
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))

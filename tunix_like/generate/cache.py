@@ -1,11 +1,12 @@
-"""The keys and values that sampling keeps, and the two layouts that write and read them.
+"""The state that sampling keeps for each layer, and the two layouts that write and read it.
 
-A prompt has one row of the prompt cache, however many samples it has. Each sample has a slot of its own for what it
-generates. A decoded token attends to both, and the two results are merged.
+A prompt has one row, however many samples it has. Each sample has a slot of its own for what it generates. A decoded
+token attends to both, and the two results are merged. State is extended or copied, and never rewound.
 """
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,49 +14,101 @@ from jaxtyping import Array, Float, Int
 
 from tunix_like import sharding
 from tunix_like.kernels.attention import causal_attention
-from tunix_like.kernels.cached_attention import Partial, cached_attention, merge
-from tunix_like.models.spec import AttentionSpec, ModelSpec
+from tunix_like.kernels.cached_attention import Partial, cached_attention, merge, ring_positions
+from tunix_like.models.snapshot import Snapshot
+from tunix_like.models.spec import AttentionSpec
 
 
 class KeyValues(NamedTuple):
     keys: Float[Array, "rows k width h"]
     values: Float[Array, "rows k width h"]
 
-    def placed(self) -> "KeyValues":
-        axes = ("batch", sharding.head_axis(self.keys.shape[1]))
-        return KeyValues(*(sharding.constrain(x, *axes) for x in self))
+
+class Sizes(Protocol):
+    @property
+    def rows(self) -> int: ...
+    @property
+    def row_width(self) -> int: ...
+    @property
+    def slots(self) -> int: ...
+    @property
+    def slot_width(self) -> int: ...
+
+
+def placed(state: Any) -> Any:
+    if isinstance(state, KeyValues):
+        return KeyValues(*(sharding.constrain(x, "batch", sharding.head_axis(x.shape[1])) for x in state))
+    return jax.tree.map(lambda x: sharding.constrain(x, "batch"), state)
+
+
+def empty(spec: AttentionSpec, rows: int, width: int, dtype: Any) -> Any:
+    """One layer's state. A window needs no more than its own size."""
+    shape = rows, spec.kv_heads, min(width, spec.rule.window or width), spec.head_dim
+    return KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def allocate(spec: AttentionSpec, rows: int, width: int, dtype: Any) -> KeyValues:
-    return KeyValues(*(jnp.zeros((rows, spec.kv_heads, width, spec.head_dim), dtype) for _ in "kv")).placed()
+def _allocate(spec: AttentionSpec, rows: int, width: int, dtype: Any) -> Any:
+    return placed(empty(spec, rows, width, dtype))
+
+
+def allocate_all(model: Snapshot, sizes: Sizes) -> tuple[list[Any], list[Any]]:
+    """The rows and the slots of every layer."""
+
+    def layers(count: int, width: int) -> list[Any]:
+        return [_allocate(layer.mixer, count, width, model.compute_dtype) for layer in model.spec.layers]
+
+    return layers(sizes.rows, sizes.row_width), layers(sizes.slots, sizes.slot_width)
 
 
 @jax.jit
-def keep_rows(cache: KeyValues, rows: Int[Array, " kept"]) -> KeyValues:
-    return KeyValues(*(x[rows] for x in cache)).placed()
+def keep_rows(state: Any, rows: Int[Array, " kept"]) -> Any:
+    return placed(jax.tree.map(lambda x: x[rows], state))
 
 
-def row_bytes(spec: ModelSpec, width: int, dtype: Any) -> int:
-    """The size of one row or slot, over all layers."""
-    return sum(2 * width * layer.mixer.kv_heads * layer.mixer.head_dim for layer in spec.layers) * dtype.itemsize
+def _read(q: Array, cache: KeyValues, filled: Array, bounds: Array | None, spec: AttentionSpec) -> Partial:
+    heads = sharding.head_axis(spec.kv_heads)
+    queries, stored = ("batch", None, heads), ("batch", heads)
+    attend: Callable[..., Partial] = functools.partial(cached_attention, rule=spec.rule)
+    return sharding.per_shard(attend, [queries, stored, stored, ("batch",), ("batch",)], queries)(
+        q, *cache, filled, bounds
+    )
+
+
+def _reach(positions: Array, spec: AttentionSpec) -> Array:
+    """The first and the last position that each query sees."""
+    return jnp.stack([positions + 1 - spec.rule.window if spec.rule.window else 0 * positions, positions], -1)
 
 
 class Prefill(NamedTuple):
-    """Prompts padded to one width, each bound for a row of the prompt cache. A row past its end is dropped."""
+    """Runs of tokens padded to one width, each bound for a row. A row past the last one is dropped."""
 
     positions: Int[Array, " t"]
     rows: Int[Array, " prompts"]
+    lengths: Int[Array, " prompts"]
+    sources: Int[Array, " prompts"] | None  # the rows that the runs go on from, if they don't start at position 0
 
     def attend(self, q: Array, k: Array, v: Array, spec: AttentionSpec, state: KeyValues) -> tuple[Array, KeyValues]:
-        q, k, v = (x.reshape(len(self.rows), -1, *x.shape[1:]) for x in (q, k, v))
-        axes = ("batch", None, sharding.head_axis(spec.kv_heads))
-        out = sharding.per_shard(functools.partial(causal_attention, scale=spec.scale), [axes] * 3, axes)(q, k, v)
-        written = (
-            old.at[self.rows, :, : new.shape[1]].set(new.swapaxes(1, 2), mode="drop")
-            for old, new in zip(state, (k, v), strict=True)
-        )
-        return out.reshape(-1, *out.shape[2:]), KeyValues(*written).placed()
+        q, k, v, positions = (x.reshape(len(self.rows), -1, *x.shape[1:]) for x in (q, k, v, self.positions))
+        new, start = KeyValues(k.swapaxes(1, 2), v.swapaxes(1, 2)), positions[:, 0]
+        if self.sources is None:
+            axes, old = ("batch", None, sharding.head_axis(spec.kv_heads)), None
+            out = sharding.per_shard(functools.partial(causal_attention, rule=spec.rule), [axes] * 3, axes)(q, k, v)
+        else:
+            old = KeyValues(*(x[self.sources] for x in state))
+            earlier = _read(q, old, start, _reach(positions, spec) if spec.rule.window else None, spec)
+            out = merge(earlier, _read(q, new, self.lengths, _reach(positions - start[:, None], spec), spec))[0]
+        size = state.keys.shape[2]
+        offsets = (ring_positions(start + self.lengths, jnp.arange(size), size) - start[:, None])[:, None, :, None]
+
+        def write(whole: Array, run: Array, before: Array | int) -> Array:
+            if old is None and run.shape[2] <= size:
+                return whole.at[self.rows, :, : run.shape[2]].set(run, mode="drop")
+            ring = jnp.where(offsets >= 0, jnp.take_along_axis(run, offsets, 2, mode="clip"), before)
+            return whole.at[self.rows].set(ring, mode="drop")
+
+        written = KeyValues(*map(write, state, new, old or (0, 0)))
+        return out.reshape(-1, *out.shape[2:]).astype(q.dtype), placed(written)
 
 
 class Seating(NamedTuple):
@@ -67,7 +120,7 @@ class Seating(NamedTuple):
 
 
 class Decode(NamedTuple):
-    """One new token in each slot."""
+    """One new token in each slot. A layer gets the state of its rows and of its slots, and returns the latter."""
 
     positions: Int[Array, " slots"]
     filled: Int[Array, " slots"]  # with the new token; 0 for an idle slot
@@ -76,21 +129,17 @@ class Decode(NamedTuple):
     def attend(
         self, q: Array, k: Array, v: Array, spec: AttentionSpec, state: tuple[KeyValues, KeyValues]
     ) -> tuple[Array, KeyValues]:
-        prompts, own = state
-        heads = ("batch", sharding.head_axis(spec.kv_heads))
-        axes = ("batch", None, heads[1])
-
         def append(old: Array, new: Array, filled: Array) -> Array:
-            index = jnp.arange(len(old)), slice(None), jnp.maximum(filled - 1, 0)
+            index = jnp.arange(len(old)), slice(None), jnp.maximum(filled - 1, 0) % old.shape[2]
             return old.at[index].set(new, indices_are_sorted=True, unique_indices=True, mode="promise_in_bounds")
 
-        def read(q: Array, cache: KeyValues, filled: Array) -> Partial:
-            attend = functools.partial(cached_attention, scale=spec.scale)
-            return sharding.per_shard(attend, [axes, heads, heads, ("batch",)], axes)(q, *cache, filled)
-
+        (prompts, own), heads = state, ("batch", sharding.head_axis(spec.kv_heads))
         write = sharding.per_shard(append, [heads, heads, ("batch",)], heads)
         own = KeyValues(write(own.keys, k, self.filled), write(own.values, v, self.filled))
-        recent = read(q[:, None], own, self.filled)
-        shared = read(q[self.seating.slot], prompts, self.seating.prompt_length)
+        recent = _read(q[:, None], own, self.filled, None, spec)
+        # A slot's ring holds just what its window sees. The prompt falls out of the window bit by bit.
+        slides = spec.rule.window and spec.rule.window < prompts.keys.shape[2] + own.keys.shape[2]
+        bounds = _reach(self.positions[self.seating.slot], spec) if slides else None
+        shared = _read(q[self.seating.slot], prompts, self.seating.prompt_length, bounds, spec)
         by_slot = [x.reshape(-1, *x.shape[2:])[self.seating.seat] for x in shared]
         return merge((by_slot[0], by_slot[1]), (recent[0][:, 0], recent[1][:, 0]))[0].astype(q.dtype), own

@@ -1,17 +1,24 @@
 """Sizes the caches for a set of requests from the memory that is free."""
 
+import collections
+import functools
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import jax
 
 from tunix_like import sharding
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.errors import require
 from tunix_like.generate import cache
-from tunix_like.generate.protocol import Request
 from tunix_like.kernels.cached_attention import KEY_BLOCK
 from tunix_like.models.snapshot import Snapshot
 from tunix_like.shapes import bucket, round_up
+
+# For each request, the length of its prompt and the number of its samples.
+Demand = Sequence[tuple[int, int]]
 
 # For each data shard. Past these, a larger batch is no faster.
 MOST_SLOTS = {"cpu": 128, "gpu": 1024, "tpu": 512}
@@ -30,12 +37,15 @@ class Capacity:
     prefill_tokens: int
 
 
-def choose(model: Snapshot, requests: Sequence[Request], config: RolloutConfig, spare_bytes: int) -> Capacity:
+def choose(model: Snapshot, demand: Demand, config: RolloutConfig, spare_bytes: int) -> Capacity:
     shards, platform = sharding.shard_count(model.mesh), sharding.platform(model.mesh)
-    counts = [len(request.seeds) for request in requests]
-    longest = max(len(request.prompt) for request in requests)
-    row_width = bucket(longest, least=32)
-    slot_width = round_up(config.max_tokens_to_generate, 16 if config.max_tokens_to_generate < KEY_BLOCK else KEY_BLOCK)
+    counts = [count for _, count in demand]
+    longest = max(length for length, _ in demand)
+    row_width = bucket(longest, least=KEY_BLOCK if platform == "tpu" else 32)
+    slot_width = round_up(
+        config.max_tokens_to_generate,
+        16 if config.max_tokens_to_generate < KEY_BLOCK and platform != "tpu" else KEY_BLOCK,
+    )
 
     def with_slots(slots: int) -> Capacity:
         seats = min(statistics.median_high(counts), slots)
@@ -61,9 +71,18 @@ def choose(model: Snapshot, requests: Sequence[Request], config: RolloutConfig, 
 def _device_bytes(model: Snapshot, capacity: Capacity) -> int:
     spec, dtype = model.spec, model.compute_dtype
     tensor = sharding.shard_count(model.mesh, "heads")
-    caches = capacity.rows * cache.row_bytes(spec, capacity.row_width, dtype)
-    caches += capacity.slots * cache.row_bytes(spec, capacity.slot_width, dtype)
-    if all(layer.mixer.kv_heads % tensor == 0 for layer in spec.layers):
-        caches //= tensor
+    caches = 0
+    for mixer, count in collections.Counter(layer.mixer for layer in spec.layers).items():
+        state = capacity.rows * _row_bytes(mixer, capacity.row_width, dtype) + capacity.slots * _row_bytes(
+            mixer, capacity.slot_width, dtype
+        )
+        caches += count * state // (tensor if getattr(mixer, "kv_heads", 1) % tensor == 0 else 1)
     logits = 3 * 4 * capacity.slots * spec.vocab_size // tensor
     return (caches + logits) // sharding.shard_count(model.mesh)
+
+
+@functools.cache
+def _row_bytes(mixer: Any, width: int, dtype: Any) -> int:
+    return sum(
+        x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(lambda: cache.empty(mixer, 1, width, dtype)))
+    )

@@ -19,25 +19,30 @@ class Engine:
     def __init__(self, codec: ChatCodec) -> None:
         self.codec = codec
         self._model: Snapshot | None = None
+        self.memory_share = 1.0  # less where training goes on beside sampling
+        self.spare_bytes: int | None = None  # measured once, so that a run batches alike throughout
 
     def update_weights(self, weights: Snapshot) -> None:
         self._model = weights
 
-    def generate(self, requests: Sequence[Request], config: RolloutConfig) -> list[list[Sample]]:
+    def open(self, demand: capacity.Demand, config: RolloutConfig, continuing: bool = False) -> Scheduler:
+        """A scheduler with room for `demand`. With `continuing`, later prompts are expected to extend earlier ones."""
         assert self._model is not None, "update_weights comes first"
+        self.spare_bytes = self.spare_bytes or int(self.memory_share * runtime.spare_bytes(self._model.mesh))
+        sizes = capacity.choose(self._model, demand, config, self.spare_bytes)
+        find_stop = functools.partial(self._find_stop, config.stop_strings)
+        return Scheduler(self._model, config, sizes, self.codec.token_count, find_stop, continuing)
+
+    def generate(self, requests: Sequence[Request], config: RolloutConfig) -> list[list[Sample]]:
         if not requests:
             return []
-        sizes = capacity.choose(self._model, requests, config, runtime.spare_bytes(self._model.mesh))
-        find_stop = functools.partial(self._find_stop, config.stop_strings)
-        scheduler = Scheduler(self._model, config, sizes, self.codec.token_count, find_stop)
+        scheduler = self.open([(len(request.prompt), len(request.seeds)) for request in requests], config)
         # Prompts of like length wait together, so that they are prefilled with little padding.
         order = sorted(range(len(requests)), key=lambda i: -len(requests[i].prompt))
         streams = {i: scheduler.submit(requests[i]) for i in order}
-        scheduler.run()
-        return [
-            [Sample(s.tokens, s.log_probs, s.finish_reason or "length") for s in streams[i]]
-            for i in range(len(requests))
-        ]
+        while scheduler.busy:
+            scheduler.advance()
+        return [[stream.sample() for stream in streams[i]] for i in range(len(requests))]
 
     def _find_stop(self, stop_strings: list[str], tokens: list[int], checked: int) -> int | None:
         """The fewest of `tokens` whose text holds a stop string, given that the first `checked` hold none."""

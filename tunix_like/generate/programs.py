@@ -1,13 +1,13 @@
 """The compiled programs of sampling: prefill a layer at a time, the first tokens, and the decode loop."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from tunix_like.generate.cache import Decode, KeyValues, Prefill, Seating
+from tunix_like.generate.cache import Decode, Prefill, Seating, placed
 from tunix_like.kernels.sampling import Sampling, sample
 from tunix_like.models.snapshot import Part, Snapshot
 from tunix_like.sharding import constrain
@@ -42,13 +42,21 @@ def _draw(logits: Array, seeds: Array, index: Array, how: Sampling) -> tuple[Arr
 
 
 @jax.jit
-def embed(ends: Part, tokens: Int[Array, " t"]) -> Array:
+def _embed(ends: Part, tokens: Int[Array, " t"]) -> Array:
     return ends.module().embed(tokens)
 
 
-@functools.partial(jax.jit, donate_argnames=("x", "cache"))
-def prefill_layer(layer: Part, x: Array, layout: Prefill, cache: KeyValues) -> tuple[Array, KeyValues]:
-    return layer.module()(x, layout, cache)
+@functools.partial(jax.jit, donate_argnames=("x", "state"))
+def _prefill_layer(layer: Part, x: Array, layout: Prefill, state: Any) -> tuple[Array, Any]:
+    return layer.module()(x, layout, state)
+
+
+def prefill(model: Snapshot, tokens: Int[Array, " t"], layout: Prefill, rows: list[Any]) -> Float[Array, "prompts d"]:
+    """Each prompt's last hidden state. The state in `rows` is replaced in place."""
+    x = _embed(model.ends, tokens)
+    for i, layer in enumerate(model.layers):
+        x, rows[i] = _prefill_layer(layer, x, layout, rows[i])
+    return last_hidden(x, layout.lengths)
 
 
 @jax.jit
@@ -68,17 +76,17 @@ def first_tokens(
 @functools.partial(jax.jit, donate_argnames="own")
 def decode(
     model: Snapshot,
-    prompts: list[KeyValues],
-    own: list[KeyValues],
+    prompts: list[Any],
+    own: list[Any],
     slots: Slots,
     seating: Seating,
     rules: Rules,
     steps: Int[Array, ""],
     until_live: Int[Array, ""],
-) -> tuple[list[KeyValues], Decoded]:
+) -> tuple[list[Any], Decoded]:
     """Decodes `steps` tokens in every live slot, or until no more than `until_live` slots are live."""
     offset = seating.prompt_length[seating.seat // seating.slot.shape[1]]
-    Loop = tuple[Array, list[KeyValues], Slots, Array, Array]
+    Loop = tuple[Array, list[Any], Slots, Array, Array]
 
     def unfinished(loop: Loop) -> Array:
         step, _, slots, _, _ = loop
@@ -101,4 +109,4 @@ def decode(
     shape = (MAX_STEPS, len(slots.token))
     start = jnp.int32(0), own, slots, jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
     _, own, slots, tokens, log_probs = jax.lax.while_loop(unfinished, advance, start)
-    return [cache.placed() for cache in own], Decoded(constrain(tokens), constrain(log_probs), constrain(slots.length))
+    return [placed(cache) for cache in own], Decoded(constrain(tokens), constrain(log_probs), constrain(slots.length))

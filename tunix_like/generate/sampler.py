@@ -10,9 +10,10 @@ from tunix_like.data.advice import prompt_of
 from tunix_like.data.chat import ChatCodec, Prompt
 from tunix_like.data.messages import conversation
 from tunix_like.data.rows import Located, blaming
-from tunix_like.errors import require
+from tunix_like.errors import UserError, require
 from tunix_like.generate.engine import Engine
 from tunix_like.generate.protocol import Request, Sample, derive_seed
+from tunix_like.models import placement
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.folder import Tokenizer
 from tunix_like.models.snapshot import Binding
@@ -23,6 +24,10 @@ class Completion(Sample):
     """A sample with its text, which has no control tokens and ends at the stop string, if there was one."""
 
     text: str
+
+
+class PromptTooLong(UserError):
+    pass
 
 
 class Prompter:
@@ -37,15 +42,15 @@ class Prompter:
     def encode(self, prompt: Prompt, tools: Sequence[Any] | None = None) -> list[int]:
         ids, config = self.codec.encode_prompt(prompt, tools), self.config
         require(ids, "The prompt has no tokens.")
-        require(
-            len(ids) <= (config.max_prompt_length or len(ids)),
-            f"The prompt has {len(ids)} tokens, but max_prompt_length is {config.max_prompt_length}.",
-        )
-        require(
-            len(ids) + config.max_tokens_to_generate <= self.spec.max_positions,
-            f"The prompt's {len(ids)} tokens and max_tokens_to_generate={config.max_tokens_to_generate} "
-            f"pass the model's context of {self.spec.max_positions}.",
-        )
+        if len(ids) > (config.max_prompt_length or len(ids)):
+            raise PromptTooLong(
+                f"The prompt has {len(ids)} tokens, but max_prompt_length is {config.max_prompt_length}."
+            )
+        if len(ids) + config.max_tokens_to_generate > self.spec.max_positions:
+            raise PromptTooLong(
+                f"The prompt's {len(ids)} tokens and max_tokens_to_generate={config.max_tokens_to_generate} "
+                f"pass the model's context of {self.spec.max_positions}."
+            )
         require(
             max(ids) < self.spec.vocab_size, f"The prompt has token {max(ids)}, for which the model has no embedding."
         )
@@ -55,9 +60,11 @@ class Prompter:
         with blaming(row.where):
             return self.encode(prompt_of(row), row.get("tools"))
 
+    def without_end(self, tokens: list[int]) -> list[int]:
+        return tokens[:-1] if tokens and tokens[-1] in self._end_ids else tokens
+
     def complete(self, sample: Sample) -> Completion:
-        ended = bool(sample.tokens) and sample.tokens[-1] in self._end_ids
-        text = self.codec.decode(sample.tokens[:-1] if ended else sample.tokens)
+        text = self.codec.decode(self.without_end(sample.tokens))
         ends = [text.index(stop) + len(stop) for stop in self.config.stop_strings if stop in text]
         return Completion(sample.tokens, sample.log_probs, sample.finish_reason, text[: min(ends, default=None)])
 
@@ -82,7 +89,9 @@ class Sampler:
         requests = [Request(ids, [derive_seed(self._seed, self._calls, i) for i in at]) for ids, at in places.items()]
         self._calls += 1
         engine = Engine(self._codec)
-        engine.update_weights(self._binding.for_inference())
+        engine.update_weights(
+            placement.Mover().to(self._binding.for_inference(), placement.decoding_mesh(self._binding.model))
+        )
         results = zip(places.values(), engine.generate(requests, prompter.config), strict=True)
         samples = {i: sample for at, drawn in results for i, sample in zip(at, drawn, strict=True)}
         return [prompter.complete(samples[i]) for i in range(len(samples))]

@@ -11,16 +11,17 @@ from tunix_like import sharding
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.generate import cache, programs
 from tunix_like.generate.capacity import Capacity
-from tunix_like.generate.protocol import FinishReason, Request
+from tunix_like.generate.protocol import FinishReason, Request, Sample
+from tunix_like.generate.rows import RowBook
 from tunix_like.kernels.sampling import Sampling
 from tunix_like.models.snapshot import Snapshot
-from tunix_like.shapes import bucket, floor_power_of_two, round_up
+from tunix_like.shapes import bucket, floor_power_of_two, pad, round_up
 
 # Each batch size is another compilation, so the batch shrinks in large strides, and only with time left to gain.
 SHRINK_FACTOR = 4
 FEWEST_SLOTS = 8
 SHRINK_HORIZON = 32
-STEPS_BETWEEN_TEXT_CHECKS = 16
+STEPS_BETWEEN_CHECKS = 16
 
 
 @dataclass(eq=False)
@@ -33,6 +34,10 @@ class Stream:
     log_probs: list[float] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
+    def sample(self) -> Sample:
+        assert self.finish_reason
+        return Sample(self.tokens, self.log_probs, self.finish_reason)
+
 
 @dataclass(eq=False)
 class Group:
@@ -40,6 +45,7 @@ class Group:
 
     prompt: Sequence[int]
     streams: list[Stream]
+    shared: bool  # whether its request has several samples
 
 
 class Scheduler:
@@ -47,6 +53,7 @@ class Scheduler:
 
     Args:
         find_stop: Given tokens and how many of them were checked before, how many to keep if a stop string ends them.
+        continuing: Whether requests arrive over time, and extend earlier ones. Rows then outlive their requests.
     """
 
     def __init__(
@@ -56,6 +63,7 @@ class Scheduler:
         capacity: Capacity,
         token_count: int,
         find_stop: Callable[[list[int], int], int | None],
+        continuing: bool,
     ) -> None:
         self.model, self.config, self.capacity, self.find_stop = model, config, capacity, find_stop
         self.shards = sharding.shard_count(model.mesh)
@@ -68,79 +76,90 @@ class Scheduler:
             np.float32(config.temperature), np.int32(config.top_k), np.float32(config.top_p), np.int32(token_count)
         )
         self.rules = sharding.put(programs.Rules(how, stop_ids, np.int32(config.max_tokens_to_generate)), model.mesh)
-        mixers = [layer.mixer for layer in model.spec.layers]
+        self._book = RowBook(capacity.rows) if continuing else None
         with sharding.using(model.mesh):
-            self.prompts = [cache.allocate(m, capacity.rows, capacity.row_width, model.compute_dtype) for m in mixers]
-            self.own = [cache.allocate(m, capacity.slots, capacity.slot_width, model.compute_dtype) for m in mixers]
+            self.prompts, self.own = cache.allocate_all(model, capacity)
 
     def submit(self, request: Request) -> list[Stream]:
         streams, seats = [Stream(seed) for seed in request.seeds], self.capacity.seats
-        self.waiting.extend(Group(request.prompt, streams[i : i + seats]) for i in range(0, len(streams), seats))
+        self.waiting.extend(
+            Group(request.prompt, streams[i : i + seats], len(streams) > 1) for i in range(0, len(streams), seats)
+        )
         return streams
 
-    def run(self) -> None:
-        """Finishes everything that was submitted."""
-        while self.waiting or any(self.slots):
-            with sharding.using(self.model.mesh):
-                self._admit()
-                if any(self.slots):
-                    self._decode(self._shrink())
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting) or any(self.slots)
+
+    def advance(self) -> None:
+        """Admits what there is room for, and makes one call to the decode loop."""
+        with sharding.using(self.model.mesh):
+            wanted = sum(map(bool, self.slots)) + sum(len(group.streams) for group in self.waiting)
+            if wanted > len(self.slots) < self.capacity.slots:
+                self._resize(wanted)
+            self._admit()
+            if any(self.slots):
+                self._decode(self._shrink())
 
     def _admit(self) -> None:
         admitted = {}
         free = [i for i, stream in enumerate(self.slots) if stream is None][::-1]
-        for row in [i for i, group in enumerate(self.rows) if group is None]:
-            if not self.waiting or len(self.waiting[0].streams) > len(free):
-                break
-            self.rows[row] = admitted[row] = self.waiting.popleft()
-            for column, stream in enumerate(admitted[row].streams):
+        free_rows = [i for i, group in enumerate(self.rows) if group is None]
+        while self.waiting and free_rows and len(self.waiting[0].streams) <= len(free):
+            group = self.waiting.popleft()
+            free_rows.remove(row := self._book.choose(group.prompt, free_rows) if self._book else free_rows[0])
+            self.rows[row] = admitted[row] = group
+            for column, stream in enumerate(group.streams):
                 stream.seat = row * self.capacity.seats + column
                 self.slots[free.pop()] = stream
-        rows = sorted(admitted, key=lambda row: -len(admitted[row].prompt))
-        while rows:
-            width = bucket(len(admitted[rows[0]].prompt), 2, least=32)
+        while admitted:
+            # Looked up afresh each time, since the last prefill may have written over a source.
+            sources = {row: self._book.source(g.prompt) if self._book else (0, 0) for row, g in admitted.items()}
+            new = {row: len(group.prompt) - sources[row][1] for row, group in admitted.items()}
+            rows = sorted(new, key=lambda row: -new[row])
+            width = bucket(new[rows[0]], 2, least=32)
             count = min(floor_power_of_two(self.capacity.prefill_tokens / width), bucket(len(rows)))
             count = round_up(count, self.shards)
-            self._prefill({row: admitted[row] for row in rows[:count]}, count, width)
-            rows = rows[count:]
+            self._prefill([(row, admitted.pop(row), *sources[row]) for row in rows[:count]], count, width)
         self._release()
 
-    def _prefill(self, groups: dict[int, Group], count: int, width: int) -> None:
-        tokens, lengths = np.zeros((count, width), np.int32), np.ones(count, np.int32)
-        rows, seeds = np.full(count, len(self.rows), np.int32), np.zeros((count, self.capacity.seats, 2), np.uint32)
-        for i, (row, group) in enumerate(groups.items()):
-            rows[i], lengths[i] = row, len(group.prompt)
-            tokens[i, : lengths[i]] = group.prompt
+    def _prefill(self, runs: list[tuple[int, Group, int, int]], count: int, width: int) -> None:
+        """Each run is a row, its group, the row to go on from, and the number of tokens which that holds."""
+        tokens, seeds = np.zeros((count, width), np.int32), np.zeros((count, self.capacity.seats, 2), np.uint32)
+        rows, lengths, sources, starts = np.tile(np.int32([[len(self.rows)], [1], [0], [0]]), count)
+        for i, (row, group, source, start) in enumerate(runs):
+            rows[i], lengths[i], sources[i], starts[i] = row, len(group.prompt) - start, source, start
+            tokens[i, : lengths[i]] = group.prompt[start:]
             seeds[i, : len(group.streams)] = [divmod(stream.seed, 2**32) for stream in group.streams]
-        layout = cache.Prefill(np.tile(np.arange(width, dtype=np.int32), count), rows)
-        tokens, lengths, seeds, layout = sharding.put(
-            (tokens.ravel(), lengths, seeds, layout), self.model.mesh, "batch"
-        )
-        x = programs.embed(self.model.ends, tokens)
-        for i, layer in enumerate(self.model.layers):
-            x, self.prompts[i] = programs.prefill_layer(layer, x, layout, self.prompts[i])
-        hidden = programs.last_hidden(x, lengths)
+            if self._book:
+                self._book.record(row, group.prompt, group.shared)
+        positions = (starts[:, None] + np.arange(width, dtype=np.int32)).ravel()
+        layout = cache.Prefill(positions, rows, lengths, sources if starts.any() else None)
+        tokens, seeds, layout = sharding.put((tokens.ravel(), seeds, layout), self.model.mesh, "batch")
+        hidden = programs.prefill(self.model, tokens, layout, self.prompts)
         first, log_probs = jax.device_get(programs.first_tokens(self.model.ends, hidden, seeds, self.rules.sampling))
-        for i, group in enumerate(groups.values()):
+        for i, (_, group, _, _) in enumerate(runs):
             for j, stream in enumerate(group.streams):
                 self._extend(stream, first[i, j : j + 1], log_probs[i, j : j + 1])
 
     def _shrink(self) -> int:
         """Drops idle slots if that pays. Returns the number of live ones at which to look again."""
-        live = [i for i, stream in enumerate(self.slots) if stream]
-        if self.waiting:
-            return max(len(live) - max(len(self.slots) // 8, 1), 0)
+        live = sum(map(bool, self.slots))
         left = self.config.max_tokens_to_generate - min(len(stream.tokens) for stream in self.slots if stream)
-        size = len(self.slots)
-        while left >= SHRINK_HORIZON and len(live) <= self._smaller(size):
+        if left >= SHRINK_HORIZON and not self.waiting:
+            self._resize(live)
+        if self.waiting or self._book:  # something can use a slot or a result as soon as it is there
+            return max(live - max(len(self.slots) // 8, 1), 0)
+        return self._smaller(len(self.slots)) if left >= SHRINK_HORIZON else 0
+
+    def _resize(self, wanted: int) -> None:
+        size, live = self.capacity.slots, [i for i, stream in enumerate(self.slots) if stream]
+        while wanted <= self._smaller(size):
             size = self._smaller(size)
-        if size < len(self.slots):
-            kept = np.zeros(size, np.int32)
-            kept[: len(live)] = live
+        if size != len(self.slots):
             self.slots = [*(self.slots[i] for i in live), *[None] * (size - len(live))]
             for i in range(len(self.own)):
-                self.own[i] = cache.keep_rows(self.own[i], kept)
-        return self._smaller(size) if left >= SHRINK_HORIZON else 0
+                self.own[i] = cache.keep_rows(self.own[i], pad([live], np.int32, size)[0])
 
     def _smaller(self, size: int) -> int:
         """The next batch size down, or 0 if there is none."""
@@ -157,7 +176,7 @@ class Scheduler:
                 seed[i], slot[stream.seat] = divmod(stream.seed, 2**32), i
         lengths = np.array([len(group.prompt) if group else 0 for group in self.rows], np.int32)
         state = programs.Slots(token, count, count > 0, seed), cache.Seating(lengths, slot.reshape(-1, seats), seat)
-        steps = STEPS_BETWEEN_TEXT_CHECKS if self.config.stop_strings else programs.MAX_STEPS
+        steps = STEPS_BETWEEN_CHECKS if self.config.stop_strings or self._book else programs.MAX_STEPS
         self.own, decoded = programs.decode(
             self.model,
             self.prompts,

@@ -8,10 +8,13 @@ from typing import Any
 
 import jax
 
+KEPT = "kept"  # the name under which a kernel offers its results
+
 
 def _worth_keeping(primitive: Any, *args: Any, **params: Any) -> bool:
     is_product = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
-    return "attention" in primitive.name or is_product(primitive, *args, **params)
+    is_fused = "attention" in primitive.name or params.get("name") == KEPT
+    return is_fused or is_product(primitive, *args, **params)
 
 
 everything = functools.partial(jax.checkpoint, prevent_cse=False)

@@ -36,9 +36,9 @@ class DAPOLearner(GRPOLearner):
     def _penalize_length(self, graphs: list[Graph], work: Work) -> None:
         config, limit = self.algo_config, self.rollout_config.max_tokens_to_generate
         buffer = min(config.overlong_buffer or max(limit // 5, 1), limit)
-        nodes = [node for graph in graphs for node in graph.walk() if node.reward is not None]
+        nodes = [node for graph in graphs for node in graph.steps() if node.total_reward is not None]
         lengths = np.array([len(node.completion.tokens) for node in nodes])
         penalties = overlong_penalty(lengths, limit, buffer, config.overlong_penalty)
         work.tally.add("overlong_penalty", penalties)
         for node, penalty in zip(nodes, penalties.tolist(), strict=True):
-            node.reward += penalty
+            node.reward = (node.reward or 0) + penalty

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 
@@ -9,7 +10,7 @@ from tunix_like.config.rollout import RolloutConfig
 from tunix_like.config.supervised import DistillConfig, Divergence
 from tunix_like.config.training import TrainingConfig
 from tunix_like.data.examples import Example
-from tunix_like.data.rows import Located
+from tunix_like.data.rows import Located, Rows
 from tunix_like.errors import require
 from tunix_like.generate.engine import Engine
 from tunix_like.generate.protocol import Request, derive_seed
@@ -23,7 +24,7 @@ from tunix_like.models.decoder import Decoder, Ends
 from tunix_like.models.snapshot import Binding, Part
 from tunix_like.objectives import distillation, reduce
 from tunix_like.rl.batch import Array
-from tunix_like.training import passes
+from tunix_like.training import passes, run_folder
 from tunix_like.training.feed import Work
 from tunix_like.training.metrics import Tally
 from tunix_like.training.packing import Chunk, MicroBatch
@@ -93,6 +94,9 @@ class DistillLearner(SFTLearner):
             return _AgainstTeacher(self.teacher.ends, passes.hidden_states(self.teacher, micro), settings)
 
         return PerMicroBatch(bind)
+
+    def _job(self, rows: Rows) -> dict[str, Any]:
+        return super()._job(rows) | {"teacher": self._fingerprint and run_folder.fingerprint(self.teacher)}
 
     def _encode(self, row: Located) -> tuple[list[Example], list]:
         examples = self.examples.supervised(row)

@@ -10,7 +10,7 @@ from tunix_like import hosts, registry
 from tunix_like.config.rl import AlgorithmConfig
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.config.training import TrainingConfig
-from tunix_like.data.rows import Located
+from tunix_like.data.rows import Located, Rows
 from tunix_like.errors import require
 from tunix_like.generate.protocol import derive_seed
 from tunix_like.objectives import policy, reduce
@@ -20,6 +20,7 @@ from tunix_like.rl.batch import Array, RolloutBatch
 from tunix_like.rl.cluster import RLCluster
 from tunix_like.rl.graph import Graph, Node
 from tunix_like.rl.rollouts import Draw, RolloutSource, SingleTurn
+from tunix_like.training import run_folder
 from tunix_like.training.feed import Work
 from tunix_like.training.loop import Learner
 from tunix_like.training.metrics import Tally
@@ -51,7 +52,7 @@ class RLLearner(Learner):
         rollouts: RolloutSource | None = None,
     ) -> None:
         self.rl_cluster, self.rollout_config = rl_cluster, rollout_config or RolloutConfig()
-        self.algo_config: Any = algo_config or self.config_class()
+        self.algo_config = algo_config or self.config_class()
         config, self.rollouts = self.algo_config, rollouts or SingleTurn()
         require(
             isinstance(config, self.config_base or self.config_class),
@@ -77,7 +78,11 @@ class RLLearner(Learner):
         super().__init__(rl_cluster.binding, rl_cluster.tokenizer, training_config)
         if self._needs_reference:
             self.reference = Reference(rl_cluster.reference_weights(), self.training_config)
+        if self.rollouts.uses_reference:
+            self.rollouts.reference = self.reference.weights if self.reference else rl_cluster.reference_weights()
         self._objective: Objective | None = None
+        if config.max_staleness:
+            rl_cluster.share_memory(self.trainer)
 
     def flatten(self, graph: Graph) -> list[Node]:
         """The steps of one row's rollouts to learn from."""
@@ -123,8 +128,20 @@ class RLLearner(Learner):
     def _check(self, rows: Sequence[Located]) -> None:
         self.rollouts.check(rows)
 
+    def _job(self, rows: Rows) -> dict[str, Any]:
+        rewards = [name_of(fn) for fn in self.reward_manager.reward_fns]
+        return run_folder.settings(self.rollout_config) | super()._job(rows) | {"rewards": rewards}
+
+    def _state(self) -> dict[str, Any]:
+        return super()._state() | {"beta": self.beta}
+
+    def _restore(self, arrays: dict[str, Any], state: dict[str, Any]) -> None:
+        super()._restore(arrays, state)
+        self.beta = state["beta"]
+
     def _begin(self, work: Work) -> None:
         super()._begin(work)
+        work.tally.rows_used += len(work.rows)
         with work.tally.phase("weight_sync"):
             work.weights, work.version = self.rl_cluster.rollout_weights(lasting=self._lookahead > 0), self.steps_done
         work.tally.add("staleness", work.step - work.version)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tunix_like import hosts
 from tunix_like.config.supervised import SFTConfig
 from tunix_like.config.training import TrainingConfig
 from tunix_like.data.chat import ChatCodec
@@ -46,7 +47,7 @@ class SupervisedLearner(Learner):
         algo_config: SFTConfig | None = None,
         training_config: TrainingConfig | None = None,
     ) -> None:
-        self.algo_config: Any = algo_config or self.config_class()
+        self.algo_config = algo_config or self.config_class()
         require(
             isinstance(self.algo_config, SFTConfig),
             f"algo_config must be a {self.config_class.__name__}, not a {type(self.algo_config).__name__}.",
@@ -81,21 +82,26 @@ class SupervisedLearner(Learner):
         return Objective(self._loss)
 
     def _check(self, rows: Sequence[Located]) -> None:
-        self._encode_all(rows, Tally())
+        for row in rows:
+            self._try_encoding(row)
+
+    def _try_encoding(self, row: Located) -> tuple[list[Example], list[Any]] | str:
+        """The row's encoding, or the reason to drop it."""
+        try:
+            with blaming(row.where):
+                examples, extra = self._encode(row)
+                highest = max(example.ids.max() for example in examples)
+                require(highest < self.model.spec.vocab_size, f"The model has no embedding for token {highest}.")
+        except Dropped as reason:
+            return str(reason)
+        return examples, extra
 
     def _encode_all(self, rows: Sequence[Located], tally: Tally) -> list[tuple[list[Example], list[Any]]]:
-        encoded, dropped = [], len(tally.dropped)
-        for row in rows:
-            try:
-                with blaming(row.where):
-                    examples, extra = self._encode(row)
-                    highest = max(example.ids.max() for example in examples)
-                    require(highest < self.model.spec.vocab_size, f"The model has no embedding for token {highest}.")
-                encoded.append((examples, extra))
-            except Dropped as reason:
-                tally.dropped.append(str(reason))
+        results = hosts.map_shared(self._try_encoding, rows)
+        encoded = [result for result in results if not isinstance(result, str)]
+        tally.dropped += [result for result in results if isinstance(result, str)]
         tally.rows_used += len(encoded)
-        tally.add("dropped_rows", len(tally.dropped) - dropped, np.sum)
+        tally.add("dropped_rows", len(results) - len(encoded), np.sum)
         return encoded
 
     def _batch(self, encoded: list[tuple[list[Example], list[Any]]], tally: Tally) -> Batch | None:

@@ -1,5 +1,6 @@
 """Writes a model as a Hugging Face folder."""
 
+import collections
 import contextlib
 import json
 import os
@@ -11,7 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from tunix_like import sharding
+from tunix_like import hosts, sharding
 from tunix_like.errors import require
 from tunix_like.models import folder as files
 from tunix_like.models import lora, tensors
@@ -36,16 +37,22 @@ def export(
     require(merge or (source.lora and not dtype), "merge=False needs a model with LoRA, and takes no dtype.")
     other_kind = target / (lora.CONFIG if merge else "config.json")
     require(not other_kind.exists(), f"{other_kind} exists. A model and an adapter can't share a folder.")
-    with _replacing(target) as staging:
+    # Every host takes part in fetching the weights, and the first one writes them.
+    with _replacing(target) if hosts.is_first() else tempfile.TemporaryDirectory() as name:
+        staging = Path(name)
         _save_tokenizer(tokenizer, staging)
         if source.lora and not merge:
             lora.write(model, source.lora, staging)
         else:
             weights = _Weights(model, dtype)
-            tensors.write(staging, weights.sizes, weights.fetch)
+            if hosts.is_first():
+                tensors.write(staging, weights.sizes, weights.fetch)
+            else:
+                collections.deque(map(weights.fetch, weights.sizes), 0)
             (staging / "config.json").write_text(json.dumps(_config(source.config, weights.widest.name), indent=2))
             generation = source.generation_config or {"eos_token_id": source.config.get("eos_token_id")}
             (staging / "generation_config.json").write_text(json.dumps(generation, indent=2))
+    hosts.gather(lambda: None)  # so that no host goes on to read a half-written folder
     return target
 
 

@@ -35,7 +35,7 @@ class Packed(NamedTuple):
 
     def attend(self, q: Array, k: Array, v: Array, spec: AttentionSpec, state: None) -> tuple[Array, None]:
         def local(q: Array, k: Array, v: Array, view: View) -> Array:
-            return collect(causal_attention(place(q, view), spread(k, view), spread(v, view), spec.scale), view)
+            return collect(causal_attention(place(q, view), spread(k, view), spread(v, view), spec.rule), view)
 
         heads = ("batch", sharding.head_axis(spec.kv_heads))
         return sharding.per_shard(local, [heads, heads, heads, ("batch",)], heads)(q, k, v, self.view), None

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ def load(
     mesh: sharding.MeshLike = None,
     lora: LoRAConfig | None = None,
     compute_dtype: Any = None,
+    attention: Literal["fused", "plain"] = "fused",
 ) -> tuple[Decoder, files.Tokenizer]:
     """Returns the model and its tokenizer.
 
@@ -35,7 +36,9 @@ def load(
         mesh: A `Mesh`, or axis sizes such as `{"fsdp": 4, "tp": 2}`. The default is FSDP over all devices.
         lora: Adds adapters, and freezes everything else.
         compute_dtype: "bfloat16" or "float32". The default is bfloat16 on accelerators and float32 on a CPU.
+        attention: "plain" uses the reference attention in place of the accelerator's own kernels.
     """
+    require(attention in ("fused", "plain"), f"attention must be fused or plain, but is {attention!r}.")
     runtime.prepare()
     # The small files come first, so that a model that we can't run is refused before its weights download.
     folder, base, scoring = files.locate(name, files.SMALL_FILES), name, False
@@ -44,7 +47,11 @@ def load(
         require(lora is None, f"{name} is an adapter already, and training goes on with it. Leave out `lora`.")
         base, lora, scoring = adapters.read_config(files.locate(name, [adapters.WEIGHTS]))
     model = build(
-        files.locate(base, files.SMALL_FILES) if is_adapter else folder, sharding.make_mesh(mesh), compute_dtype, base
+        files.locate(base, files.SMALL_FILES) if is_adapter else folder,
+        sharding.make_mesh(mesh),
+        compute_dtype,
+        base,
+        attention,
     )
     tokenizer = files.load_tokenizer(folder if (folder / "tokenizer.json").is_file() else model.source.folder)
     _fill(model, files.locate(base, ["model*.safetensors"]), lora)
@@ -57,7 +64,9 @@ def load(
     return model, tokenizer
 
 
-def build(folder: Path, mesh: Mesh, compute_dtype: Any = None, name: str | os.PathLike[str] = "") -> Decoder:
+def build(
+    folder: Path, mesh: Mesh, compute_dtype: Any = None, name: str | os.PathLike[str] = "", attention: str = "fused"
+) -> Decoder:
     """The model that a folder's config describes, with shapes in place of weights."""
     if compute_dtype is None:
         compute_dtype = jnp.float32 if sharding.platform(mesh) == "cpu" else jnp.bfloat16
@@ -71,7 +80,8 @@ def build(folder: Path, mesh: Mesh, compute_dtype: Any = None, name: str | os.Pa
     generation = files.read_json(generation_path) if generation_path.is_file() else {}
     known_as = str(folder.resolve() if Path(name).expanduser().is_dir() else name)
     source = Source(known_as, folder, stored, generation, files.stop_ids(stored, generation), {})
-    model = Decoder(registry.families[stored["model_type"]](config), source, mesh, compute_dtype)
+    spec = registry.families[stored["model_type"]](config)
+    model = Decoder(spec if attention == "fused" else spec.with_plain_attention(), source, mesh, compute_dtype)
     if score_head.is_classifier(stored):
         require(len(config["id2label"]) == 1, f"{folder} is a classifier with several labels. A reward model has one.")
         score_head.attach(model, None)
@@ -84,6 +94,7 @@ def _fill(model: Decoder, folder: Path, lora: LoRAConfig | None) -> None:
     stored, wanted = tensors.StoredTensors(paths), variables(model)
     _check_names(model, stored, {model.source.stored_name(path) for path in wanted})
     linears = adapters.linears(model)
+    _check_room(model, stored, lora)
     for path, variable in wanted.items():
         name, shape = model.source.stored_name(path), variable.get_value().shape
         # Nothing that may be trained is rounded. A bfloat16 matrix stays small until a learner trains it.
@@ -94,6 +105,16 @@ def _fill(model: Decoder, folder: Path, lora: LoRAConfig | None) -> None:
         model.source.dtypes[name] = stored.dtypes[name]
         if lora and lora.base_bits and (linear := linears.get(path.removesuffix(".weight"))):
             _quantize(linear, lora.base_bits, model.mesh)
+
+
+def _check_room(model: Decoder, stored: tensors.StoredTensors, lora: LoRAConfig | None) -> None:
+    narrow = model.compute_dtype.itemsize if lora or model.compute_dtype in stored.dtypes.values() else 4
+    needed = 0.0
+    for path, variable in variables(model).items():
+        shape = variable.get_value().shape
+        size = (lora.base_bits + 0.5) / 8 if lora and lora.base_bits and path.startswith("layers.") else narrow
+        needed += size * np.prod(sharding.named(model.mesh, variable.axes, shape).shard_shape(shape))
+    runtime.require_room(model.mesh, {"the weights": needed}, "Use more devices, or LoRA on a quantised base.")
 
 
 def _quantize(linear: Linear, bits: int, mesh: Mesh) -> None:

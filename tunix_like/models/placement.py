@@ -7,9 +7,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
-from tunix_like import sharding
+from tunix_like import runtime, sharding
 from tunix_like.models.decoder import Decoder, variables
 from tunix_like.models.snapshot import Binding, Part, Snapshot, Weights
+
+COPY_SHARE = 0.15
 
 
 def move(model: Decoder, mesh: Mesh) -> None:
@@ -20,6 +22,18 @@ def move(model: Decoder, mesh: Mesh) -> None:
         value = variable.get_value()
         variable.set_value(jax.device_put(value, sharding.named(mesh, variable.axes, value.shape)))
     model.mesh = mesh
+
+
+def decoding_mesh(model: Decoder) -> Mesh:
+    """The model's devices, with FSDP turned into plain data parallelism if a whole copy is small beside their memory.
+
+    Under FSDP, every decoded token would gather all the weights again. A LoRA run keeps its one copy of the base.
+    """
+    data, fsdp, tensor = model.mesh.devices.shape
+    copy = sum(v.get_value().size for v in variables(model).values()) * model.compute_dtype.itemsize / tensor
+    if fsdp == 1 or model.source.lora or copy > COPY_SHARE * runtime.spare_bytes(model.mesh):
+        return model.mesh
+    return Mesh(model.mesh.devices.reshape(data * fsdp, 1, tensor), sharding.MESH_AXES)
 
 
 def trainable_copy(model: Decoder) -> Decoder:

@@ -1,7 +1,8 @@
 """A model's architecture as data. A family file translates `config.json` into these."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tunix_like.kernels.rule import Rule
 from tunix_like.models.rope import Rope
 
 
@@ -10,7 +11,7 @@ class AttentionSpec:
     heads: int
     kv_heads: int
     head_dim: int
-    scale: float
+    rule: Rule
     rope: Rope
     qkv_bias: bool = False
     out_bias: bool = False
@@ -37,3 +38,9 @@ class ModelSpec:
     norm_eps: float
     tied_embeddings: bool
     max_positions: int
+
+    def with_plain_attention(self) -> "ModelSpec":
+        def plain(layer: LayerSpec) -> LayerSpec:
+            return replace(layer, mixer=replace(layer.mixer, rule=replace(layer.mixer.rule, fused=False)))
+
+        return replace(self, layers=tuple(map(plain, self.layers)))

@@ -124,8 +124,7 @@ def _as_scores(result: Any, arguments: Mapping[str, Any], name: str) -> Scores:
     for i, value in ((i, value) for i, value in enumerate(result) if value is not None):
         numbers = np.asarray(value, object)
         require(
-            numbers.shape in ((), (len(ids[i]),) if ids else ())
-            and all(hasattr(x, "__float__") and not isinstance(x, str) and np.isfinite(float(x)) for x in numbers.flat),
+            numbers.shape in ((), (len(ids[i]),) if ids else ()) and all(map(_is_number, numbers.flat)),
             f"The reward function {name} returned {value!r:.80} for completion {i + 1}. Return a finite number, "
             "one for each of its completion_ids, or None to leave it unscored.",
         )
@@ -133,3 +132,16 @@ def _as_scores(result: Any, arguments: Mapping[str, Any], name: str) -> Scores:
         if numbers.ndim:
             scores.tokens[i] = numbers.astype(np.float64)
     return scores
+
+
+def as_reward(value: Any, culprit: str) -> float | None:
+    require(
+        value is None or _is_number(value), f"{culprit} gave the reward {value!r:.80}. Give a finite number, or None."
+    )
+    return None if value is None else float(value)
+
+
+def _is_number(value: Any) -> bool:
+    return (
+        hasattr(value, "__float__") and not isinstance(value, str) and np.ndim(value) == 0 and np.isfinite(float(value))
+    )

@@ -23,6 +23,11 @@ class AbstractRewardManager(abc.ABC):
         self.reward_fns = [functions.scorer(fn) for fn in reward_fns]
         self.algo_config = algo_config
 
+    @property
+    def can_score(self) -> bool:
+        """A manager of your own may score without any function."""
+        return bool(self.reward_fns) or type(self) is not SequenceRewardManager
+
     @abc.abstractmethod
     def __call__(self, prompts: Sequence[Prompt], completions: Sequence[str], **kwargs: Any) -> dict[str, Any]:
         """Returns "rewards", one a completion and NaN where there is none, and "log_metrics".

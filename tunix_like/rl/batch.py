@@ -30,6 +30,7 @@ class RolloutBatch:
     rewards: Array  # [B]: NaN where a completion was not scored
     group_ids: Array  # [B]
     group_size: int
+    tree_ids: Array = None  # [B]: the rows of one tree are packed together; the default is the groups
     old_log_probs: Array = None  # [B, T]: the trainer's own, before this rollout's updates; always set inside a loss
     ref_log_probs: Array = None  # [B, T]: set if there is a reference
     values: Array = None  # [B, T]: the critic's, before this rollout's updates
@@ -63,6 +64,7 @@ class RolloutBatch:
                 [np.nan if step.total_reward is None else step.total_reward for step in steps], np.float64
             ),
             group_ids=groups.astype(np.int32),
+            tree_ids=np.unique([step.tree for step in steps], return_inverse=True)[1].astype(np.int32),
             group_size=int(np.bincount(groups).max()),
             **fields,
         )
@@ -77,7 +79,7 @@ class RolloutBatch:
     def sequences(self, rows: np.ndarray | None = None) -> Sequences:
         """What a model is to score: all rows, or those where `rows` is true."""
         mask = self.response_mask if rows is None else self.response_mask & rows[:, None]
-        return Sequences(self.token_ids, mask, self.group_ids)
+        return Sequences(self.token_ids, mask, self.group_ids if self.tree_ids is None else self.tree_ids)
 
     def log_ratios(self) -> Array:
         """Policy over reference for each token. The sampler's log-probs stand in for old ones that cost no pass."""

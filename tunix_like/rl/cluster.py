@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Mapping
 
-from tunix_like import sharding
+from tunix_like import hosts, sharding
 from tunix_like.data.chat import ChatCodec
 from tunix_like.errors import require
 from tunix_like.generate.engine import Engine
@@ -15,6 +15,7 @@ from tunix_like.models.snapshot import Binding, Snapshot
 from tunix_like.rewards.functions import RewardFn
 from tunix_like.training.reference import check_reference, reference_weights
 from tunix_like.training.reward_model import RewardModel
+from tunix_like.training.trainer import Trainer
 
 
 class Role(enum.StrEnum):
@@ -65,6 +66,13 @@ class RLCluster:
             mesh = self.role_to_mesh[role] = sharding.make_mesh(given.get(role) or (model or actor).mesh)
             if model:
                 placement.move(model, mesh)
+        if Role.ROLLOUT not in given:
+            self.role_to_mesh[Role.ROLLOUT] = placement.decoding_mesh(actor)
+        require(
+            not hosts.several()
+            or all(set(mesh.devices.flat) == set(actor.mesh.devices.flat) for mesh in self.role_to_mesh.values()),
+            "On several hosts, all roles must be on the same devices. Their meshes may differ in shape.",
+        )
         self.binding, self.codec = Binding(actor), ChatCodec(tokenizer)
         self.reward_fns: list[RewardFn] = [] if reward is None else [RewardModel(reward)]
         self.rollout_engine = rollout_engine or Engine(self.codec)
@@ -78,6 +86,13 @@ class RLCluster:
     def reference_weights(self) -> Snapshot:
         """Without a `reference`, each call copies the actor's trained weights as they now are."""
         return self._mover.to(reference_weights(self.binding, self.reference), self.role_to_mesh[Role.REFERENCE])
+
+    def share_memory(self, trainer: Trainer) -> None:
+        """For a run that samples while it trains: where both use a device, each plans for half of what is free."""
+        if set(trainer.mesh.devices.flat) & set(self.role_to_mesh[Role.ROLLOUT].devices.flat):
+            trainer.memory_share = 0.5
+            if isinstance(self.rollout_engine, Engine):
+                self.rollout_engine.memory_share = 0.5
 
     def critic_binding(self) -> Binding:
         if self.critic is None:

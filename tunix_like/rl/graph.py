@@ -18,6 +18,7 @@ class Node:
     completion: Completion
     version: int  # the number of steps that the sampling weights had been trained for
     group: int  # shared by the steps that are compared with each other
+    tree: int  # shared by all nodes of one graph, whose common history training computes once
     response: Any = None  # what an environment or a target answered
     reward: float | None = None
     token_rewards: np.ndarray | None = None  # the part of `reward` that single tokens earned

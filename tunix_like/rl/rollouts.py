@@ -45,6 +45,8 @@ class RolloutSource(abc.ABC):
     """Makes scored graphs. Steps may be prepared on several threads, but one samples and one scores at a time."""
 
     supplied_columns: tuple[str, ...] = SUPPLIED_COLUMNS
+    uses_reference = False  # if it does, the learner sets `reference`
+    reference: Snapshot | None = None
 
     def attach(self, cluster: RLCluster, config: RolloutConfig, rewards: AbstractRewardManager) -> None:
         """Called once, by the learner."""
@@ -85,7 +87,7 @@ class RolloutSource(abc.ABC):
 
     def _score(self, graphs: Sequence[Graph], tally: Tally) -> None:
         """Adds the reward functions' scores to each step's last turn. Each host scores its share of the rows."""
-        if not self.rewards.reward_fns and isinstance(self.rewards, SequenceRewardManager):
+        if not self.rewards.can_score:
             return
         names = [
             name
@@ -123,7 +125,7 @@ class RolloutSource(abc.ABC):
 
 class SingleTurn(RolloutSource):
     def attach(self, cluster: RLCluster, config: RolloutConfig, rewards: AbstractRewardManager) -> None:
-        require(rewards.reward_fns or not isinstance(rewards, SequenceRewardManager), "Give at least one reward.")
+        require(rewards.can_score, "Give at least one reward.")
         super().attach(cluster, config, rewards)
 
     def check(self, rows: Sequence[Located]) -> None:
@@ -145,6 +147,7 @@ class SingleTurn(RolloutSource):
                 "context_ids": ids,
                 "version": draw.version,
                 "group": seed,
+                "tree": seed,
             }
             graphs.append(
                 Graph(row=row, children=[Node(completion=self.prompter.complete(s), **shared) for s in drawn])

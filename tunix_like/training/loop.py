@@ -1,21 +1,26 @@
 """The loop that every learner runs: rows in order, a step at a time, with evaluation, logs and an export."""
 
 import abc
-import itertools
+import functools
+import json
 import time
-from collections.abc import Iterable, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from tunix_like import hosts
 from tunix_like.config.training import TrainingConfig
 from tunix_like.data.order import Order, row_at
 from tunix_like.data.rows import Located, Row, Rows, as_rows
 from tunix_like.errors import require
 from tunix_like.models.folder import Tokenizer
 from tunix_like.models.snapshot import Binding
+from tunix_like.training import run_folder
 from tunix_like.training.feed import Feed, Work
 from tunix_like.training.metrics import Metrics, Tally
 from tunix_like.training.reference import Reference
 from tunix_like.training.run import Run
+from tunix_like.training.scoring import Planner
 from tunix_like.training.trainer import Trainer
 
 # Checking a row costs as much as tokenizing it. What this time does not reach is checked when it is used.
@@ -30,6 +35,7 @@ class Learner(abc.ABC):
 
     name: str
     default_learning_rate: float
+    algo_config: Any
     reference: Reference | None = None
 
     def __init__(self, binding: Binding, tokenizer: Tokenizer, training_config: TrainingConfig | None) -> None:
@@ -38,6 +44,8 @@ class Learner(abc.ABC):
         rate = self.default_learning_rate * (LORA_RATE_FACTOR if self.model.source.lora else 1)
         self.trainer = Trainer(binding, self.training_config, rate)
         self.trainers = {"model": self.trainer}  # all that a checkpoint holds
+        saves = self.training_config.output_dir or self.training_config.checkpoint_dir
+        self._fingerprint = run_folder.fingerprint(binding.snapshot()) if saves else None
         self.steps_done = self.rows_done = 0
         self.total_steps = self.training_config.max_steps
         self.samples: list[dict[str, Any]] = []  # of the latest step or evaluation
@@ -105,44 +113,94 @@ class Learner(abc.ABC):
     ) -> list[Metrics]:
         """Trains for the configured steps or epochs, and returns the metrics of each step.
 
-        With an `output_dir`, also writes the logs there, and the trained model to its `model` folder. A `recipe`, the
-        YAML that reruns the job, is kept there as config.yaml.
+        With an `output_dir`, also writes the logs and checkpoints there, and the trained model to its `model` folder.
+        If the folder holds this job already, training goes on from its latest checkpoint. A `recipe`, the YAML that
+        reruns the job, is kept there as config.yaml.
         """
         config = self.training_config
         order = Order(as_rows(rows), config.seed, config.shuffle)
         held_out = None if eval_rows is None else as_rows(eval_rows)
         end = None if config.max_steps else config.num_epochs * len(order.rows)
         total = self.total_steps = config.max_steps or -(-(end or 0) // config.batch_size)
-        require(self.steps_done < total, f"This learner has taken {self.steps_done} steps. Raise max_steps to go on.")
-        upcoming = range(
-            self.rows_done, self.rows_done + min((total - self.steps_done) * config.batch_size, len(order.rows))
-        )
-        self._check_ahead(map(order.row, upcoming))
+        count = min((total - self.steps_done) * config.batch_size, len(order.rows))
+        self._check_ahead(order.row, range(self.rows_done, self.rows_done + count))
         if held_out:
-            self._check_ahead(row_at(held_out, i) for i in range(len(held_out)))
+            self._check_ahead(functools.partial(row_at, held_out), range(len(held_out)))
+        for trainer in self.trainers.values():
+            trainer.start()
 
         history = []
-        feed = Feed(order, self.rows_done, end, config.batch_size, self._begin, self._prepare, self._lookahead)
-        with Run(self.name, config, self.steps_done, total, recipe) as run, feed:
+        with Run(self, self._job(order.rows), total, recipe) as run:
             if held_out and not self.steps_done:
-                run.evaluated(0, self.evaluate(held_out), self.samples)
-            while self.steps_done < total and self.rows_done != end:
-                began = time.perf_counter()
-                work = feed.next(self.steps_done, total)
-                metrics, self.rows_done = self._finish(work, began), feed.position
-                run.stepped(self.steps_done, metrics, work.tally)
-                last = self.steps_done == total or self.rows_done == end
-                if held_out and (last or self.steps_done % (config.eval_every or total) == 0):
-                    metrics |= run.evaluated(self.steps_done, self.evaluate(held_out), self.samples)
-                run.record(self.steps_done, metrics)
-                history.append(metrics)
-            run.finish(self.model, self.tokenizer)
+                run.evaluated(self.evaluate(held_out), self.samples)
+            end = end and max(end, self.rows_done)
+            with Feed(
+                order, self.rows_done, end, config.batch_size, self._begin, self._prepare, self._lookahead
+            ) as feed:
+                while self.steps_done < total and self.rows_done != end:
+                    began = time.perf_counter()
+                    try:
+                        work = feed.next(self.steps_done, total)
+                    except Exception:  # a bad row or reward: the weights are still those of the last step
+                        run.save_now()
+                        raise
+                    metrics, self.rows_done = self._finish(work, began), feed.position
+                    run.stepped(metrics, work.tally)
+                    last = self.steps_done == total or self.rows_done == end
+                    if held_out and (last or self.steps_done % (config.eval_every or total) == 0):
+                        metrics |= run.evaluated(self.evaluate(held_out), self.samples)
+                    history.append(metrics)
+                    run.end_step(metrics)
+            run.finish()
         return history
 
-    def _check_ahead(self, rows: Iterable[Located]) -> None:
-        deadline, remaining = time.monotonic() + SECONDS_TO_CHECK_AHEAD, iter(rows)
-        while time.monotonic() < deadline and (some := list(itertools.islice(remaining, ROWS_TO_CHECK_AT_ONCE))):
-            self._check(some)
+    def _check_ahead(self, read: Callable[[int], Located], places: Sequence[int]) -> None:
+        def check(share: Sequence[int]) -> None:
+            deadline = time.monotonic() + SECONDS_TO_CHECK_AHEAD
+            for start in range(0, len(share), ROWS_TO_CHECK_AT_ONCE):
+                if time.monotonic() < deadline:
+                    self._check([read(place) for place in share[start : start + ROWS_TO_CHECK_AT_ONCE]])
+
+        hosts.in_shares(places, check)
+
+    def _job(self, rows: Rows) -> dict[str, Any]:
+        """What must be the same for a checkpoint to be this job's."""
+        first = json.dumps(
+            [row_at(rows, i) for i in range(min(len(rows), 8))], default=lambda value: type(value).__name__
+        )
+        return {
+            "learner": type(self).__name__,
+            "starting weights": self._fingerprint,
+            "reference": self._fingerprint and self.reference and run_folder.fingerprint(self.reference.weights),
+            "rows": len(rows),
+            "first rows": zlib.crc32(first.encode()),
+        } | run_folder.settings(self.training_config, self.algo_config, *filter(None, [self.model.source.lora]))
+
+    @property
+    def _planners(self) -> list[Planner]:
+        own = [planner for trainer in self.trainers.values() for planner in (trainer.planner, trainer.scoring_planner)]
+        return own + ([self.reference.planner] if self.reference else [])
+
+    def _arrays(self) -> dict[str, Any]:
+        return {name: trainer.arrays() for name, trainer in self.trainers.items()}
+
+    def _state(self) -> dict[str, Any]:
+        """With the arrays, all that a run is. Random draws need no state: they derive from the seed and the step."""
+        return {
+            "step": self.steps_done,
+            "data_position": self.rows_done,
+            "trainers": {name: trainer.state() for name, trainer in self.trainers.items()},
+            "machine": str(self.model.mesh.abstract_mesh),
+            "plans": [planner.state() for planner in self._planners],
+        }
+
+    def _restore(self, arrays: dict[str, Any], state: dict[str, Any]) -> None:
+        self.steps_done, self.rows_done = state["step"], state["data_position"]
+        for name, trainer in self.trainers.items():
+            trainer.restore(arrays[name], state["trainers"][name])
+        if state["machine"] == str(self.model.mesh.abstract_mesh):  # the same shapes give the same bits
+            for planner, saved in zip(self._planners, state["plans"], strict=True):
+                planner.restore(saved)
 
 
 def _require_rows(tally: Tally) -> None:

@@ -1,6 +1,7 @@
 """Collects values over a step or an evaluation, and writes them to a run's folder."""
 
 import collections
+import itertools
 import json
 import math
 from collections.abc import Callable
@@ -54,11 +55,15 @@ def _weighted_mean(pairs: np.ndarray) -> float:
 class RunLog:
     """metrics.jsonl, samples.jsonl and TensorBoard events. Every line is on disk when its call returns."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, steps_done: int) -> None:
+        """Forgets what an interrupted run logged after `steps_done`, since those steps will be taken again."""
         from tensorboardX import SummaryWriter  # slow to import, and only a run with a folder needs it
 
         self.folder = folder
-        self._events = SummaryWriter(str(folder / "tensorboard"))
+        self._events = SummaryWriter(str(folder / "tensorboard"), purge_step=steps_done + 1)
+        for name in ("metrics.jsonl", "eval.jsonl", "samples.jsonl", "dropped.jsonl"):
+            if (folder / name).is_file():
+                _cut_after(folder / name, steps_done or -1)
 
     def metrics(self, step: int, metrics: Metrics, file: str = "metrics.jsonl") -> None:
         finite = {name: value for name, value in metrics.items() if math.isfinite(value) and name != "step"}
@@ -75,3 +80,9 @@ class RunLog:
 
     def close(self) -> None:
         self._events.close()
+
+
+def _cut_after(path: Path, step: int) -> None:
+    with path.open("r+b") as file:
+        kept = itertools.takewhile(lambda line: line.endswith(b"\n") and json.loads(line)["step"] <= step, file)
+        file.truncate(sum(map(len, kept)))

@@ -2,11 +2,12 @@
 
 import collections
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from tunix_like import runtime, sharding
+from tunix_like import hosts, runtime, sharding
 from tunix_like.config.training import TrainingConfig
 from tunix_like.data.examples import Example
 from tunix_like.errors import require
@@ -14,7 +15,7 @@ from tunix_like.models.decoder import Decoder
 from tunix_like.models.snapshot import Binding, Snapshot
 from tunix_like.training import budget, packing, passes
 from tunix_like.training.readouts import LogProbs, Readout
-from tunix_like.training.shape_book import ShapeBook
+from tunix_like.training.shape_book import Shape, ShapeBook
 from tunix_like.training.trie import Sequences
 
 ROWS_AT_ONCE = 1024
@@ -27,6 +28,12 @@ class Planner:
         self.config = config
         self.spare_bytes: int | None = None
         self.book = ShapeBook()
+
+    def state(self) -> dict[str, Any]:
+        return {"spare_bytes": self.spare_bytes, "shapes": self.book.shapes[:]}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.spare_bytes, self.book.shapes = state["spare_bytes"], [Shape(*shape) for shape in state["shapes"]]
 
     def plan(self, model: Snapshot, sequences: Sequences, training: bool = False) -> packing.Plan:
         if self.spare_bytes is None:
@@ -44,7 +51,7 @@ def score(model: Snapshot, plan: packing.Plan, readout: Readout) -> dict[str, np
     with sharding.using(model.mesh):
         for micro in plan.micro_batches:
             chunks += passes.forward(model, sharding.put(micro, model.mesh, "batch"), readout)
-    fetched = jax.device_get(chunks)
+    fetched = jax.tree.map(sharding.fetch, chunks) if hosts.several() else jax.device_get(chunks)
     pools = {name: np.concatenate([chunk[name] for chunk in fetched]) for name in (fetched[0] if fetched else ())}
     zeros = np.zeros(plan.index.shape, np.float32)
     return collections.defaultdict(

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 
 from tunix_like.kernels import remat
 from tunix_like.models.snapshot import Part, Weights
+from tunix_like.sharding import constrain
 
 # (module, what flows through the model, inputs without a gradient) -> outputs
 Stage = Callable[[Any, Any, Any], Any]
@@ -47,13 +48,13 @@ def _forward(stage: Stage, recompute: bool, part: Part, x: Any, inputs: Any) -> 
     return y, _Pullback(values, tuple(given.get(id(leaf)) for leaf in leaves), structure)
 
 
-@functools.partial(jax.jit, donate_argnames="total", static_argnames="placements")
-def _backward(pullback: _Pullback, arguments: Any, dy: Any, total: Weights, placements: tuple) -> tuple[Any, Weights]:
+@functools.partial(jax.jit, donate_argnames="total")
+def _backward(pullback: _Pullback, arguments: tuple[Part, Any, Any], dy: Any, total: Weights) -> tuple[Any, Weights]:
     given = jax.tree.leaves(arguments)
     leaves = [value if i is None else given[i] for value, i in zip(pullback.values, pullback.arguments, strict=True)]
     grads, dx = jax.tree.unflatten(pullback.structure, leaves)(dy)
     summed = {name: total[name] + grads[name].astype(jnp.float32) for name in total}
-    return dx, jax.lax.with_sharding_constraint(summed, dict(placements))
+    return dx, {name: constrain(x, *arguments[0].blueprint.axes[name]) for name, x in summed.items()}
 
 
 class Tape:
@@ -70,5 +71,4 @@ class Tape:
 
     def pull(self, dy: Any, total: Weights) -> tuple[Any, Weights]:
         """Undoes the latest stage: the gradient of its `x`, and `total` (donated) plus that of its weights."""
-        placements = tuple((name, value.sharding) for name, value in total.items())
-        return _backward(*self._records.pop(), dy, total, placements)
+        return _backward(*self._records.pop(), dy, total)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from tunix_like import runtime, sharding
 from tunix_like.config.training import TrainingConfig
@@ -26,16 +27,48 @@ class Trainer:
     def __init__(self, binding: Binding, config: TrainingConfig, default_rate: float) -> None:
         self.binding, self.config, self.mesh = binding, config, binding.model.mesh
         self.planner, self.scoring_planner = scoring.Planner(config), scoring.Planner(config)
+        self.memory_share = 1.0  # less where sampling goes on beside training
         self.skipped_steps = self._skipped_in_a_row = 0
         self._couples_rows, self.default_rate = False, default_rate
 
     @functools.cached_property
     def optimizer(self) -> Optimizer:
         """Made on first use, along with float32 weights: evaluation needs neither."""
+        self._check_room()
         with sharding.using(self.mesh):
             for name, weights in self.binding.snapshot().trained.items():
                 self.binding.assign({name: {key: value.astype(jnp.float32) for key, value in weights.items()}})
             return Optimizer(self.config, self.default_rate, self.binding.snapshot().trained, self.mesh)
+
+    def _check_room(self) -> None:
+        model = self.binding.snapshot()
+        weights = jax.tree.leaves(model.trained)
+        held, count = runtime.device_bytes(weights), sum(runtime.device_bytes(w) // w.dtype.itemsize for w in weights)
+        state = (
+            jax.tree.leaves(jax.eval_shape(self.config.optimizer.init, model.trained))
+            if isinstance(self.config.optimizer, optax.GradientTransformation)
+            else weights * 2
+        )
+        needs = {
+            "float32 weights": 4 * count - held,
+            "optimizer state": 4 * count * sum(x.size for x in state) / sum(w.size for w in weights),
+            "gradients": 4 * count,
+            "weights in the compute type": model.compute_dtype.itemsize % 4 * count,
+        }
+        runtime.require_room(
+            self.mesh, needs, "Use LoRA (--lora.rank 16), a quantised base (--lora.base_bits 4), or more devices."
+        )
+
+    def arrays(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer.state, "weights": self.binding.snapshot().trained}
+
+    def state(self) -> dict[str, Any]:
+        return {"skipped_steps": self.skipped_steps, "couples_rows": self._couples_rows}
+
+    def restore(self, arrays: dict[str, Any], state: dict[str, Any]) -> None:
+        self.optimizer.state = arrays["optimizer"]
+        self.binding.assign(arrays["weights"])
+        self.skipped_steps, self._couples_rows = state["skipped_steps"], state["couples_rows"]
 
     def start(self) -> None:
         """Allocates what training keeps, so that whatever measures the free memory after this is not misled."""
@@ -46,7 +79,7 @@ class Trainer:
         model = self.binding.for_inference()
         if self.planner.spare_bytes is None:
             gradients = runtime.device_bytes(self.binding.snapshot().trained)
-            self.planner.spare_bytes = runtime.spare_bytes(self.mesh) - gradients
+            self.planner.spare_bytes = int(self.memory_share * (runtime.spare_bytes(self.mesh) - gradients))
         return self.planner.plan(model, sequences, training=True)
 
     def score(self, sequences: Sequences, readout: Readout) -> dict[str, np.ndarray]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tunix_like.errors import require
+from tunix_like.kernels.rule import Rule
 from tunix_like.models.rope import Rope
 from tunix_like.models.spec import AttentionSpec, LayerSpec, MLPSpec, ModelSpec
 
@@ -25,7 +26,7 @@ def attention(config: Config, **settings: Any) -> AttentionSpec:
         heads=config["num_attention_heads"],
         kv_heads=config["num_key_value_heads"],
         head_dim=head_dim,
-        scale=head_dim**-0.5,
+        rule=Rule(head_dim**-0.5),
         rope=Rope.from_config(config["rope_parameters"], head_dim),
         **settings,
     )

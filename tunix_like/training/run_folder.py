@@ -1,0 +1,89 @@
+"""Makes sure that a folder holds one job, and that one process at a time works on it."""
+
+import contextlib
+import dataclasses
+import fcntl
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from etils import epath
+
+from tunix_like import sharding
+from tunix_like.errors import UserError, require
+from tunix_like.models.snapshot import Snapshot, Weights
+
+JOB_FILE = "job.json"
+OUTPUTS = ("metrics.jsonl", "samples.jsonl", "eval.jsonl", "dropped.jsonl", "model", "adapter")
+# Settings that change how long or how fast a job runs, but not what it learns at each step.
+FREE_TO_CHANGE = {
+    *("output_dir", "checkpoint_dir", "checkpoint_every", "max_steps", "num_epochs", "eval_every", "progress"),
+    *("micro_batch_tokens", "recompute", "decode_batch_size", "max_skipped_steps"),
+}
+
+
+def settings(*configs: Any) -> dict[str, Any]:
+    fields = {field.name: getattr(config, field.name) for config in configs for field in dataclasses.fields(config)}
+    fields["optimizer"] = fields.get("optimizer") is not None
+    return {name: value for name, value in fields.items() if name not in FREE_TO_CHANGE}
+
+
+@jax.jit
+def _checksum(weights: Weights) -> jax.Array:
+    bits = (jax.lax.bitcast_convert_type(w.astype(jnp.float32), jnp.uint32) for w in weights.values())
+    return sum(((x ^ (x >> 16)).sum() for x in bits), jnp.uint32(0))
+
+
+def fingerprint(model: Snapshot) -> int:
+    """A sum of the weights' bits. Being a sum of integers, it is the same on any mesh."""
+    with sharding.using(model.mesh):
+        return sum(map(int, jax.device_get([_checksum(part.trained | part.frozen) for part in model.parts.values()])))
+
+
+def claim(
+    output: Path | None, checkpoints: epath.Path, job: dict[str, Any], recipe: str | None
+) -> contextlib.ExitStack:
+    """Refuses another job's folder without touching it. The lock lasts until the stack closes or the process dies."""
+    job, record = json.loads(json.dumps(job, default=lambda value: type(value).__name__)), checkpoints / JOB_FILE
+    if record.exists():
+        stored = json.loads(record.read_text())
+        changed = [
+            f"{name} was {value!r} and is {job.get(name)!r}" for name, value in stored.items() if job.get(name) != value
+        ]
+        require(
+            not changed, f"{output or checkpoints} holds another job: {'; '.join(changed[:3])}. Choose another folder."
+        )
+    else:
+        taken = [name for name in OUTPUTS if output and (output / name).exists()]
+        if (
+            output
+            and recipe
+            and (output / "config.yaml").is_file()
+            and (output / "config.yaml").read_bytes() != recipe.encode()
+        ):
+            taken.append("config.yaml")
+        if checkpoints.exists() and any(not path.name.startswith(JOB_FILE) for path in checkpoints.iterdir()):
+            taken.append(str(checkpoints))
+        require(
+            not taken,
+            f"{output or checkpoints} already holds {', '.join(taken)} of another job. Choose another folder.",
+        )
+    with contextlib.ExitStack() as stack:
+        checkpoints.mkdir(parents=True, exist_ok=True)
+        for folder in {output, None if "://" in str(checkpoints) else Path(checkpoints)} - {None}:
+            assert folder
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError as error:
+                raise UserError(f"{output or checkpoints} is in use by a job that is still running.") from error
+        if not record.exists():
+            (partial := checkpoints / f"{JOB_FILE}.partial").write_text(json.dumps(job, indent=2))
+            partial.replace(record)
+        if output and recipe:
+            (output / "config.yaml").write_bytes(recipe.encode())
+        return stack.pop_all()
