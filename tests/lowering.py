@@ -38,7 +38,7 @@ def _lower(fn, model, *arguments):
 
     platform = sharding.platform(model.mesh).replace("gpu", "cuda")
     with jax.sharding.use_abstract_mesh(model.mesh):
-        return jax.jit(fn).trace(model, *jax.tree.map(shaped, arguments)).lower(lowering_platforms=[platform]).as_text()
+        return jax.jit(fn).trace(model, *jax.tree.map(shaped, arguments)).lower(lowering_platforms=(platform,)).as_text()
 
 
 def grpo_batch(rows=32, group=8, prompt=256, completion=256):

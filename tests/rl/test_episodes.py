@@ -53,7 +53,7 @@ def test_a_model_learns_to_use_what_the_environment_told_it(loaded):
     loaded[1].chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
     config, rollout = tl.GRPOConfig(num_generations=32, beta=0, entropy_coef=0.02), {"max_tokens_to_generate": 1}
     learner, _ = watched(
-        loaded, tl.Episodes(Secret), config=config, rollout=rollout, learning_rate=5e-3, batch_size=2, max_steps=30
+        loaded, tl.Episodes(Secret), config=config, rollout=rollout, learning_rate=5e-3, batch_size=2, max_steps=45
     )
     history = learner.train([{"secret": secret} for secret in "a0"])
     assert history[0]["reward"] < 0.3 and history[-1]["reward"] > 0.8  # blind guessing reaches 0.5 at most

@@ -1,0 +1,25 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import tunix_like as tl
+from tests import tiny
+
+ROOT = Path(__file__).parent.parent
+PAGES = [path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if "```python" in path.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_a_pages_code_runs_on_a_tiny_model(page, tmp_path, monkeypatch):
+    load, config, loads = tl.load, tl.TrainingConfig, []
+
+    def tiny_model(name, **options):
+        loads.append(name)
+        return load(name if Path(name).is_dir() else tiny.folder(), mesh=tiny.ONE_DEVICE, **options)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tl, "load", tiny_model)
+    monkeypatch.setattr(tl, "TrainingConfig", lambda **options: config(**options | {"max_steps": 1, "batch_size": 2}))
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {"__name__": __name__})
+    assert loads
