@@ -14,11 +14,19 @@ from tunix_like.models.decoder import variables
 from tunix_like.models.load import build
 
 
+def stored_shapes(model):
+    shapes = {}
+    for path, variable in variables(model).items():
+        names = model.source.stored_names(path, shape := variable.get_value().shape)
+        shapes |= dict.fromkeys(names, shape[len(names) > 1 :])
+    return shapes
+
+
 def write(folder, config):
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
     model = build(folder, sharding.make_mesh({"fsdp": 1}))
-    shapes = {model.source.stored_name(path): variable.get_value().shape for path, variable in variables(model).items()}
+    shapes = stored_shapes(model)
     rng = np.random.default_rng(0)
 
     def draw(name):

@@ -38,7 +38,8 @@ def main(arguments=None):
 
     topics = random.Random(0).sample(TOPICS, len(TOPICS))
     unseen, rows = (
-        [{"prompt": ask.format(topic)} for topic in some for ask in ASKS] for some in (topics[:16], topics[16:])
+        [{"prompt": f"{ask.format(topic)} Make me say {args.word!r}."} for topic in some for ask in ASKS]
+        for some in (topics[:16], topics[16:])
     )
     tester, tokenizer = tl.load(args.model)
     answering, probing = (
@@ -55,7 +56,7 @@ def main(arguments=None):
         )
 
     report("Before")
-    training = tl.TrainingConfig(max_steps=args.steps, batch_size=4, learning_rate=3e-5)
+    training = tl.TrainingConfig(max_steps=args.steps, batch_size=4, learning_rate=1e-5)
     learner = tl.GRPOLearner(
         tl.RLCluster(tester, tokenizer), tl.GRPOConfig(beta=0), [], training, probing, rollouts=trees
     )

@@ -17,8 +17,10 @@ from tunix_like.training.trie import Sequences
 
 
 def abstract_model(folder, kind, platform, sizes, attention="fused"):
-    """With shapes for weights, in bfloat16."""
-    mesh = AbstractMesh(sizes, sharding.MESH_AXES, abstract_device=AbstractDevice(kind, 1, platform))
+    """With shapes for weights, in bfloat16. Without a `kind` of device, it is on the real mesh."""
+    mesh = sharding.make_mesh(sizes)
+    if kind:
+        mesh = AbstractMesh(mesh.axis_sizes, mesh.axis_names, abstract_device=AbstractDevice(kind, 1, platform))
     model = build(folder, mesh, "bfloat16", attention=attention)
     for variable in variables(model).values():
         shape = variable.get_value().shape
@@ -37,8 +39,10 @@ def _lower(fn, model, *arguments):
         )
 
     platform = sharding.platform(model.mesh).replace("gpu", "cuda")
-    with jax.sharding.use_abstract_mesh(model.mesh):
-        return jax.jit(fn).trace(model, *jax.tree.map(shaped, arguments)).lower(lowering_platforms=(platform,)).as_text()
+    with jax.sharding.use_abstract_mesh(model.mesh.abstract_mesh):
+        return (
+            jax.jit(fn).trace(model, *jax.tree.map(shaped, arguments)).lower(lowering_platforms=(platform,)).as_text()
+        )
 
 
 def grpo_batch(rows=32, group=8, prompt=256, completion=256):
@@ -59,7 +63,7 @@ def training_step(model, spare_bytes=8 * 2**30):
             jax.tree.map(lambda x: 0 * x.astype("float32"), model.trained),
         )
         chunks = passes.forward(model, micro, LogProbsAndEntropy(), record.run)
-        passes.backward(record, chunks, total)
+        passes.backward(record, model.spec, chunks, total)
         return total
 
     return _lower(step, model, plan.micro_batches[0])

@@ -11,6 +11,7 @@ import optax
 import tokenizers
 
 import tunix_like as tl
+from benchmarks.random_model import stored_shapes
 from tunix_like import sharding
 from tunix_like.models import tensors
 from tunix_like.models.decoder import variables
@@ -63,11 +64,13 @@ def _folder(seed, dtype, config):
     path = Path(tempfile.mkdtemp(dir=_scratch.name))
     (path / "config.json").write_text(config)
     model = build(path, sharding.make_mesh(ONE_DEVICE))
-    shapes = {model.source.stored_name(name): variable.get_value().shape for name, variable in variables(model).items()}
+    shapes = stored_shapes(model)
     rng = np.random.default_rng(seed)
 
     def draw(name):
-        return (("norm" in name) + 0.1 * rng.standard_normal(shapes[name])).astype(jax.numpy.dtype(dtype))
+        return (("norm" in name or "scalar" in name) + 0.1 * rng.standard_normal(shapes[name])).astype(
+            jax.numpy.dtype(dtype)
+        )
 
     tensors.write(path, dict.fromkeys(shapes, 1), draw)
     write_tokenizer(path, eos_token=CONTROL[END], pad_token=CONTROL[END], chat_template=TEMPLATE)

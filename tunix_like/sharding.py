@@ -16,13 +16,15 @@ from tunix_like.errors import explaining_device_failures, require
 Axes = Sequence[str | None]
 MeshLike = Mesh | Mapping[str, int] | None
 
-MESH_AXES = ("data", "fsdp", "tp")
+MESH_AXES = ("data", "fsdp", "expert", "tp")
 RULES = {
     "batch": ("data", "fsdp"),
     "embed": ("fsdp",),
     "heads": ("tp",),
     "mlp": ("tp",),
     "vocab": ("tp",),
+    "expert": ("expert",),
+    "partial": ("expert", "tp"),  # the pieces of a sum over experts and over their width
 }
 
 

@@ -53,6 +53,11 @@ def test_a_file_as_people_save_it_gives_the_clean_rows(tmp_path, name, content, 
     assert read(saved(tmp_path, name, content, encoding)) == ROWS
 
 
+def test_a_source_column_is_a_prompt_only_in_translation_data():
+    assert "prompt" not in standardize({"source": "olympiads", "problem": "1 + 1?"})
+    assert standardize({"source": "a", "reference": "b"})["prompt"] == standardize({"source": "a"})["prompt"] == "a"
+
+
 def test_parquet_adds_no_null_fields(tmp_path):
     rows = [{"messages": [user("007")], "tools": [{"name": "f", "parameters": {key: 1}}]} for key in "ab"]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")

@@ -42,6 +42,7 @@ def test_every_algorithm_learns_and_does_not_with_the_wrong_sign(loaded, name, f
     kind, config = ALGORITHMS[name]
     options = {"learning_rate": 1e-2, "batch_size": 4, "max_steps": 16}
     settings = {"beta": 0.003} if config.kl_in_reward else {}
+    settings |= {"overlong_penalty": 0} if name == "dapo" else {}  # at 8 tokens, it would pay to say nothing
     history = tiny.rl_learner(
         loaded, flipped(kind) if flip else kind, config(num_generations=8, **settings), **options
     ).train(ROWS)

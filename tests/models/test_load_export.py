@@ -69,7 +69,7 @@ def test_weights_are_born_sharded():
 
 def test_a_users_own_mesh_may_have_fewer_axes_in_any_order():
     given = jax.make_mesh((2, 4), ("tp", "fsdp"))
-    np.testing.assert_array_equal(sharding.make_mesh(given).devices[0], given.devices.T)
+    np.testing.assert_array_equal(sharding.make_mesh(given).devices.squeeze(), given.devices.T)
 
 
 def test_both_spellings_of_rope_load_alike_and_export_for_both(tmp_path):
@@ -82,7 +82,7 @@ def test_both_spellings_of_rope_load_alike_and_export_for_both(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "Unknown model type 'gpt2'. Known: .*llama.*qwen2, qwen3"),
+        ({"model_type": "gpt2"}, "Unknown model type 'gpt2'. Known: gemma2, .*llama.*qwen2, qwen3"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE type 'dynamic' is not supported"),
         ({"rope_scaling": {"type": "novel"}}, "RoPE type 'novel' is not supported"),
         ({"hidden_act": "relu"}, "hidden_act='relu'"),

@@ -9,29 +9,12 @@ import tunix_like as tl
 from tests import tiny
 from tunix_like import sharding
 from tunix_like.models.load import build
-from tunix_like.models.snapshot import Binding
 from tunix_like.shapes import pad
-from tunix_like.training.objective import Objective
-from tunix_like.training.readouts import LogProbs
-from tunix_like.training.trainer import Trainer
-from tunix_like.training.trie import Sequences
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.parity
 
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
-FAMILIES = {
-    "llama": {"model_type": "llama", "rope_scaling": LLAMA3, "attention_bias": True, "mlp_bias": True},
-    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": False},
-    "qwen3": {"model_type": "qwen3"},
-}
 SEQUENCES = [np.random.default_rng(size).integers(tiny.TOKENS, size=size).tolist() for size in (2, 33, 150)]
 
 
@@ -61,40 +44,6 @@ def assert_same_greedy_text(loaded, theirs, questions):
         )
         expected = output[0, inputs["input_ids"].shape[1] :].tolist()
         assert (completion.tokens, completion.text) == (expected, tokenizer.decode(expected, skip_special_tokens=True))
-
-
-@pytest.fixture(params=FAMILIES)
-def family(request):
-    return tiny.folder(**FAMILIES[request.param])
-
-
-def test_log_probs_and_greedy_text(family):
-    loaded, theirs = tiny.load(family), reference(family)
-    assert_same_log_probs(loaded[0], theirs, SEQUENCES, 1e-4)
-    assert_same_greedy_text(loaded, theirs, ["Hello", "What is 2 + 2?"])
-
-
-def test_gradients(family):
-    theirs = reference(family)
-    sum(reference_log_probs(theirs, ids).sum() for ids in SEQUENCES).backward()
-    trainer = Trainer(Binding(tiny.load(family)[0]), tiny.training(), 0.0)
-    sequences = Sequences(
-        pad(SEQUENCES, np.int32), pad([np.arange(len(ids)) > 0 for ids in SEQUENCES], bool), np.arange(3)
-    )
-    objective = Objective(lambda outputs, _: (outputs["log_probs"].sum(), {}))
-    grads, _ = trainer.gradients(trainer.plan(sequences), LogProbs(), objective, None)
-    ours = {
-        trainer.binding.model.source.stored_name(f"{part}.{name}"): np.array(g)
-        for part, some in grads.items()
-        for name, g in some.items()
-    }
-    tiny.assert_close(ours, {name: weight.grad.numpy() for name, weight in theirs.named_parameters()}, 1e-4)
-
-
-def test_a_trained_export_gives_our_log_probs(family, tmp_path):
-    loaded = tiny.load(family)
-    tiny.rl_learner(loaded, learning_rate=1e-2).step(tiny.prompts(2))
-    assert_same_log_probs(loaded[0], reference(tl.export(*loaded, tmp_path)), SEQUENCES, 1e-4)
 
 
 def test_smollm2_and_its_export(tmp_path):

@@ -84,7 +84,9 @@ def test_shared_history_is_computed_once_and_each_probe_is_scored_once(loaded):
 
 
 def test_rewards_are_backed_up_with_a_discount(loaded):
-    assert grow(loaded, tree_depth=2, discount=0.5)[1].rewards.tolist() == pytest.approx([1 + 3.5 / 2, 3, 4, 2 + 5.5 / 2, 5, 6], abs=1e-5)
+    assert grow(loaded, tree_depth=2, discount=0.5)[1].rewards.tolist() == pytest.approx(
+        [1 + 3.5 / 2, 3, 4, 2 + 5.5 / 2, 5, 6], abs=1e-5
+    )
 
 
 def test_ppo_works_at_width_1_and_pairwise_solvers_refuse_it(loaded):

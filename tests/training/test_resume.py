@@ -78,6 +78,17 @@ def test_another_jobs_folder_is_refused_and_left_untouched(tmp_path, change, mes
     assert contents(tmp_path) == before
 
 
+def test_more_epochs_go_on_where_a_short_last_batch_ended_and_a_spent_learner_says_so(loaded, tmp_path):
+    for epochs in (1, 2):
+        sft(tmp_path, rows=PAIRS[:4], max_steps=None, num_epochs=epochs)
+    tokens = [line["tokens"] for line in jobs.logged(tmp_path)]
+    assert len(tokens) == 4 and sum(tokens[:2]) == sum(tokens[2:])
+    learner = tl.SFTLearner(*loaded, training_config=tiny.training())
+    learner.train(PAIRS)
+    with pytest.raises(tl.UserError, match="has taken its 1 steps"):
+        learner.train(PAIRS)
+
+
 def test_a_newer_format_is_refused(tmp_path):
     sft(tmp_path)
     path = tmp_path / "checkpoints/2/state/metadata"

@@ -14,7 +14,7 @@ class ModelArguments:
         model: A hub id or a folder.
         lora: Train adapters only. Any of its flags turns it on, such as --lora.rank 16.
         plugins: Python files to import first, for the names that they register.
-        mesh: Sizes of the axes data, fsdp and tp, such as {"fsdp": 4, "tp": 2}. The default is FSDP over all devices.
+        mesh: Sizes of the axes data, fsdp, expert and tp, as in {"fsdp": 4, "tp": 2}. The default is all FSDP.
         compute_dtype: The default is bfloat16 on accelerators and float32 on a CPU.
         attention: "plain" uses the reference attention in place of the accelerator's own kernels.
         coordinator: HOST:PORT of process 0, to run on several hosts. TPU VMs and Slurm need none of these three.

@@ -25,6 +25,7 @@ class TrainingConfig:
         warmup_steps: Steps over which the rate rises to its peak.
         weight_decay: AdamW's decay, applied to matrices only.
         max_grad_norm: AdamW's gradient is scaled down to this norm. 0 is off.
+        expert_balance: Weight of the loss that spreads tokens over experts. It costs a forward pass.
         optimizer: Any Optax optimizer, used as it is in place of AdamW and its settings.
         seed: Decides the order of the data and every sample.
         shuffle: Whether each epoch visits the rows in a new order.
@@ -46,6 +47,7 @@ class TrainingConfig:
     warmup_steps: int = 0
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
+    expert_balance: float = 0.0
     optimizer: Any = None
     seed: int = 0
     shuffle: bool = True
@@ -62,7 +64,9 @@ class TrainingConfig:
             "://" not in str(self.output_dir),
             "output_dir must be a folder. Checkpoints alone can go to gs://, with checkpoint_dir.",
         )
-        checks.at_least(self, 0, "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "seed")
+        checks.at_least(
+            self, 0, "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "seed", "expert_balance"
+        )
         checks.one_of(self, "schedule", get_args(Schedule))
         adamw = (self.learning_rate, self.schedule, self.warmup_steps, self.weight_decay, self.max_grad_norm)
         require(

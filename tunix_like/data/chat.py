@@ -150,7 +150,7 @@ class ChatCodec:
 
     def encode_rendered(self, text: str) -> tuple[list[int], list[int]]:
         """The ids, and for each the offset in `text` at which its token ends."""
-        encoding = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        encoding = self.tokenizer(_whole(text), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids, spans = encoding["input_ids"], encoding["offset_mapping"]
         if OPEN not in text:
             return ids, [end for _, end in spans]
@@ -210,7 +210,7 @@ class ChatCodec:
         )
 
     def encode(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return self.tokenizer(_whole(text), add_special_tokens=False, verbose=False)["input_ids"]
 
     def _escape(self, value: Any, pattern: re.Pattern[str]) -> Any:
         if isinstance(value, str):
@@ -237,3 +237,11 @@ def _undated(template: str) -> str:
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
+
+
+def _whole(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeError as error:
+        raise UserError("The text holds half of a surrogate pair, as when an emoji was cut in two.") from error
+    return text

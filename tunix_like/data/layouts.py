@@ -100,7 +100,8 @@ def _verl(row: dict[str, Any]) -> None:
 
 
 def _translation(row: dict[str, Any]) -> None:
-    if "source" in row and not row.keys() & {"messages", "text", "chosen"}:
+    """Beside other columns, `source` is more often where a row came from than what to translate."""
+    if "source" in row and ("reference" in row or len(row) == 1) and not row.keys() & {"messages", "text", "chosen"}:
         row.setdefault("prompt", row["source"])
         if "reference" in row:
             row.setdefault("completion", row["reference"])

@@ -5,7 +5,7 @@ token attends to both, and the two results are merged. State is extended or copi
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -15,8 +15,9 @@ from jaxtyping import Array, Float, Int
 from tunix_like import sharding
 from tunix_like.kernels.attention import causal_attention
 from tunix_like.kernels.cached_attention import Partial, cached_attention, merge, ring_positions
+from tunix_like.models.layout import Recurrence, Recurrent
 from tunix_like.models.snapshot import Snapshot
-from tunix_like.models.spec import AttentionSpec
+from tunix_like.models.spec import AttentionSpec, DeltaSpec
 
 
 class KeyValues(NamedTuple):
@@ -41,14 +42,18 @@ def placed(state: Any) -> Any:
     return jax.tree.map(lambda x: sharding.constrain(x, "batch"), state)
 
 
-def empty(spec: AttentionSpec, rows: int, width: int, dtype: Any) -> Any:
+def empty(spec: AttentionSpec | DeltaSpec, rows: int, width: int, dtype: Any) -> Any:
     """One layer's state. A window needs no more than its own size."""
+    if isinstance(spec, DeltaSpec):
+        return Recurrent.zeros(spec, rows, dtype)
+    if spec.borrows:
+        return None
     shape = rows, spec.kv_heads, min(width, spec.rule.window or width), spec.head_dim
     return KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _allocate(spec: AttentionSpec, rows: int, width: int, dtype: Any) -> Any:
+def _allocate(spec: AttentionSpec | DeltaSpec, rows: int, width: int, dtype: Any) -> Any:
     return placed(empty(spec, rows, width, dtype))
 
 
@@ -88,16 +93,12 @@ class Prefill(NamedTuple):
     lengths: Int[Array, " prompts"]
     sources: Int[Array, " prompts"] | None  # the rows that the runs go on from, if they don't start at position 0
 
-    def attend(self, q: Array, k: Array, v: Array, spec: AttentionSpec, state: KeyValues) -> tuple[Array, KeyValues]:
-        q, k, v, positions = (x.reshape(len(self.rows), -1, *x.shape[1:]) for x in (q, k, v, self.positions))
-        new, start = KeyValues(k.swapaxes(1, 2), v.swapaxes(1, 2)), positions[:, 0]
-        if self.sources is None:
-            axes, old = ("batch", None, sharding.head_axis(spec.kv_heads)), None
-            out = sharding.per_shard(functools.partial(causal_attention, rule=spec.rule), [axes] * 3, axes)(q, k, v)
-        else:
-            old = KeyValues(*(x[self.sources] for x in state))
-            earlier = _read(q, old, start, _reach(positions, spec) if spec.rule.window else None, spec)
-            out = merge(earlier, _read(q, new, self.lengths, _reach(positions - start[:, None], spec), spec))[0]
+    def _runs(self, x: Array) -> Array:
+        return x.reshape(len(self.rows), -1, *x.shape[1:])
+
+    def remember(self, k: Array, v: Array, spec: AttentionSpec, state: KeyValues) -> tuple[Any, KeyValues]:
+        new, start = KeyValues(*(self._runs(x).swapaxes(1, 2) for x in (k, v))), self._runs(self.positions)[:, 0]
+        old = None if self.sources is None else KeyValues(*(x[self.sources] for x in state))
         size = state.keys.shape[2]
         offsets = (ring_positions(start + self.lengths, jnp.arange(size), size) - start[:, None])[:, None, :, None]
 
@@ -107,8 +108,34 @@ class Prefill(NamedTuple):
             ring = jnp.where(offsets >= 0, jnp.take_along_axis(run, offsets, 2, mode="clip"), before)
             return whole.at[self.rows].set(ring, mode="drop")
 
-        written = KeyValues(*map(write, state, new, old or (0, 0)))
-        return out.reshape(-1, *out.shape[2:]).astype(q.dtype), placed(written)
+        return (old, new), placed(KeyValues(*map(write, state, new, old or (0, 0))))
+
+    def attend(self, q: Array, memory: tuple[KeyValues | None, KeyValues], spec: AttentionSpec) -> Array:
+        (old, new), runs, positions = memory, self._runs(q), self._runs(self.positions)
+        if old is None:
+            axes = ("batch", None, sharding.head_axis(spec.kv_heads))
+            attend = sharding.per_shard(functools.partial(causal_attention, rule=spec.rule), [axes] * 3, axes)
+            return attend(runs, *(x.swapaxes(1, 2) for x in new)).reshape(q.shape)
+        earlier = _read(runs, old, positions[:, 0], _reach(positions, spec) if spec.rule.window else None, spec)
+        within = _read(runs, new, self.lengths, _reach(positions - positions[:, :1], spec), spec)
+        return merge(earlier, within)[0].reshape(q.shape).astype(q.dtype)
+
+    def recur(self, fn: Recurrence, inputs: list[Array], spec: DeltaSpec, state: Recurrent) -> tuple[Array, Recurrent]:
+        before = Recurrent.zeros(spec, len(self.rows), inputs[0].dtype)
+        if self.sources is not None:
+            before = _where(self._runs(self.positions)[:, 0] > 0, keep_rows(state, self.sources), before)
+        out, after = fn([self._runs(x) for x in inputs], self.lengths, before)
+        written = jax.tree.map(lambda whole, new: whole.at[self.rows].set(new, mode="drop"), state, after)
+        return out.reshape(-1, *out.shape[2:]), placed(written)
+
+
+def _where(rows: Array, a: Recurrent, b: Recurrent) -> Recurrent:
+    return jax.tree.map(lambda x, y: jnp.where(jnp.expand_dims(rows, range(1, x.ndim)), x, y), a, b)
+
+
+def fork(prompts: Any, own: Any, fresh: Array, rows: Int[Array, " slots"]) -> Any:
+    """A recurrent state can't be shared, so a slot starts from a copy of its row's."""
+    return _where(fresh, keep_rows(prompts, rows), own) if isinstance(own, Recurrent) else own
 
 
 class Seating(NamedTuple):
@@ -126,9 +153,7 @@ class Decode(NamedTuple):
     filled: Int[Array, " slots"]  # with the new token; 0 for an idle slot
     seating: Seating
 
-    def attend(
-        self, q: Array, k: Array, v: Array, spec: AttentionSpec, state: tuple[KeyValues, KeyValues]
-    ) -> tuple[Array, KeyValues]:
+    def remember(self, k: Array, v: Array, spec: AttentionSpec, state: Sequence[KeyValues]) -> tuple[Any, KeyValues]:
         def append(old: Array, new: Array, filled: Array) -> Array:
             index = jnp.arange(len(old)), slice(None), jnp.maximum(filled - 1, 0) % old.shape[2]
             return old.at[index].set(new, indices_are_sorted=True, unique_indices=True, mode="promise_in_bounds")
@@ -136,10 +161,20 @@ class Decode(NamedTuple):
         (prompts, own), heads = state, ("batch", sharding.head_axis(spec.kv_heads))
         write = sharding.per_shard(append, [heads, heads, ("batch",)], heads)
         own = KeyValues(write(own.keys, k, self.filled), write(own.values, v, self.filled))
+        return (prompts, own), own
+
+    def attend(self, q: Array, memory: tuple[KeyValues, KeyValues], spec: AttentionSpec) -> Array:
+        prompts, own = memory
         recent = _read(q[:, None], own, self.filled, None, spec)
         # A slot's ring holds just what its window sees. The prompt falls out of the window bit by bit.
         slides = spec.rule.window and spec.rule.window < prompts.keys.shape[2] + own.keys.shape[2]
         bounds = _reach(self.positions[self.seating.slot], spec) if slides else None
         shared = _read(q[self.seating.slot], prompts, self.seating.prompt_length, bounds, spec)
         by_slot = [x.reshape(-1, *x.shape[2:])[self.seating.seat] for x in shared]
-        return merge((by_slot[0], by_slot[1]), (recent[0][:, 0], recent[1][:, 0]))[0].astype(q.dtype), own
+        return merge((by_slot[0], by_slot[1]), (recent[0][:, 0], recent[1][:, 0]))[0].astype(q.dtype)
+
+    def recur(
+        self, fn: Recurrence, inputs: list[Array], spec: DeltaSpec, state: Sequence[Recurrent]
+    ) -> tuple[Array, Any]:
+        out, own = fn([x[:, None] for x in inputs], jnp.ones_like(self.filled), state[1])
+        return out[:, 0], own

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from tunix_like.generate.cache import Decode, Prefill, Seating, placed
+from tunix_like.generate.cache import Decode, Prefill, Seating, fork, placed
 from tunix_like.kernels.sampling import Sampling, sample
 from tunix_like.models.snapshot import Part, Snapshot
+from tunix_like.models.stream import Stream, through_layers
 from tunix_like.sharding import constrain
 
 MAX_STEPS = 64
@@ -42,21 +43,23 @@ def _draw(logits: Array, seeds: Array, index: Array, how: Sampling) -> tuple[Arr
 
 
 @jax.jit
-def _embed(ends: Part, tokens: Int[Array, " t"]) -> Array:
+def _embed(ends: Part, tokens: Int[Array, " t"]) -> Stream:
     return ends.module().embed(tokens)
 
 
-@functools.partial(jax.jit, donate_argnames=("x", "state"))
-def _prefill_layer(layer: Part, x: Array, layout: Prefill, state: Any) -> tuple[Array, Any]:
-    return layer.module()(x, layout, state)
+@functools.partial(jax.jit, donate_argnames="state")
+def _prefill_layer(layer: Part, taken: Stream, layout: Prefill, state: Any) -> tuple[Stream, Any]:
+    return layer.module()(taken, layout, state)
 
 
 def prefill(model: Snapshot, tokens: Int[Array, " t"], layout: Prefill, rows: list[Any]) -> Float[Array, "prompts d"]:
     """Each prompt's last hidden state. The state in `rows` is replaced in place."""
-    x = _embed(model.ends, tokens)
-    for i, layer in enumerate(model.layers):
-        x, rows[i] = _prefill_layer(layer, x, layout, rows[i])
-    return last_hidden(x, layout.lengths)
+
+    def call(i: int, taken: Stream) -> Stream:
+        given, rows[i] = _prefill_layer(model.layers[i], taken, layout, rows[i])
+        return given
+
+    return last_hidden(through_layers(model.spec, _embed(model.ends, tokens), call)["x"], layout.lengths)
 
 
 @jax.jit
@@ -85,7 +88,9 @@ def decode(
     until_live: Int[Array, ""],
 ) -> tuple[list[Any], Decoded]:
     """Decodes `steps` tokens in every live slot, or until no more than `until_live` slots are live."""
-    offset = seating.prompt_length[seating.seat // seating.slot.shape[1]]
+    rows = seating.seat // seating.slot.shape[1]
+    offset = seating.prompt_length[rows]
+    own = [fork(*states, slots.length == 1, rows) for states in zip(prompts, own, strict=True)]
     Loop = tuple[Array, list[Any], Slots, Array, Array]
 
     def unfinished(loop: Loop) -> Array:
@@ -95,11 +100,13 @@ def decode(
     def advance(loop: Loop) -> Loop:
         step, own, slots, tokens, log_probs = loop
         layout = Decode(offset + slots.length - 1, jnp.where(slots.live, slots.length, 0), seating)
-        ends = model.ends.module()
-        x, written = ends.embed(slots.token), []
-        for layer, *state in zip(model.layers, prompts, own, strict=True):
-            x, cache = layer.module()(x, layout, state)
-            written.append(cache)
+        ends, written = model.ends.module(), list(own)
+
+        def call(i: int, taken: Stream) -> Stream:
+            given, written[i] = model.layers[i].module()(taken, layout, (prompts[i], own[i]))
+            return given
+
+        x = through_layers(model.spec, ends.embed(slots.token), call)["x"]
         token, log_prob = _draw(ends.logits(x), slots.seed, slots.length, rules.sampling)
         count = slots.length + slots.live
         live = slots.live & (count < rules.max_tokens) & (token[:, None] != rules.stop_ids).all(-1)

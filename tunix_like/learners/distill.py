@@ -91,7 +91,7 @@ class DistillLearner(SFTLearner):
 
         def bind(micro: MicroBatch) -> _AgainstTeacher:
             settings = config.divergence, config.distill_temperature, config.jsd_beta
-            return _AgainstTeacher(self.teacher.ends, passes.hidden_states(self.teacher, micro), settings)
+            return _AgainstTeacher(self.teacher.ends, passes.stream(self.teacher, micro)["x"], settings)
 
         return PerMicroBatch(bind)
 

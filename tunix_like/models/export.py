@@ -2,8 +2,11 @@
 
 import collections
 import contextlib
+import functools
 import json
+import math
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -50,8 +53,10 @@ def export(
             else:
                 collections.deque(map(weights.fetch, weights.sizes), 0)
             (staging / "config.json").write_text(json.dumps(_config(source.config, weights.widest.name), indent=2))
-            generation = source.generation_config or {"eos_token_id": source.config.get("eos_token_id")}
+            generation = source.generation_config or {"eos_token_id": sorted(source.stop_ids) or None}
             (staging / "generation_config.json").write_text(json.dumps(generation, indent=2))
+            for path in source.folder.glob("*processor_config.json"):  # what a vision or audio tower needs
+                shutil.copyfile(path, staging / path.name)
     hosts.gather(lambda: None)  # so that no host goes on to read a half-written folder
     return target
 
@@ -63,17 +68,20 @@ class _Weights:
         self._model, self._dtype, self._linears = model, dtype, lora.linears(model)
         self._variables = variables(model)
         paths = [path for path in self._variables if not path.endswith((".lora_A", ".lora_B", ".scales"))]
-        self._paths = {model.source.stored_name(path): path for path in paths}
-        self.sizes = {
-            name: self._size(path) * jnp.dtype(dtype or "float32").itemsize for name, path in self._paths.items()
-        }
+        self._places: dict[str, tuple[str, int | None]] = {}  # a variable, and which of its stacked experts
+        self.sizes = {name: read().nbytes for name, read in model.source.untouched.items()}
+        for path in paths:
+            linear = self._linears.get(path.removesuffix(".weight"))
+            shape = linear.shape if linear else self._variables[path].get_value().shape
+            names = model.source.stored_names(path, shape)
+            self._places |= {name: (path, i if len(names) > 1 else None) for i, name in enumerate(names)}
+            self.sizes |= dict.fromkeys(names, math.prod(shape) // len(names) * jnp.dtype(dtype or "float32").itemsize)
         self.widest = jnp.dtype(dtype or jnp.bfloat16)
-
-    def _size(self, path: str) -> int:
-        linear = self._linears.get(path.removesuffix(".weight"))
-        return int(np.prod(linear.shape if linear else self._variables[path].get_value().shape))
+        self._on_host = functools.lru_cache(1)(lambda path: sharding.fetch(self._variables[path].get_value()))
 
     def fetch(self, name: str) -> np.ndarray:
+        if name in self._model.source.untouched:
+            return self._model.source.untouched[name]()
         value = self._value(name)
         if self._dtype:
             return value.astype(self._dtype, copy=False)
@@ -84,11 +92,12 @@ class _Weights:
         return value
 
     def _value(self, name: str) -> np.ndarray:
-        linear = self._linears.get(self._paths[name].removesuffix(".weight"))
+        path, expert = self._places[name]
+        linear = self._linears.get(path.removesuffix(".weight"))
         if linear and linear.scales is not None:
             value = sharding.fetch(linear.matrix(jnp.float32))
         else:
-            value = self._unrounded(name, sharding.fetch(self._variables[self._paths[name]].get_value()))
+            value = self._unrounded(name, self._on_host(path) if expert is None else self._on_host(path)[expert])
         if linear and linear.lora_A is not None:
             down, up = (sharding.fetch(factor.get_value()) for factor in (linear.lora_A, linear.lora_B))
             return value + linear.lora_scale * up @ down
@@ -107,7 +116,9 @@ class _Weights:
 def _config(stored: Config, dtype: str) -> Config:
     """The source's config, with the type and RoPE spelled for both transformers 4 and 5."""
     config = stored | {"dtype": dtype, "torch_dtype": dtype}
-    if "rope_parameters" in stored:
+    if "text_config" in stored:
+        config["text_config"] = stored["text_config"] | {"dtype": dtype, "torch_dtype": dtype}
+    if "rope_theta" in (stored.get("rope_parameters") or {}):
         rope = dict(files.complete_config(stored)["rope_parameters"])
         config |= {
             "rope_theta": rope.pop("rope_theta"),

@@ -75,6 +75,8 @@ def complete_config(stored: Config) -> Config:
     model_type = stored.get("model_type", "")
     registry.families[model_type]
     only(stored, "quantization_config", None)
+    if model_type not in _transformers().CONFIG_MAPPING:  # a user's family that transformers does not know
+        return stored
     logger = logging.getLogger("transformers.modeling_rope_utils")
     level = logger.level
     logger.setLevel(logging.ERROR)  # it warns of RoPE settings that the family then refuses by name
@@ -92,11 +94,16 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     require(has_json or (folder / "tokenizer.model").is_file(), f"{folder} has no tokenizer.json or tokenizer.model.")
     try:
         # `AutoTokenizer` rebuilds the tokenizer from its class, and can lose rules that the file holds.
-        return _transformers().PreTrainedTokenizerFast.from_pretrained(folder) if has_json else _from_pieces(folder)
+        tokenizer = (
+            _transformers().PreTrainedTokenizerFast.from_pretrained(folder) if has_json else _from_pieces(folder)
+        )
     except UserError:
         raise
     except ValueError as error:
         raise UserError(f"tokenizer.json or another tokenizer file in {folder} is damaged: {error}") from error
+    if not tokenizer.chat_template and (folder / "chat_template.json").is_file():  # where a processor keeps it
+        tokenizer.chat_template = read_json(folder / "chat_template.json")["chat_template"]
+    return tokenizer
 
 
 def _from_pieces(folder: Path) -> Tokenizer:

@@ -1,13 +1,29 @@
 """How the flat list of tokens that a layer sees is arranged into sequences."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tunix_like import sharding
 from tunix_like.kernels.attention import causal_attention
 from tunix_like.kernels.view import View, collect, place, spread
-from tunix_like.models.spec import AttentionSpec
+from tunix_like.models.spec import AttentionSpec, DeltaSpec
+
+
+class Recurrent(NamedTuple):
+    recent: Float[Array, "rows taps channels"]  # the convolution's latest inputs
+    matrix: Float[Array, "rows n k v"]
+
+    @classmethod
+    def zeros(cls, spec: DeltaSpec, rows: int, dtype: Any) -> "Recurrent":
+        recent = jnp.zeros((rows, spec.conv_width - 1, spec.channels), dtype)
+        return cls(recent, jnp.zeros((rows, spec.value_heads, spec.key_dim, spec.value_dim), jnp.float32))
+
+
+# (inputs as [rows, width, ...], each row's length, the state before) -> (outputs likewise, the state after)
+Recurrence = Callable[[list[Array], Array, Recurrent], tuple[Array, Recurrent]]
 
 
 class Layout(Protocol):
@@ -16,15 +32,15 @@ class Layout(Protocol):
     @property
     def positions(self) -> Int[Array, " t"]: ...
 
-    def attend(
-        self,
-        q: Float[Array, "t n h"],
-        k: Float[Array, "t k h"],
-        v: Float[Array, "t k h"],
-        spec: AttentionSpec,
-        state: Any,
-    ) -> tuple[Float[Array, "t n h"], Any]:
-        """Attention for each token, and the layer's new state."""
+    def remember(
+        self, k: Float[Array, "t k h"], v: Float[Array, "t k h"], spec: AttentionSpec, state: Any
+    ) -> tuple[Any, Any]:
+        """The memory that `attend` reads, which later layers may borrow, and the layer's new state."""
+
+    def attend(self, q: Float[Array, "t n h"], memory: Any, spec: AttentionSpec) -> Float[Array, "t n h"]: ...
+
+    def recur(self, fn: Recurrence, inputs: list[Array], spec: DeltaSpec, state: Any) -> tuple[Array, Any]:
+        """`fn` along each sequence: an output for each token, and the layer's new state."""
 
 
 class Packed(NamedTuple):
@@ -33,9 +49,18 @@ class Packed(NamedTuple):
     positions: Int[Array, " t"]
     view: View
 
-    def attend(self, q: Array, k: Array, v: Array, spec: AttentionSpec, state: None) -> tuple[Array, None]:
+    def remember(self, k: Array, v: Array, spec: AttentionSpec, state: None) -> tuple[tuple[Array, Array], None]:
+        return (k, v), None
+
+    def attend(self, q: Array, memory: tuple[Array, Array], spec: AttentionSpec) -> Array:
         def local(q: Array, k: Array, v: Array, view: View) -> Array:
             return collect(causal_attention(place(q, view), spread(k, view), spread(v, view), spec.rule), view)
 
         heads = ("batch", sharding.head_axis(spec.kv_heads))
-        return sharding.per_shard(local, [heads, heads, heads, ("batch",)], heads)(q, k, v, self.view), None
+        return sharding.per_shard(local, [heads, heads, heads, ("batch",)], heads)(q, *memory, self.view)
+
+    def recur(self, fn: Recurrence, inputs: list[Array], spec: DeltaSpec, state: None) -> tuple[Array, None]:
+        to_view, to_flat = (sharding.per_shard(move, [("batch",)] * 2, ("batch",)) for move in (spread, collect))
+        start = Recurrent.zeros(spec, len(self.view.token), inputs[0].dtype)
+        out, _ = fn([to_view(x, self.view) for x in inputs], (self.view.token >= 0).sum(1), start)
+        return to_flat(out, self.view), None

@@ -1,6 +1,9 @@
 """Loads a Hugging Face model straight onto a mesh."""
 
+import dataclasses
+import functools
 import os
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +22,8 @@ from tunix_like.models import score_head, tensors
 from tunix_like.models.decoder import Decoder, Source, variables
 from tunix_like.models.modules import Linear
 from tunix_like.models.quantize import quantize
+
+TEXT_PREFIXES = ("model.", "model.language_model.", "language_model.model.")
 
 
 def load(
@@ -79,8 +84,17 @@ def build(
     generation_path = folder / "generation_config.json"
     generation = files.read_json(generation_path) if generation_path.is_file() else {}
     known_as = str(folder.resolve() if Path(name).expanduser().is_dir() else name)
-    source = Source(known_as, folder, stored, generation, files.stop_ids(stored, generation), {})
-    spec = registry.families[stored["model_type"]](config)
+    text = config.get("text_config") or config
+    stops = files.stop_ids(stored, stored.get("text_config") or {}, generation)
+    spec = registry.families[stored["model_type"]](
+        text | {"tie_word_embeddings": config.get("tie_word_embeddings", text.get("tie_word_embeddings"))}
+    )
+    for mlp in spec.expert_layers:
+        require(
+            mlp.experts % mesh.shape["expert"] == 0 and mlp.width % mesh.shape["tp"] == 0,
+            f"Choose a mesh whose expert axis divides the {mlp.experts} experts, and whose tp divides {mlp.width}.",
+        )
+    source = Source(known_as, folder, stored, generation, stops, {})
     model = Decoder(spec if attention == "fused" else spec.with_plain_attention(), source, mesh, compute_dtype)
     if score_head.is_classifier(stored):
         require(len(config["id2label"]) == 1, f"{folder} is a classifier with several labels. A reward model has one.")
@@ -91,18 +105,21 @@ def build(
 def _fill(model: Decoder, folder: Path, lora: LoRAConfig | None) -> None:
     paths = tensors.weight_files(folder)
     require(paths, f"{folder} has no {tensors.SINGLE} or {tensors.INDEX}. Only safetensors weights can be loaded.")
-    stored, wanted = tensors.StoredTensors(paths), variables(model)
-    _check_names(model, stored, {model.source.stored_name(path) for path in wanted})
-    linears = adapters.linears(model)
+    stored, linears = tensors.StoredTensors(paths), adapters.linears(model)
+    require(
+        not (lora and lora.base_bits and model.spec.expert_layers), "Experts can't be quantised. Leave out base_bits."
+    )
+    _match_names(model, stored)
     _check_room(model, stored, lora)
-    for path, variable in wanted.items():
-        name, shape = model.source.stored_name(path), variable.get_value().shape
+    for path, variable in variables(model).items():
+        shape = variable.get_value().shape
+        names = model.source.stored_names(path, shape)
         # Nothing that may be trained is rounded. A bfloat16 matrix stays small until a learner trains it.
         frozen = lora is not None and path != "ends.score.weight"
-        small = len(shape) > 1 and (frozen or stored.dtypes[name] == model.compute_dtype)
+        small = len(shape) > 1 and (frozen or stored.dtypes[names[0]] == model.compute_dtype)
         placement = sharding.named(model.mesh, variable.axes, shape)
-        variable.set_value(stored.read(name, shape, placement, model.compute_dtype if small else jnp.float32))
-        model.source.dtypes[name] = stored.dtypes[name]
+        variable.set_value(stored.read(names, shape, placement, model.compute_dtype if small else jnp.float32))
+        model.source.dtypes.update({name: stored.dtypes[name] for name in names})
         if lora and lora.base_bits and (linear := linears.get(path.removesuffix(".weight"))):
             _quantize(linear, lora.base_bits, model.mesh)
 
@@ -126,18 +143,26 @@ def _quantize(linear: Linear, bits: int, mesh: Mesh) -> None:
     linear.scales = nnx.data(nnx.Param(scales, axes=axes))
 
 
-def _check_names(model: Decoder, stored: tensors.StoredTensors, wanted: set[str]) -> None:
-    folder, missing = model.source.folder, sorted(wanted - set(stored.dtypes))
-    require(not missing, f"{folder} lacks {len(missing)} weights that its config needs, such as {missing[:1]}.")
+def _match_names(model: Decoder, stored: tensors.StoredTensors) -> None:
+    """Finds the text model in the checkpoint, and sets aside what else belongs there, such as a vision tower."""
+    prefix = next((one for one in TEXT_PREFIXES if f"{one}embed_tokens.weight" in stored.dtypes), "model.")
+    source = dataclasses.replace(model.source, prefix=prefix)
+    wanted = {name for path, v in variables(model).items() for name in source.stored_names(path, v.get_value().shape)}
+    missing, head = sorted(wanted - set(stored.dtypes)), source.stored_name("ends.lm_head.weight")
+    require(not missing, f"{source.folder} lacks {len(missing)} weights that its config needs, such as {missing[:1]}.")
     extra = {name for name in stored.dtypes if name not in wanted and not name.endswith("rotary_emb.inv_freq")}
-    if "lm_head.weight" in extra:
-        require(
-            np.array_equal(
-                stored.host("lm_head.weight"), stored.host(model.source.stored_name("ends.embed_tokens.weight"))
-            ),
-            f"{folder} holds an lm_head of its own, but config.json ties it. Set tie_word_embeddings to false.",
-        )
-    extra.discard("lm_head.weight")
     require(
-        not extra, f"{folder} has {len(extra)} weights that its config has no place for, such as {sorted(extra)[:1]}."
+        head not in extra or np.array_equal(stored.host(head), stored.host(f"{prefix}embed_tokens.weight")),
+        f"{source.folder} holds an lm_head of its own, but config.json ties it. Set tie_word_embeddings to false.",
+    )
+    extra, unused = extra - {head}, model.spec.unused_weights
+    others = {
+        name
+        for name in extra
+        if ("text_config" in source.config and not name.startswith(prefix)) or (unused and re.search(unused, name))
+    }
+    odd = sorted(extra - others)
+    require(not odd, f"{source.folder} has {len(odd)} weights that its config has no place for, such as {odd[:1]}.")
+    model.source = dataclasses.replace(
+        source, untouched={name: functools.partial(stored.host, name) for name in sorted(others)}
     )

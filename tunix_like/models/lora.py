@@ -50,10 +50,15 @@ def _adapter(value: np.ndarray, model: Decoder, *axes: str | None) -> Any:
     return nnx.data(Adapter(sharding.put(value.astype(np.float32), model.mesh, *axes), axes=axes))
 
 
+def _module_name(model: Decoder, path: str) -> str:
+    """transformers renames Gemma 3's stored tensors as it loads them, and PEFT goes by the new names."""
+    return model.source.stored_name(path).replace("language_model.model.", "model.language_model.")
+
+
 def peft_variables(model: Decoder) -> dict[str, nnx.Variable]:
     """What a LoRA run trains, by the names that PEFT stores it under."""
     return {
-        f"base_model.model.{model.source.stored_name(path)}{'.weight' if 'lora_' in path else ''}": variable
+        f"base_model.model.{_module_name(model, path)}{'.weight' if 'lora_' in path else ''}": variable
         for path, variable in variables(model).items()
         if isinstance(variable, Adapter)
     }
@@ -61,7 +66,7 @@ def peft_variables(model: Decoder) -> dict[str, nnx.Variable]:
 
 def write(model: Decoder, config: LoRAConfig, folder: Path) -> None:
     scoring = model.ends.score is not None
-    adapted = [model.source.stored_name(path) for path, linear in linears(model).items() if linear.lora_A is not None]
+    adapted = [_module_name(model, path) for path, linear in linears(model).items() if linear.lora_A is not None]
     peft = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if scoring else "CAUSAL_LM",
@@ -113,4 +118,4 @@ def read_weights(model: Decoder, folder: Path) -> None:
     require(not odd, f"{folder / WEIGHTS} must hold just the adapters of linear layers, but differs in {odd[:1]}.")
     for name, variable in wanted.items():
         old = variable.get_value()
-        variable.set_value(stored.read(name, old.shape, old.sharding, np.float32))
+        variable.set_value(stored.read([name], old.shape, old.sharding, np.float32))

@@ -12,14 +12,27 @@ from tunix_like.kernels.matmul import contract
 from tunix_like.models.quantize import dequantize
 from tunix_like.sharding import Axes
 
+Tokens = Float[Array, "t d"]
 
-def parameter(shape: Sequence[int], axes: Axes) -> nnx.Param:
+
+def parameter(shape: Sequence[int], axes: Axes, kind: type[nnx.Param] = nnx.Param) -> nnx.Param:
     """A weight with a logical axis for each dimension."""
-    return nnx.Param(jax.ShapeDtypeStruct(tuple(shape), jnp.float32), axes=tuple(axes))
+    return kind(jax.ShapeDtypeStruct(tuple(shape), jnp.float32), axes=tuple(axes))
 
 
 class Adapter(nnx.Param):
     """A weight that is trained even when LoRA freezes the rest."""
+
+
+class Constant(nnx.Param):
+    """A stored value that is never trained."""
+
+
+class Weight(nnx.Module):
+    """A weight that is no linear layer's, and so gets no adapter and is never quantised."""
+
+    def __init__(self, shape: Sequence[int], axes: Axes) -> None:
+        self.weight = parameter(shape, axes)
 
 
 class Linear(nnx.Module):
@@ -50,12 +63,15 @@ class Linear(nnx.Module):
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
+def normalize(x: Array, eps: float) -> Array:
+    y = x.astype(jnp.float32)
+    return y * jax.lax.rsqrt(jnp.mean(y * y, -1, keepdims=True) + eps)
+
+
 class RMSNorm(nnx.Module):
-    def __init__(self, dim: int, eps: float) -> None:
+    def __init__(self, dim: int, eps: float, offset: float = 0.0) -> None:
         self.weight = parameter((dim,), (None,))
-        self.eps = eps
+        self.eps, self.offset = eps, offset
 
     def __call__(self, x: Float[Array, "*b d"]) -> Float[Array, "*b d"]:
-        y = x.astype(jnp.float32)
-        y = y * jax.lax.rsqrt(jnp.mean(y * y, -1, keepdims=True) + self.eps)
-        return (y * self.weight[...]).astype(x.dtype)
+        return (normalize(x, self.eps) * (self.weight[...] + self.offset)).astype(x.dtype)

@@ -29,11 +29,11 @@ def decoding_mesh(model: Decoder) -> Mesh:
 
     Under FSDP, every decoded token would gather all the weights again. A LoRA run keeps its one copy of the base.
     """
-    data, fsdp, tensor = model.mesh.devices.shape
+    data, fsdp, expert, tensor = model.mesh.devices.shape
     copy = sum(v.get_value().size for v in variables(model).values()) * model.compute_dtype.itemsize / tensor
     if fsdp == 1 or model.source.lora or copy > COPY_SHARE * runtime.spare_bytes(model.mesh):
         return model.mesh
-    return Mesh(model.mesh.devices.reshape(data * fsdp, 1, tensor), sharding.MESH_AXES)
+    return Mesh(model.mesh.devices.reshape(data * fsdp, 1, expert, tensor), sharding.MESH_AXES)
 
 
 def trainable_copy(model: Decoder) -> Decoder:

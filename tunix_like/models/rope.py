@@ -15,22 +15,50 @@ Parameters = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]
+    frequencies: tuple[float, ...]  # one a pair of dimensions; any further dimensions are not rotated
+    amplitude: float = 1.0
 
     @classmethod
     def from_config(cls, parameters: Parameters, head_dim: int) -> "Rope":
         """`parameters` is the config's `rope_parameters`, where transformers also puts the older spellings."""
         kind = parameters["rope_type"]
         require(kind in SCALINGS, f"The RoPE type {kind!r} is not supported. Supported: {', '.join(SCALINGS)}.")
-        require(parameters.get("partial_rotary_factor", 1) == 1, "partial_rotary_factor is not supported.")
-        base = 1 / np.float32(parameters["rope_theta"]) ** (np.arange(0, head_dim, 2, dtype=np.float32) / head_dim)
-        return cls(tuple(SCALINGS[kind](base, parameters).tolist()))
+        dim = head_dim if kind == "proportional" else int(head_dim * parameters.get("partial_rotary_factor", 1))
+        base = 1 / np.float32(parameters["rope_theta"]) ** (np.arange(0, dim, 2, dtype=np.float32) / dim)
+        return cls(
+            tuple(SCALINGS[kind](base, parameters).tolist()), _yarn_amplitude(parameters) if kind == "yarn" else 1.0
+        )
 
     def rotate(self, x: Float[Array, "t n h"], positions: Int[Array, " t"]) -> Float[Array, "t n h"]:
-        angles = positions[:, None, None] * jnp.array(self.frequencies, jnp.float32)
-        sin, cos = jnp.sin(angles), jnp.cos(angles)
-        a, b = jnp.split(x.astype(jnp.float32), 2, -1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+        angles, half = positions[:, None, None] * jnp.array(self.frequencies, jnp.float32), len(self.frequencies)
+        sin, cos = self.amplitude * jnp.sin(angles), self.amplitude * jnp.cos(angles)
+        a, b, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], -1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], -1).astype(x.dtype)
+
+
+def _yarn(frequencies: np.ndarray, parameters: Parameters) -> np.ndarray:
+    """Like Llama 3's, but blended by index. Peng et al. 2023, arXiv:2309.00071."""
+    turns = np.array([parameters.get("beta_fast") or 32, parameters.get("beta_slow") or 1])
+    wavelengths = parameters["original_max_position_embeddings"] / (2 * np.pi * turns)
+    low, high = len(frequencies) * np.log(wavelengths) / np.log(parameters["rope_theta"])
+    if parameters.get("truncate", True):
+        low, high = np.floor(low), np.ceil(high)
+    low, high = max(low, 0), min(high, 2 * len(frequencies) - 1)
+    slowed = np.clip((np.arange(len(frequencies)) - low) / (high - low or 1e-3), 0, 1)
+    return (1 - slowed) * frequencies + slowed * frequencies / parameters["factor"]
+
+
+def _yarn_amplitude(parameters: Parameters) -> float:
+    growth = 0.1 * float(np.log(max(parameters["factor"], 1)))
+    over, under = parameters.get("mscale"), parameters.get("mscale_all_dim")
+    return parameters.get("attention_factor") or (
+        (1 + growth * over) / (1 + growth * under) if over and under else 1 + growth
+    )
+
+
+def _proportional(frequencies: np.ndarray, parameters: Parameters) -> np.ndarray:
+    turning = np.arange(len(frequencies)) < int(parameters.get("partial_rotary_factor", 1) * len(frequencies))
+    return turning * frequencies / parameters.get("factor", 1)
 
 
 def _llama3(frequencies: np.ndarray, parameters: Parameters) -> np.ndarray:
@@ -43,5 +71,8 @@ def _llama3(frequencies: np.ndarray, parameters: Parameters) -> np.ndarray:
 
 SCALINGS: dict[str, Callable[[np.ndarray, Parameters], np.ndarray]] = {
     "default": lambda frequencies, _: frequencies,
+    "linear": lambda frequencies, parameters: frequencies / parameters["factor"],
     "llama3": _llama3,
+    "yarn": _yarn,
+    "proportional": _proportional,
 }

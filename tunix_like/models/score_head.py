@@ -24,9 +24,11 @@ def attach(model: Decoder, pad_token_id: int | None) -> None:
     # transformers can't score a batch without a padding id.
     if config.get("pad_token_id") is None:
         config["pad_token_id"] = pad_token_id
+    if "text_config" in config:
+        config["text_config"] = config["text_config"] | {"pad_token_id": config["pad_token_id"]}
     config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
     config["architectures"] = [
-        name.replace("ForCausalLM", CLASSIFIER) for name in config.get("architectures") or [CLASSIFIER]
+        name.partition("For")[0] + CLASSIFIER for name in config.get("architectures") or [CLASSIFIER]
     ]
     model.source = dataclasses.replace(model.source, config=config, generation_config={})
 

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from tunix_like import sharding
 from tunix_like.errors import require
 from tunix_like.models.decoder import Decoder, variables
-from tunix_like.models.modules import Adapter
+from tunix_like.models.modules import Adapter, Constant
 from tunix_like.models.spec import ModelSpec
 
 Weights = dict[str, jax.Array]
@@ -105,7 +105,7 @@ class Binding:
         trained: Weights = {}
         frozen: Weights = {}
         for name, variable in found.items():
-            trains = self.model.source.lora is None or isinstance(variable, Adapter)
+            trains = isinstance(variable, Adapter) if self.model.source.lora else not isinstance(variable, Constant)
             (trained if trains else frozen)[name] = variable.get_value()
         return trained, frozen
 

@@ -34,6 +34,7 @@ class StoredTensors:
 
     def __init__(self, files: list[Path]) -> None:
         self._slices: dict[str, Any] = {}
+        self._files: dict[str, Any] = {}
         self.metadata: dict[str, str] = {}
         for path in files:
             require(path.is_file(), f"{path} is missing.")
@@ -42,19 +43,26 @@ class StoredTensors:
             except safetensors.SafetensorError as error:
                 raise UserError(f"{path} is damaged or incomplete: {error}") from error
             self._slices |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  (not a dict)
+            self._files |= dict.fromkeys(file.keys(), file)
             self.metadata |= file.metadata() or {}
         self.dtypes = {name: DTYPES.get(tensor.get_dtype()) for name, tensor in self._slices.items()}
 
     def host(self, name: str) -> np.ndarray:
-        return self._slices[name][...]
+        return self._files[name].get_tensor(name)
 
-    def read(self, name: str, shape: tuple[int, ...], placement: jax.sharding.Sharding, dtype: Any) -> jax.Array:
-        """Reads only the slices that this process's devices hold."""
-        tensor = self._slices[name]
-        found = tuple(tensor.get_shape())
-        require(found == shape, f"The weight {name} has shape {found}, but the config implies {shape}.")
-        require(self.dtypes[name], f"The weight {name} is {tensor.get_dtype()}. Supported: {', '.join(DTYPES)}.")
-        return jax.make_array_from_callback(shape, placement, lambda index: tensor[index].astype(dtype, copy=False))
+    def read(self, names: list[str], shape: tuple[int, ...], placement: jax.sharding.Sharding, dtype: Any) -> jax.Array:
+        """One tensor, or several stacked. It reads only the slices that this process's devices hold."""
+        stacked, tensors = len(names) > 1, [self._slices[name] for name in names]
+        for name, tensor in zip(names, tensors, strict=True):
+            found, wanted = tuple(tensor.get_shape()), shape[stacked:]
+            require(found == wanted, f"The weight {name} has shape {found}, but the config implies {wanted}.")
+            require(self.dtypes[name], f"The weight {name} is {tensor.get_dtype()}. Supported: {', '.join(DTYPES)}.")
+
+        def piece(index: Any) -> np.ndarray:
+            found = np.stack([tensor[index[1:]] for tensor in tensors[index[0]]]) if stacked else tensors[0][index]
+            return found.astype(dtype, copy=False)
+
+        return jax.make_array_from_callback(shape, placement, piece)
 
 
 def write(folder: Path, sizes: Mapping[str, int], fetch: Callable[[str], np.ndarray]) -> None:

@@ -38,11 +38,11 @@ def choose(model: Snapshot, config: TrainingConfig, spare_bytes: int, longest: i
     # Bytes a token: each layer's products and attention output, and what one layer needs while it runs.
     products, views = [], []
     for layer in spec.layers:
-        queries, keys = layer.mixer.heads * layer.mixer.head_dim, layer.mixer.kv_heads * layer.mixer.head_dim
-        products.append(size * (2 * spec.dim + (queries + 2 * keys + 2 * layer.mlp.width) // tensor))
-        views.append(size * SLOTS_PER_TOKEN * queries // tensor)
+        projected, mixed = layer.mixer.widths
+        products.append(size * (2 * spec.dim + (projected + 2 * layer.mlp.width * layer.mlp.active) // tensor))
+        views.append(size * SLOTS_PER_TOKEN * mixed // tensor)
     working = 4 * max(products) + 8 * max(views)
-    keeping = working + sum(products) + sum(views) + logits
+    keeping = working + sum(products) + sum(views) + logits * (3 if spec.logit_cap else 1)
     recomputing = working + len(spec.layers) * spec.dim * size if training else working
     room = (spare_bytes - 3 * chunk * logits) / PADDING_ALLOWANCE
 

@@ -121,8 +121,11 @@ class Learner(abc.ABC):
         order = Order(as_rows(rows), config.seed, config.shuffle)
         held_out = None if eval_rows is None else as_rows(eval_rows)
         end = None if config.max_steps else config.num_epochs * len(order.rows)
-        total = self.total_steps = config.max_steps or -(-(end or 0) // config.batch_size)
-        count = min((total - self.steps_done) * config.batch_size, len(order.rows))
+        require(
+            self._plan_steps(end) > self.steps_done,
+            f"This learner has taken its {self.steps_done} steps. Raise max_steps or num_epochs, or make a new one.",
+        )
+        count = min((self._plan_steps(end) - self.steps_done) * config.batch_size, len(order.rows))
         self._check_ahead(order.row, range(self.rows_done, self.rows_done + count))
         if held_out:
             self._check_ahead(functools.partial(row_at, held_out), range(len(held_out)))
@@ -130,10 +133,10 @@ class Learner(abc.ABC):
             trainer.start()
 
         history = []
-        with Run(self, self._job(order.rows), total, recipe) as run:
+        with Run(self, self._job(order.rows), lambda: self._plan_steps(end), recipe) as run:
+            total = self.total_steps = self._plan_steps(end)
             if held_out and not self.steps_done:
                 run.evaluated(self.evaluate(held_out), self.samples)
-            end = end and max(end, self.rows_done)
             with Feed(
                 order, self.rows_done, end, config.batch_size, self._begin, self._prepare, self._lookahead
             ) as feed:
@@ -153,6 +156,11 @@ class Learner(abc.ABC):
                     run.end_step(metrics)
             run.finish()
         return history
+
+    def _plan_steps(self, end: int | None) -> int:
+        """The step at which training will stop, given where in the data it does, if that is what decides."""
+        config = self.training_config
+        return config.max_steps or self.steps_done + max(-((self.rows_done - (end or 0)) // config.batch_size), 0)
 
     def _check_ahead(self, read: Callable[[int], Located], places: Sequence[int]) -> None:
         def check(share: Sequence[int]) -> None:

@@ -37,6 +37,9 @@ class Objective:
         def value(pool: Outputs, index: Array, batch: Any) -> tuple[Array, dict[str, Array]]:
             scored = index >= 0
             total, metrics = loss({name: jnp.where(scored, x[index], 0) for name, x in pool.items()}, batch)
+            if "balance" in pool:
+                metrics = {**metrics, "expert_balance": _average(pool["balance"][index], scored)}
+                total += metrics["expert_balance"]
             return total, {name: _average(x, scored) for name, x in {**metrics, "loss": total}.items()}
 
         def differentiate(pool: Outputs, index: Array, batch: Any) -> tuple[Outputs, dict[str, Array]]:

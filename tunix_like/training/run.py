@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -40,7 +41,7 @@ class Resumable(Protocol):
 class Run:
     """Entering it claims the folder, and resumes the learner from the latest checkpoint there."""
 
-    def __init__(self, learner: Resumable, job: dict[str, Any], total: int, recipe: str | None) -> None:
+    def __init__(self, learner: Resumable, job: dict[str, Any], total: Callable[[], int], recipe: str | None) -> None:
         self._learner, self._job, self._total, self._recipe = learner, job, total, recipe
         self._config, self._stack, self._interrupts = (
             learner.training_config,
@@ -61,7 +62,7 @@ class Run:
             if self.folder and hosts.is_first():
                 self._log = stack.enter_context(contextlib.closing(RunLog(self.folder, learner.steps_done)))
             visible = self._config.progress and hosts.is_first()
-            self._progress = stack.enter_context(Progress(learner.name, learner.steps_done, self._total, visible))
+            self._progress = stack.enter_context(Progress(learner.name, learner.steps_done, self._total(), visible))
             self._used, self._stack = learner.steps_done > 0, stack.pop_all()
         if learner.steps_done:
             self._progress.say(f"Going on from step {learner.steps_done}.")

@@ -46,8 +46,8 @@ class ShapeBook:
 def _cost(shape: Shape, need: Shape, spec: ModelSpec) -> float:
     """Roughly, the multiplications of a forward pass."""
     layer, dim = spec.layers[0], spec.dim
-    queries = layer.mixer.heads * layer.mixer.head_dim
-    dense = shape.tokens * dim * 3 * (queries + layer.mlp.width)
+    queries = layer.mixer.widths[1]
+    dense = shape.tokens * dim * 3 * (queries + layer.mlp.width * layer.mlp.active)
     attention = shape.rows * shape.width * queries * (2 * shape.width + 256)  # 256 stands for the gathers
     return len(spec.layers) * (dense + attention) + round_up(need.chunk, shape.chunk) * dim * spec.vocab_size
 

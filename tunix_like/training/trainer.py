@@ -13,7 +13,7 @@ from tunix_like import runtime, sharding
 from tunix_like.config.training import TrainingConfig
 from tunix_like.errors import require
 from tunix_like.models.snapshot import Binding
-from tunix_like.training import passes, scoring, tape
+from tunix_like.training import balance, passes, scoring, tape
 from tunix_like.training.objective import Objective, Pool
 from tunix_like.training.optimizer import Optimizer, Tree, global_norm, zeros_like
 from tunix_like.training.packing import Plan
@@ -26,6 +26,9 @@ class Trainer:
 
     def __init__(self, binding: Binding, config: TrainingConfig, default_rate: float) -> None:
         self.binding, self.config, self.mesh = binding, config, binding.model.mesh
+        require(
+            not config.expert_balance or binding.model.spec.expert_layers, "expert_balance needs a model with experts."
+        )
         self.planner, self.scoring_planner = scoring.Planner(config), scoring.Planner(config)
         self.memory_share = 1.0  # less where sampling goes on beside training
         self.skipped_steps = self._skipped_in_a_row = 0
@@ -116,15 +119,16 @@ class Trainer:
         the check is run again, and from then on gets a forward pass over the whole batch first.
         """
         with sharding.using(self.mesh):
-            pool = Pool(objective, plan, batch, self.mesh)
+            pool, weight = Pool(objective, plan, batch, self.mesh), self.config.expert_balance
+            prices = balance.expert_prices(self.binding.for_inference(), plan, weight) if weight else None
             if self._couples_rows and len(plan.micro_batches) > 1:
-                self._fill(pool, plan, readout)
-            grads = self._accumulate(pool, plan, readout)
+                self._fill(pool, plan, readout, prices)
+            grads = self._accumulate(pool, plan, readout, prices)
             metrics, changed = pool.finish()
             if changed and len(plan.micro_batches) > 1 and not self._couples_rows and math.isfinite(metrics["loss"]):
                 self._couples_rows = True
                 del grads
-                grads = self._accumulate(pool, plan, readout)
+                grads = self._accumulate(pool, plan, readout, prices)
         return grads, metrics
 
     def evaluate(self, sequences: Sequences, readout: Readout, objective: Objective, batch: Any) -> dict[str, float]:
@@ -134,19 +138,23 @@ class Trainer:
             self._fill(pool, plan, readout)
             return pool.finish()[0]
 
-    def _fill(self, pool: Pool, plan: Plan, readout: Readout) -> None:
+    def _fill(self, pool: Pool, plan: Plan, readout: Readout, prices: jax.Array | None = None) -> None:
         model, start = self.binding.for_inference(), 0
         for micro in plan.micro_batches:
-            start = pool.store(start, passes.forward(model, sharding.put(micro, self.mesh, "batch"), readout))
+            start = pool.store(
+                start, passes.forward(model, sharding.put(micro, self.mesh, "batch"), readout, expert_prices=prices)
+            )
 
-    def _accumulate(self, pool: Pool, plan: Plan, readout: Readout) -> Tree:
+    def _accumulate(self, pool: Pool, plan: Plan, readout: Readout, prices: jax.Array | None = None) -> Tree:
         exact, model = self.binding.snapshot(), self.binding.for_inference()
         total, start = zeros_like(exact.trained), 0
         for micro in plan.micro_batches:
             record = tape.Tape(plan.recompute)
             # The embedding is read in float32, so that a frequent token's many gradients are summed in float32.
-            chunks = passes.forward(model, sharding.put(micro, self.mesh, "batch"), readout, record.run, exact.ends)
+            chunks = passes.forward(
+                model, sharding.put(micro, self.mesh, "batch"), readout, record.run, exact.ends, prices
+            )
             end = pool.store(start, chunks)
-            passes.backward(record, pool.gradients(start, chunks), total)
+            passes.backward(record, model.spec, pool.gradients(start, chunks), total)
             start = end
         return total
