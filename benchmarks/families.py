@@ -66,7 +66,8 @@ def measure(model, tokenizer, flops, bandwidth):
     limit = max(2 * active * BATCH / flops, read * model.compute_dtype.itemsize / bandwidth)
     learner, rows = tl.SFTLearner(model, tokenizer), [{"text": " ".join(f"w{i}" for i in row)} for row in words[:ROWS]]
     rate = ROWS * LENGTH / seconds(lambda: learner.step(rows), repeats=1)
-    return f"train {rate:6.0f} tokens/s ({6 * active * rate / flops:4.0%})  decode {BATCH / step:6.0f} tokens/s ({limit / step:4.0%})"
+    training = f"train {rate:6.0f} tokens/s ({6 * active * rate / flops:4.0%})"
+    return f"{training}  decode {BATCH / step:6.0f} tokens/s ({limit / step:4.0%})"
 
 
 def main():

@@ -134,6 +134,7 @@ def test_votes_decide_a_pair_and_a_tie_gives_none(codec):
         ({"id": "1", "src": "a", "tgt": "b"}, "supervised", """--columns '{"prompt": "src", "completion": "tgt"}'"""),
         ({"prompt": "a", "x": "b", "y": "c"}, "pair", '{"chosen": "NAME", "rejected": "NAME"}'),
         ({"text": "cut \ud83d"}, "supervised", "half of a surrogate pair"),
+        ({"prompt": "a", "completion": " "}, "supervised", "The completion is blank"),
         ({"prompt": "a", "completion": None}, "supervised", "'completion' is null"),
         ({"prompt": "a", "completion": "b", "label": "maybe"}, "labelled", "true or false"),
         ({"messages": chat("a", roles=["robot"])}, "supervised", "role is 'robot'"),

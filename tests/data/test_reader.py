@@ -43,6 +43,7 @@ def assistant(text):
         ("a.json", json.dumps(ROWS, indent=2)),
         ("a.JSONL", json.dumps(ROWS)),
         ("a.csv", CSV),
+        ("a.csv", CSV.replace(",c", ", c").replace(",N", ", N").replace(",2", ", 2")),
         ("a.csv", CSV.replace("NA\n", "NA\r\n\r\n,\r\n").replace("completion\n", "completion\r\n")),
         ("a.csv", "Exported on Monday, by me\n\n" + CSV.replace("prompt,completion", "PROMPT, Completion")),
         ("a.csv", 'sep=;\nprompt;completion;\n007;NA;\n"Say ""é""; twice,\nplease";2024-01-02;\n'),

@@ -134,7 +134,7 @@ def test_the_divergence_from_a_teacher_by_hand(loaded):
         for model in (loaded[0], other)
     )
     learner = tl.DistillLearner(*loaded, tl.DistillConfig(distill_temperature=2), teacher=other)
-    assert learner.evaluate([{"prompt": "ab", "completion": ""}])["loss"] == pytest.approx(
+    assert learner.evaluate([{"prompt": "ab", "completion": "<|im_end|>"}])["loss"] == pytest.approx(
         4 * (np.exp(log_p) * (log_p - log_q)).sum(), rel=1e-4
     )
 

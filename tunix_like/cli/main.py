@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import io
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -31,6 +32,8 @@ class Job:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
     try:
         job = parse(list(sys.argv[1:] if arguments is None else arguments))
         pkgutil.resolve_name("tunix_like.cli.actions:run")(job)  # imports JAX, so only now

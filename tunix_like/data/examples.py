@@ -44,6 +44,8 @@ class Examples:
     def supervised(self, row: Row) -> list[Example]:
         """A conversation's assistant turns, a prompt's completion, or all of a plain text."""
         if row.get("prompt") is not None and "completion" in row:
+            if isinstance(row["completion"], str) and not row["completion"].strip():
+                raise Dropped("The completion is blank.")
             return self._answers(row, "completion")
         if row.get("messages"):
             return self._turns(row["messages"], row.get("tools"), 0)
@@ -60,7 +62,7 @@ class Examples:
             names = ["answer_a", "answer_b"][:: _verdict(row["winner"])]
         if row.get("prompt") is None or not all(name in row for name in names):
             raise missing_columns(row, "prompt", "chosen", "rejected")
-        examples = [self._answer(row, name) for name in names]
+        examples = [self.answer(row, name) for name in names]
         if np.array_equal(examples[0].ids, examples[1].ids):
             raise Dropped("The two answers are the same.")
         return examples
@@ -74,9 +76,9 @@ class Examples:
         label = str(row["label"]).strip().lower()
         require(label in LABELS, f"'label' must be true or false, but is {row['label']!r:.40}.")
         answered = row if "completion" in row else {**row, "completion": row["messages"][len(row["prompt"]) :]}
-        return [(self._answer(answered, "completion"), LABELS[label])]
+        return [(self.answer(answered, "completion"), LABELS[label])]
 
-    def _answer(self, row: Row, name: str) -> Example:
+    def answer(self, row: Row, name: str) -> Example:
         examples = self._answers(row, name)
         require(len(examples) == 1, f"{name!r} has several turns, which this chat template can't show in one sequence.")
         return examples[0]

@@ -18,11 +18,12 @@ def records(path: Path, known_names: Collection[str]) -> Iterator[tuple[int, dic
     csv.field_size_limit(text_files.MAX_ROW_BYTES)
     delimiter, header_line, header = _find_header(path, known_names)
     names = [name.strip() for name in header]
+    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # so the rows will be too
     repeated = [name for name in names if name and names.count(name) > 1]
     require(not repeated, f"{path}, line {header_line}: The column {repeated[:1]} stands twice.")
     width = max(i for i, name in enumerate(names, 1) if name)
-    for line, cells in _parse(path, delimiter, header_line):
-        if line == header_line or cells == header:
+    for line, cells in _parse(path, delimiter, header_line, spaced):
+        if line == header_line or cells in (header, names):
             continue
         if len(cells) < width or "".join(cells[width:]).strip():
             raise UserError(
@@ -32,9 +33,12 @@ def records(path: Path, known_names: Collection[str]) -> Iterator[tuple[int, dic
         yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
-def _parse(path: Path, delimiter: str, first_line: int = 1) -> Iterator[tuple[int, list[str]]]:
+def _parse(path: Path, delimiter: str, first_line: int, spaced: bool) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(
-        itertools.islice(text_files.lines_of(path), first_line - 1, None), delimiter=delimiter, strict=True
+        itertools.islice(text_files.lines_of(path), first_line - 1, None),
+        delimiter=delimiter,
+        strict=True,
+        skipinitialspace=spaced,
     )
     line = first_line
     try:

@@ -41,7 +41,9 @@ class RewardModel:
         groups: dict[int, list[Example]] = {}
         for i, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
             row = {"prompt": prompt, "completion": completion, "tools": tools and tools[i]}
-            example = to_be_scored(self._binding.model, self._examples.codec, row, self._examples.supervised(row)[-1])
+            example = to_be_scored(
+                self._binding.model, self._examples.codec, row, self._examples.answer(row, "completion")
+            )
             group = len(groups) - 1 if i and prompt == prompts[i - 1] else len(groups)
             groups.setdefault(group, []).append(example)
         model = self._binding.for_inference()
