@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from tunix_like.kernels.matmul import contract
@@ -35,7 +36,7 @@ def delta_rule(
     # chunks at once, apart from the term in the state that the chunk starts with.
     system = beta * contract("...ik,...jk->...ij", k, k) * between
     sides = jnp.concatenate([beta * v, beta * k * since_start], -1)
-    solved = jax.lax.linalg.triangular_solve(system, sides, left_side=True, lower=True, unit_diagonal=True)
+    solved = contract("...ij,...jk->...ik", _invert(system), sides)
     reading = contract("...ik,...jk->...ij", q, k) * between
 
     def advance(state: Array, chunk: tuple[Array, ...]) -> tuple[Array, Array]:
@@ -47,3 +48,18 @@ def delta_rule(
     inputs = *jnp.split(solved, [shape[-1]], -1), reading, q * since_start, k * until_end, since_start[..., -1:, :]
     state, out = jax.lax.scan(advance, state, inputs)
     return jnp.moveaxis(out, (0, 3), (1, 2)).reshape(shape), state
+
+
+def _invert(system: Array) -> Array:
+    """(I + the part of `system` below its diagonal)^-1, from diagonal blocks that double in size.
+
+    `triangular_solve` would do, but on a CPU with few cores two of its calls can wait for each other's threads.
+    """
+    index, inverse = np.arange(CHUNK), jnp.broadcast_to(jnp.eye(CHUNK), system.shape)
+    for level in range(CHUNK.bit_length() - 1):
+        block = index >> level
+        below = jnp.where((block[:, None] == block + 1) & (block % 2 == 0), system, 0)
+        if level:
+            below = contract("...ij,...jk->...ik", contract("...ij,...jk->...ik", inverse, below), inverse)
+        inverse = inverse - below
+    return inverse
