@@ -6,10 +6,12 @@ import pytest
 
 import tunix_like as tl
 from tests import lowering, templates, tiny
+from tests.kernels.test_attention import assert_same_with_gradients, normal
 from tests.learners.test_supervised import PAIRS
 from tests.models import families
 from tests.models.test_load_export import stored
 from tests.rl.test_episodes import Chatty, watched
+from tunix_like import sharding
 from tunix_like.generate import cache
 from tunix_like.kernels.experts import routed
 from tunix_like.models.families import common
@@ -64,7 +66,24 @@ def test_a_windowed_layer_keeps_only_its_window_and_a_borrowing_one_nothing():
     assert [state and state.keys.shape[2:] for state in states] == [(24, 16), (1000, 32), None, None, None]
 
 
-def test_the_work_of_experts_follows_the_active_ones():
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_routed_experts_equal_the_dense_sum_when_most_tokens_choose_one(platform, monkeypatch):
+    monkeypatch.setattr(sharding, "platform", lambda: platform)
+    rng = np.random.default_rng(0)
+    chosen = np.stack([np.full(50, 3), rng.choice([-1, 0, 1, 5, 6], 50)], 1)  # -1 and 6 are another shard's
+    inputs = normal((50, 8), (50, 2), (6, 4, 8), (6, 4, 8), (6, 8, 4))
+
+    def dense(x, shares, gate, up, down):
+        each = (jax.nn.silu(x @ gate.mT) * (x @ up.mT)) @ down.mT
+        return (each * (jax.nn.one_hot(chosen, 6) * shares[..., None]).sum(1).T[..., None]).sum(0)
+
+    with jax.default_matmul_precision("highest"):
+        assert_same_with_gradients(
+            lambda x, shares, *w: routed(x, chosen, shares, w, jax.nn.silu, 12), dense, inputs, 1e-3
+        )
+
+
+def test_the_work_of_experts_follows_the_active_ones(monkeypatch):
     def operations(experts):
         weights = tuple(np.zeros((experts, 64, 64), np.float32) for _ in range(3))
         run = jax.jit(lambda x, chosen, weights: routed(x, chosen, chosen * 1.0, weights, jax.nn.silu, experts))
@@ -72,6 +91,7 @@ def test_the_work_of_experts_follows_the_active_ones():
             "flops"
         ]
 
+    monkeypatch.setattr(sharding, "platform", lambda: "gpu")  # XLA can't count the operations of the CPU's loop
     assert operations(64) < 1.2 * operations(4)
 
 
