@@ -89,6 +89,12 @@ def test_more_epochs_go_on_where_a_short_last_batch_ended_and_a_spent_learner_sa
         learner.train(PAIRS)
 
 
+def test_a_job_that_failed_before_its_first_step_does_not_hold_the_folder(loaded, tmp_path):
+    with pytest.raises(tl.UserError, match="ZeroDivisionError"):
+        tiny.rl_learner(loaded, rewards=lambda completions: 1 / 0, output_dir=str(tmp_path)).train(ROWS)
+    assert len(tiny.rl_learner(loaded, output_dir=str(tmp_path)).train(ROWS)) == 1
+
+
 def test_a_newer_format_is_refused(tmp_path):
     sft(tmp_path)
     path = tmp_path / "checkpoints/2/state/metadata"

@@ -86,6 +86,8 @@ def train(job: Job) -> None:
     rows, eval_rows = _rows(data.data, data), _rows(data.eval_data, data) if data.eval_data else None
     model, tokenizer = _load(job)
     named = {role: getattr(job[kind], flag) for role, (kind, flag) in OTHER_MODELS.items() if kind in job}
+    if tl.AlgorithmConfig in job and not job[tl.AlgorithmConfig].beta:
+        del named["reference"]
     others = {role: _load(job, name, role)[0] for role, name in named.items() if name}
     settings = {"rollout_config": job[tl.RolloutConfig]} if tl.RolloutConfig in job else {}
     kind = getattr(tl, str(job.command.learner))

@@ -51,10 +51,15 @@ def claim(
     if record.exists():
         stored = json.loads(record.read_text())
         changed = [
-            f"{name} was {value!r} and is {job.get(name)!r}" for name, value in stored.items() if job.get(name) != value
+            f"{name} was {old!r} and is {job.get(name)!r}" for name, old in stored.items() if job.get(name) != old
         ]
+        # A job that failed before its first step has left nothing to protect.
+        stepped = any(path.name.isdigit() for path in checkpoints.iterdir()) or (
+            output and (output / "metrics.jsonl").exists()
+        )
         require(
-            not changed, f"{output or checkpoints} holds another job: {'; '.join(changed[:3])}. Choose another folder."
+            not (changed and stepped),
+            f"{output or checkpoints} holds another job: {'; '.join(changed[:3])}. Choose another folder.",
         )
     else:
         taken = [name for name in OUTPUTS if output and (output / name).exists()]
@@ -81,9 +86,8 @@ def claim(
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError as error:
                 raise UserError(f"{output or checkpoints} is in use by a job that is still running.") from error
-        if not record.exists():
-            (partial := checkpoints / f"{JOB_FILE}.partial").write_text(json.dumps(job, indent=2))
-            partial.replace(record)
+        (partial := checkpoints / f"{JOB_FILE}.partial").write_text(json.dumps(job, indent=2))
+        partial.replace(record)
         if output and recipe:
             (output / "config.yaml").write_bytes(recipe.encode())
         return stack.pop_all()
