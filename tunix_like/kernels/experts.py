@@ -70,7 +70,8 @@ def _block_by_block_backward(saved: tuple[Array, ...], grad: Array) -> tuple[Arr
             grads[1], grads[1][owner[i]] + dw, owner[i], 0
         )
 
-    return *jax.lax.fori_loop(0, used, one, (jnp.zeros_like(x), jnp.zeros_like(w))), None, None
+    dx, dw = jax.lax.fori_loop(0, used, one, (jnp.zeros_like(x), jnp.zeros_like(w)))
+    return dx, dw, None, None
 
 
 _block_by_block.defvjp(lambda *inputs: (_block_by_block(*inputs), inputs), _block_by_block_backward)
