@@ -1,10 +1,11 @@
 """Meshes, and the rules that place an array's logical axes on them."""
 
 import contextlib
+import functools
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from tunix_like.errors import explaining_device_failures, require
 
 Axes = Sequence[str | None]
+Program = TypeVar("Program", bound=Callable[..., Any])
 MeshLike = Mesh | Mapping[str, int] | None
 
 MESH_AXES = ("data", "fsdp", "expert", "tp")
@@ -87,6 +89,24 @@ def platform(mesh: Mesh | AbstractMesh | None = None) -> str:
     """Returns "cpu", "gpu" or "tpu" for a mesh, by default the one being traced for."""
     device = (mesh or jax.sharding.get_abstract_mesh()).abstract_mesh.abstract_device
     return jax.default_backend() if device is None else device.platform
+
+
+def paced(program: Program) -> Program:
+    """For a program that is launched once a layer. On several CPU devices, each call is waited for.
+
+    They share one pool of threads. Launches that wait in a full queue can take all of it, and starve a collective.
+    """
+
+    @functools.wraps(program)
+    def launch(*args: Any, **kwargs: Any) -> Any:
+        result = program(*args, **kwargs)
+        return (
+            jax.block_until_ready(result)
+            if jax.sharding.get_abstract_mesh().size > 1 and platform() == "cpu"
+            else result
+        )
+
+    return cast(Program, launch)
 
 
 def partition(mesh: Mesh | AbstractMesh, axes: Axes, shape: Sequence[int] | None = None) -> PartitionSpec:

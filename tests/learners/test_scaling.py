@@ -142,3 +142,8 @@ def test_a_failure_on_either_side_stops_the_run_with_its_own_error(loaded, side)
     with pytest.raises((AssertionError, tl.UserError), match=f"{side} broke"):
         learner.train([{"prompt": "a", "last": i == 2} for i in range(9)])
     assert learner.steps_done == 2 and not any(thread.name.startswith("prepare") for thread in threading.enumerate())
+
+
+def test_a_deep_model_does_not_starve_the_threads_of_several_cpu_devices():
+    learner = tl.SFTLearner(*tiny.load(tiny.folder(num_hidden_layers=40), mesh={"fsdp": 4, "tp": 2}))
+    assert learner.step(PAIRS)["grad_norm"] > 0

@@ -52,6 +52,7 @@ def empty(spec: AttentionSpec | DeltaSpec, rows: int, width: int, dtype: Any) ->
     return KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
 
+@sharding.paced
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _allocate(spec: AttentionSpec | DeltaSpec, rows: int, width: int, dtype: Any) -> Any:
     return placed(empty(spec, rows, width, dtype))
@@ -66,6 +67,7 @@ def allocate_all(model: Snapshot, sizes: Sizes) -> tuple[list[Any], list[Any]]:
     return layers(sizes.rows, sizes.row_width), layers(sizes.slots, sizes.slot_width)
 
 
+@sharding.paced
 @jax.jit
 def keep_rows(state: Any, rows: Int[Array, " kept"]) -> Any:
     return placed(jax.tree.map(lambda x: x[rows], state))

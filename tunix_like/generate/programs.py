@@ -11,7 +11,7 @@ from tunix_like.generate.cache import Decode, Prefill, Seating, fork, placed
 from tunix_like.kernels.sampling import Sampling, sample
 from tunix_like.models.snapshot import Part, Snapshot
 from tunix_like.models.stream import Stream, through_layers
-from tunix_like.sharding import constrain
+from tunix_like.sharding import constrain, paced
 
 MAX_STEPS = 64
 
@@ -47,6 +47,7 @@ def _embed(ends: Part, tokens: Int[Array, " t"]) -> Stream:
     return ends.module().embed(tokens)
 
 
+@paced
 @functools.partial(jax.jit, donate_argnames="state")
 def _prefill_layer(layer: Part, taken: Stream, layout: Prefill, state: Any) -> tuple[Stream, Any]:
     return layer.module()(taken, layout, state)

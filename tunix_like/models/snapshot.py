@@ -81,6 +81,7 @@ class Snapshot:
             return replace(self, ends=cast(self.ends), layers=tuple(map(cast, self.layers)))
 
 
+@sharding.paced
 @functools.partial(jax.jit, static_argnames="dtype")
 def _cast_matrices(weights: Weights, dtype: Any) -> Weights:
     return {name: jnp.array(w, dtype if w.ndim > 1 else w.dtype) for name, w in weights.items()}

@@ -105,11 +105,13 @@ def _length(chunk: Outputs) -> int:
     return len(next(iter(chunk.values())))
 
 
+@sharding.paced
 @jax.jit
 def _write(pool: Outputs, chunk: Outputs, start: Array) -> Outputs:
     return {name: sharding.constrain(jax.lax.dynamic_update_slice(x, chunk[name], [start])) for name, x in pool.items()}
 
 
+@sharding.paced
 @functools.partial(jax.jit, static_argnames="size")
 def _hand_out(grads: Outputs, handed_out: Outputs, start: Array, size: int) -> tuple[Outputs, Outputs]:
     piece = {name: sharding.constrain(jax.lax.dynamic_slice(x, [start], [size]), "batch") for name, x in grads.items()}

@@ -32,6 +32,7 @@ def _placed(tree: Any, placements: tuple) -> Any:
     return jax.lax.with_sharding_constraint(tree, jax.tree.unflatten(jax.tree.structure(tree), placements))
 
 
+@sharding.paced
 @functools.partial(jax.jit, static_argnames="placements")
 def _zeros(weights: Weights, placements: tuple) -> Weights:
     return _placed(jax.tree.map(jnp.zeros_like, weights), placements)
@@ -41,6 +42,7 @@ def zeros_like(tree: Tree) -> Tree:
     return {name: _zeros(weights, _placements(weights)) for name, weights in tree.items()}
 
 
+@sharding.paced
 @jax.jit
 def _squared_norm(weights: Weights) -> jax.Array:
     return sum((jnp.square(w).sum() for w in weights.values()), jnp.float32(0))
@@ -50,6 +52,7 @@ def global_norm(tree: Tree) -> float:
     return math.sqrt(math.fsum(jax.device_get([_squared_norm(weights) for weights in tree.values()])))
 
 
+@sharding.paced
 @functools.partial(jax.jit, static_argnames=("rule", "placements"), donate_argnames=("weights", "state"))
 def _update(
     rule: optax.GradientTransformation, placements: tuple, weights: Any, state: Any, grads: Any, scale: Any, rate: Any
@@ -58,6 +61,7 @@ def _update(
     return _placed((optax.apply_updates(weights, optax.tree.scale(rate, updates)), state), placements)
 
 
+@sharding.paced
 @functools.partial(jax.jit, static_argnames=("rule", "placements"))
 def _init(rule: optax.GradientTransformation, placements: tuple, weights: Any) -> Any:
     return _placed(rule.init(weights), placements)

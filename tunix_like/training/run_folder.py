@@ -31,6 +31,7 @@ def settings(*configs: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name not in FREE_TO_CHANGE}
 
 
+@sharding.paced
 @jax.jit
 def _checksum(weights: Weights) -> jax.Array:
     bits = (jax.lax.bitcast_convert_type(w.astype(jnp.float32), jnp.uint32) for w in weights.values())

@@ -15,12 +15,13 @@ import jax.numpy as jnp
 
 from tunix_like.kernels import remat
 from tunix_like.models.snapshot import Part, Weights
-from tunix_like.sharding import constrain
+from tunix_like.sharding import constrain, paced
 
 # (module, what flows through the model, inputs without a gradient) -> outputs
 Stage = Callable[[Any, Any, Any], Any]
 
 
+@paced
 @functools.partial(jax.jit, static_argnames="stage")
 def run(stage: Stage, part: Part, x: Any, inputs: Any) -> Any:
     return stage(part.module(), x, inputs)
@@ -36,6 +37,7 @@ class _Pullback:
     structure: Any = field(metadata={"static": True})
 
 
+@paced
 @functools.partial(jax.jit, static_argnames=("stage", "recompute"))
 def _forward(stage: Stage, recompute: bool, part: Part, x: Any, inputs: Any) -> tuple[Any, _Pullback]:
     def apply(trained: Weights, x: Any) -> Any:
@@ -48,6 +50,7 @@ def _forward(stage: Stage, recompute: bool, part: Part, x: Any, inputs: Any) -> 
     return y, _Pullback(values, tuple(given.get(id(leaf)) for leaf in leaves), structure)
 
 
+@paced
 @functools.partial(jax.jit, donate_argnames="total")
 def _backward(pullback: _Pullback, arguments: tuple[Part, Any, Any], dy: Any, total: Weights) -> tuple[Any, Weights]:
     given = jax.tree.leaves(arguments)
