@@ -53,7 +53,9 @@ def test_smollm2_and_its_export(tmp_path):
     assert_same_log_probs(loaded[0], theirs, sequences, 1e-3)
     assert_same_greedy_text(loaded, theirs, ["What is 12 + 7?", "Name three rivers.", "Write a haiku about rain."])
 
-    tiny.rl_learner(loaded, config=tl.GRPOConfig(beta=0, num_generations=4), learning_rate=1e-5).step(tiny.prompts(1))
+    config = tl.GRPOConfig(beta=0, num_generations=4)
+    learner = tiny.rl_learner(loaded, config=config, rewards=lambda completions: [0, 1, 2, 3], learning_rate=1e-5)
+    assert learner.step([{"prompt": "Once upon a"}])["grad_norm"] > 0
     assert_same_log_probs(loaded[0], reference(tl.export(*loaded, tmp_path)), sequences, 1e-3)
     exported, chat = transformers.AutoTokenizer.from_pretrained(tmp_path), [{"role": "user", "content": texts[0]}]
     assert exported.apply_chat_template(chat)["input_ids"] == loaded[1].apply_chat_template(chat)["input_ids"]
