@@ -103,11 +103,15 @@ class _Weights:
             return value + linear.lora_scale * up @ down
         return value
 
+    @functools.cached_property
+    def _originals(self) -> tensors.StoredTensors:
+        return tensors.StoredTensors(tensors.weight_files(self._model.source.folder))
+
     def _unrounded(self, name: str, value: np.ndarray) -> np.ndarray:
         """A frozen weight is held in the compute type. Its file, if it is still there, has the digits that went."""
         source = self._model.source
         if value.dtype != np.float32 and source.dtypes.get(name) != value.dtype:
-            stored = tensors.StoredTensors(tensors.weight_files(source.folder))
+            stored = self._originals
             if name in stored.dtypes and np.array_equal((original := stored.host(name)).astype(value.dtype), value):
                 return original
         return value
