@@ -63,7 +63,7 @@ def training_step(model, spare_bytes=8 * 2**30):
             jax.tree.map(lambda x: 0 * x.astype("float32"), model.trained),
         )
         chunks = passes.forward(model, micro, LogProbsAndEntropy(), record.run)
-        passes.backward(record, model.spec, chunks, total)
+        passes.backward(record, model.spec, micro, chunks, total)
         return total
 
     return _lower(step, model, plan.micro_batches[0])
@@ -82,5 +82,7 @@ def sampling_step(model, spare_bytes=8 * 2**30):
     tokens, zero = np.zeros(sizes.rows * 256, np.int32), np.int32(0)
     slots = programs.Slots(per_slot, per_slot, per_slot > 0, np.zeros((sizes.slots, 2), np.uint32))
     seating = cache.Seating(per_row, np.zeros((sizes.rows, sizes.seats), np.int32), per_slot)
-    rules = programs.Rules(Sampling(np.float32(1), zero, np.float32(0), zero), np.zeros(8, np.int32), zero)
+    rules = programs.Rules(
+        Sampling(np.float32(1), zero, np.float32(0), model.spec.vocab_size - 5), np.zeros(8, np.int32), zero
+    )
     return _lower(step, model, tokens, cache.Prefill(tokens, per_row, per_row, None), slots, seating, rules)

@@ -164,5 +164,7 @@ def fetch(x: jax.Array) -> np.ndarray:
     """The whole array on the host. All hosts must ask for it together."""
     if not x.is_fully_addressable:
         return np.asarray(multihost_utils.process_allgather(x, tiled=True))
+    if len(x.devices()) == 1 and jax.default_backend() == "cpu":
+        return np.asarray(x)  # the same memory
     # JAX keeps an array's host copy for as long as the array lives, so it is a temporary one that is fetched.
     return np.asarray(jax.numpy.copy(x))

@@ -1,4 +1,5 @@
 import jax
+import numpy as np
 import pytest
 
 import tunix_like as tl
@@ -40,7 +41,7 @@ def test_the_grpo_workload_is_planned_within_16_gib(shared):
     count = sum(x.size for x in jax.tree.leaves(model))
     spare = int(runtime.USABLE_SHARE * 16 * 2**30) - count * (4 + 8 + 2 + 2)  # weights, moments, cast and reference
     sizes = capacity.choose(model, [(256, 8)] * 32, tl.RolloutConfig(), spare)
-    allowed = budget.choose(model, tl.TrainingConfig(), spare - 4 * count, 512, training=True)
+    allowed = budget.choose(model, tl.TrainingConfig(), spare - 4 * count, np.full(256, 512), training=True)
     assert 32 <= sizes.slots < 256 and allowed.recompute and allowed.limit >= 256 + 8 * 256
 
 

@@ -8,6 +8,7 @@ import pytest
 from tunix_like.kernels import attention, cudnn, tpu
 from tunix_like.kernels.cached_attention import KEY_BLOCK, cached_attention, merge, plain_cached
 from tunix_like.kernels.rule import Rule
+from tunix_like.kernels.tree_attention import Forest, tree_attention
 
 needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 
@@ -103,3 +104,22 @@ def test_cudnn_cached_attention_matches_the_plain_one(queries):
     plain = cached_attention(*inputs, None, Rule(0.125, fused=False))
     for got, expected in zip(cudnn.cached(*inputs, Rule(0.125)), plain, strict=True):
         np.testing.assert_allclose(np.float32(got), expected, atol=2e-2)
+
+
+@pytest.mark.parametrize("rule", RULES, ids=str)
+def test_tree_attention_matches_the_formula_on_each_path(rule):
+    # A prompt of 100 with branches of 90, 1 and 59, then a sequence of 70.
+    paths = [np.r_[:190], np.r_[:100, 190], np.r_[:100, 191:250], np.r_[250:320]]
+    positions = np.r_[:190, 100, 100:159, :70]
+    forest = Forest(positions, np.repeat([250, 190, 191, 250, 320], [100, 90, 1, 59, 70]))
+
+    def path_by_path(q, k, v):
+        out = jnp.zeros_like(q)
+        for path in paths:
+            out = out.at[path].set(by_the_formula(q[None, path], k[None, path], v[None, path], rule)[0])
+        return out
+
+    inputs = normal((320, 4, 8), (320, 2, 8), (320, 2, 8))
+    assert_same_with_gradients(
+        lambda *x: tree_attention(*x, jax.tree.map(jnp.array, forest), rule), path_by_path, inputs, 2e-5
+    )

@@ -181,7 +181,7 @@ def test_compilation_stops_on_prompts_of_varied_length(loaded):
         with tiny.Compilations() as compiled:
             learner.step(tiny.prompts(8, seed=step, longest=200))
         counts.append(compiled.count)
-    assert len(learner.trainer.planner.book.shapes) <= 8
+    assert len(learner.trainer.planner.book.layers.shapes) <= 8
     assert sum(map(bool, counts[25:])) <= 2
 
 

@@ -7,6 +7,7 @@ import pytest
 import tunix_like as tl
 from tests import tiny
 from tunix_like import registry
+from tunix_like.training.readouts import Scores
 
 ALGORITHMS = {
     "grpo": (tl.GRPOLearner, tl.GRPOConfig),
@@ -101,6 +102,26 @@ def test_ppo_takes_the_kl_from_each_tokens_reward_and_clips_against_the_old_poli
     )
     np.testing.assert_allclose(batch.token_rewards[batch.response_mask], [0, 1] - 0.5 * ratios, atol=1e-5)
     assert metrics["clip_share"] == 0 and metrics["kl"] > 0.01
+
+
+@pytest.mark.parametrize("mini_batches", [1, 2])
+def test_ppos_values_are_the_critics_before_its_updates_of_which_there_is_one_a_mini_batch(loaded, mini_batches):
+    seen = []
+
+    class Watched(tl.PPOLearner):
+        def collate_fn(self, steps):
+            batch = super().collate_fn(steps)
+            seen.append((batch, self.critic.score(batch.sequences(), Scores())["scores"]))
+            return batch
+
+    config = tl.PPOConfig(num_iterations=2, num_mini_batches=mini_batches)
+    learner = tiny.rl_learner(loaded, Watched, config, learning_rate=1e-2, micro_batch_tokens=1)
+    for _ in range(2):
+        learner.step(ROWS)
+    batch, before = seen[-1]
+    assert before.any() and not learner.critic.state()["couples_rows"]
+    np.testing.assert_allclose(batch.values, before, atol=1e-5)
+    assert learner.critic.optimizer.state[0][0].count == 2 * 2 * mini_batches
 
 
 def test_the_adaptive_coefficient_moves_toward_the_target(loaded):

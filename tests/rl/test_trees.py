@@ -80,7 +80,7 @@ def test_shared_history_is_computed_once_and_each_probe_is_scored_once(loaded):
         for end in range(1, np.flatnonzero(mask)[-1] + 1)
     }
     (micro,) = learner.trainer.plan(batch.sequences()).micro_batches
-    assert (micro.layout.view.home >= 0).sum() == len(prefixes) and batch.response_mask.sum(1).max() <= 8
+    assert max(micro.chunks[-1].sources) + 1 == len(prefixes) and batch.response_mask.sum(1).max() <= 8
 
 
 def test_rewards_are_backed_up_with_a_discount(loaded):

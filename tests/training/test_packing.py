@@ -1,16 +1,26 @@
+import json
+
 import numpy as np
 import pytest
 
+from tests import tiny
 from tunix_like.shapes import pad
 from tunix_like.training import packing
 from tunix_like.training.budget import Budget
-from tunix_like.training.shape_book import ShapeBook
+from tunix_like.training.shape_book import Shape, ShapeBook
 from tunix_like.training.trie import Sequences
 
 
+@pytest.fixture(scope="module")
+def spec():
+    return tiny.load()[0].spec
+
+
 def pack(sequences, budget, shards, spec):
-    book = ShapeBook()
-    return packing.pack(sequences, budget, shards, lambda need: book.fit(need, budget, spec))
+    book, setting = ShapeBook(), (budget, spec, "cpu")
+    return packing.pack(
+        sequences, budget, shards, lambda need: book.shape(need, *setting), lambda pairs: book.chunks(pairs, *setting)
+    )
 
 
 def random_forest(rng):
@@ -28,23 +38,34 @@ def random_forest(rng):
     return Sequences(pad(rows, np.int32)[order], pad(masks, bool)[order], np.array(groups)[order])
 
 
-def unpack(plan, shards):
+def seen_in_view(layout, shard, shards):
+    """For each token, the tokens that it attends to."""
+    positions, homes = (x.reshape(shards, -1)[shard] for x in (layout.positions, layout.structure.home))
+    view = np.split(layout.structure.token, shards)[shard]
+    for token in np.flatnonzero(homes >= 0):
+        row, column = divmod(homes[token], view.shape[1])
+        assert view[row, column] == token and positions[token] == column
+        assert (np.nonzero(view == token)[1] == column).all()
+        yield token, view[row, : column + 1]
+
+
+def seen_in_forest(layout, shard, shards):
+    positions, ends = (x.reshape(shards, -1)[shard] for x in layout.structure)
+    for token in range(len(ends)):
+        seen = np.flatnonzero(ends[: token + 1] > token)
+        assert positions[seen].tolist() == list(range(len(seen)))
+        yield token, seen
+
+
+def unpack(plan, shards, seen):
     """For each place in the pool, the context and target that the model would really see."""
     pool = []
     for micro in plan.micro_batches:
-        tokens, positions, homes = (
-            x.reshape(shards, -1) for x in (micro.tokens, micro.layout.positions, micro.layout.view.home)
-        )
-        views = micro.layout.view.token.reshape(shards, -1, micro.layout.view.token.shape[1])
         contexts = []
-        for shard in range(shards):
-            found = {}
-            for token in np.flatnonzero(homes[shard] >= 0):
-                row, column = divmod(homes[shard, token], views.shape[2])
-                assert views[shard, row, column] == token and positions[shard, token] == column
-                assert (np.nonzero(views[shard] == token)[1] == column).all()
-                found[token] = tuple(tokens[shard, views[shard, row, : column + 1]])
-            assert len(set(found.values())) == len(found), "a token is computed twice"
+        for shard, tokens in enumerate(micro.tokens.reshape(shards, -1)):
+            found = {token: tuple(tokens[keys]) for token, keys in seen(micro.layout, shard, shards)}
+            real = [context for context in found.values() if context != (0,) or seen is seen_in_view]  # not padding
+            assert len(set(real)) == len(real), "a token is computed twice"
             contexts.append(found)
         for chunk in micro.chunks:
             size = len(chunk.sources) // shards
@@ -55,11 +76,12 @@ def unpack(plan, shards):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_every_scored_token_sees_exactly_its_own_context(seed, loaded):
+@pytest.mark.parametrize("flat", [False, True])
+def test_every_scored_token_sees_exactly_its_own_context(seed, flat, spec):
     rng = np.random.default_rng(seed)
     sequences, shards, limit = random_forest(rng), int(rng.choice([1, 2, 8])), int(rng.choice([1, 60, 1000]))
-    plan = pack(sequences, Budget(min(limit, 100), limit, int(rng.choice([16, 64]))), shards, loaded[0].spec)
-    pool = unpack(plan, shards)
+    plan = pack(sequences, Budget(min(limit, 100), limit, int(rng.choice([16, 64])), flat=flat), shards, spec)
+    pool = unpack(plan, shards, seen_in_forest if flat else seen_in_view)
     assert len(pool) == plan.pool_size
     np.testing.assert_array_equal(plan.index >= 0, sequences.mask)
     for row, column in zip(*np.nonzero(sequences.mask), strict=True):
@@ -73,12 +95,24 @@ def group(prompt, completions, length):
 
 
 def real_tokens(plan):
-    return [int((micro.layout.view.home >= 0).sum()) for micro in plan.micro_batches]
+    return [int((micro.layout.structure.home >= 0).sum()) for micro in plan.micro_batches]
 
 
-def test_a_shared_prompt_is_paid_for_once(loaded):
-    assert real_tokens(pack(group(100, 8, 11), Budget(64, 1000, 64), 1, loaded[0].spec)) == [100 + 8 * 10]
+def test_a_shared_prompt_is_paid_for_once(spec):
+    assert real_tokens(pack(group(100, 8, 11), Budget(64, 1000, 64), 1, spec)) == [100 + 8 * 10]
 
 
-def test_a_group_that_does_not_fit_is_split_and_repeats_its_prompt(loaded):
-    assert real_tokens(pack(group(100, 8, 11), Budget(140, 140, 64), 1, loaded[0].spec)) == [140, 140]
+def test_a_group_that_does_not_fit_is_split_and_repeats_its_prompt(spec):
+    assert real_tokens(pack(group(100, 8, 11), Budget(140, 140, 64), 1, spec)) == [140, 140]
+
+
+def test_a_tighter_shape_is_compiled_once_padding_has_cost_as_much_and_that_survives_a_checkpoint(spec):
+    book, budget, sizes = ShapeBook(), Budget(1024, 1024, 64, flat=True), []
+    for tokens in [128, 256, 512, 1024] + [700] * 30_000:
+        book = ShapeBook(json.loads(json.dumps(book.state()))) if len(sizes) % 1000 == 0 else book
+        sizes.append(book.shape(Shape(tokens, 0, 0), budget, spec, "cpu").tokens)
+    # A token is 2 layers * 32 * 3 * (64 + 64) multiplications, and the fifth shape is priced at 4e11 of them.
+    assert sizes[:4] == [128, 256, 512, 1024] and sizes[4:] == [1024] * 30_000
+    for _ in range(21_000):
+        sizes.append(book.shape(Shape(700, 0, 0), budget, spec, "cpu").tokens)
+    assert sizes.index(704) - 3 == -(-4e11 // (24_576 * (1024 - 704))) and sizes[-1] == 704

@@ -35,8 +35,10 @@ def coupling_rows(outputs, mask):
     return jnp.var(reduce.row_sums(outputs["log_probs"], mask)), {}
 
 
-def gradient(loss, mesh=tiny.ONE_DEVICE, repeats=1, dtype="float32", **options):
-    trainer = Trainer(Binding(tiny.load(mesh=mesh, compute_dtype=dtype)[0]), tiny.training(**options), 0.0)
+def gradient(loss, mesh=tiny.ONE_DEVICE, repeats=1, dtype="float32", attention="fused", **options):
+    trainer = Trainer(
+        Binding(tiny.load(mesh=mesh, compute_dtype=dtype, attention=attention)[0]), tiny.training(**options), 0.0
+    )
     sequences, objective = groups_with_prompts(), Objective(loss)
     plan = trainer.plan(sequences)
     for _ in range(repeats):
@@ -60,6 +62,8 @@ def gradient(loss, mesh=tiny.ONE_DEVICE, repeats=1, dtype="float32", **options):
             id="all axes",
             marks=pytest.mark.smoke,
         ),
+        pytest.param({"attention": "plain"}, 1, id="in a view, as on accelerators"),
+        pytest.param({"attention": "plain", "mesh": {"data": 2, "fsdp": 2, "tp": 2}}, 1, id="in a sharded view"),
         pytest.param({"mesh": {"tp": 8}}, 1, id="more tensor shards than heads"),
     ],
 )

@@ -41,7 +41,7 @@ def choose(model: Snapshot, demand: Demand, config: RolloutConfig, spare_bytes: 
     shards, platform = sharding.shard_count(model.mesh), sharding.platform(model.mesh)
     counts = [count for _, count in demand]
     longest = max(length for length, _ in demand)
-    row_width = bucket(longest, least=KEY_BLOCK if platform == "tpu" else 32)
+    row_width = bucket(longest, least=KEY_BLOCK)
     slot_width = round_up(
         config.max_tokens_to_generate,
         16 if config.max_tokens_to_generate < KEY_BLOCK and platform != "tpu" else KEY_BLOCK,

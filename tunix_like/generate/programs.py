@@ -49,18 +49,19 @@ def _embed(ends: Part, tokens: Int[Array, " t"]) -> Stream:
 
 @paced
 @functools.partial(jax.jit, donate_argnames="state")
-def _prefill_layer(layer: Part, taken: Stream, layout: Prefill, state: Any) -> tuple[Stream, Any]:
-    return layer.module()(taken, layout, state)
+def _prefill_layer(layer: Part, taken: Stream, layout: Prefill, turns: Any, state: Any) -> tuple[Stream, Any]:
+    return layer.module()(taken, layout, turns, state)
 
 
 def prefill(model: Snapshot, tokens: Int[Array, " t"], layout: Prefill, rows: list[Any]) -> Float[Array, "prompts d"]:
     """Each prompt's last hidden state. The state in `rows` is replaced in place."""
 
-    def call(i: int, taken: Stream) -> Stream:
-        given, rows[i] = _prefill_layer(model.layers[i], taken, layout, rows[i])
+    def call(i: int, taken: Stream, turns: Any) -> Stream:
+        given, rows[i] = _prefill_layer(model.layers[i], taken, layout, turns, rows[i])
         return given
 
-    return last_hidden(through_layers(model.spec, _embed(model.ends, tokens), call)["x"], layout.lengths)
+    last = through_layers(model.spec, _embed(model.ends, tokens), layout.positions, call)
+    return last_hidden(last["x"], layout.lengths)
 
 
 @jax.jit
@@ -103,11 +104,11 @@ def decode(
         layout = Decode(offset + slots.length - 1, jnp.where(slots.live, slots.length, 0), seating)
         ends, written = model.ends.module(), list(own)
 
-        def call(i: int, taken: Stream) -> Stream:
-            given, written[i] = model.layers[i].module()(taken, layout, (prompts[i], own[i]))
+        def call(i: int, taken: Stream, turns: Any) -> Stream:
+            given, written[i] = model.layers[i].module()(taken, layout, turns, (prompts[i], own[i]))
             return given
 
-        x = through_layers(model.spec, ends.embed(slots.token), call)["x"]
+        x = through_layers(model.spec, ends.embed(slots.token), layout.positions, call)["x"]
         token, log_prob = _draw(ends.logits(x), slots.seed, slots.length, rules.sampling)
         count = slots.length + slots.live
         live = slots.live & (count < rules.max_tokens) & (token[:, None] != rules.stop_ids).all(-1)

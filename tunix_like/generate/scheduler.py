@@ -72,9 +72,7 @@ class Scheduler:
         self.slots: list[Stream | None] = [None] * capacity.slots
         stop_ids = np.full(bucket(len(config.stop_token_ids), least=8), -1, np.int32)
         stop_ids[: len(config.stop_token_ids)] = config.stop_token_ids
-        how = Sampling(
-            np.float32(config.temperature), np.int32(config.top_k), np.float32(config.top_p), np.int32(token_count)
-        )
+        how = Sampling(np.float32(config.temperature), np.int32(config.top_k), np.float32(config.top_p), token_count)
         self.rules = sharding.put(programs.Rules(how, stop_ids, np.int32(config.max_tokens_to_generate)), model.mesh)
         self._book = RowBook(capacity.rows) if continuing else None
         with sharding.using(model.mesh):

@@ -11,10 +11,12 @@ from jaxtyping import Array, Float, Int
 
 from tunix_like import sharding
 from tunix_like.kernels import cudnn
-from tunix_like.kernels.matmul import contract_wide
+from tunix_like.kernels.matmul import contract_wide, project
 from tunix_like.kernels.rule import MASKED, Rule
+from tunix_like.shapes import bucket
 
 KEY_BLOCK = 128
+MOST_BLOCKS = 8
 # The fused decode kernels hold all of a row's queries at once.
 MOST_FUSED_QUERIES = 256
 
@@ -61,7 +63,11 @@ def plain_cached(
 ) -> Partial:
     """Plain XLA, a block of keys at a time, up to the fullest row."""
     size = k.shape[2]
-    block = size if size <= KEY_BLOCK or size % (KEY_BLOCK // 4) else math.gcd(size, KEY_BLOCK)
+    block = (
+        size
+        if size <= KEY_BLOCK or size % (KEY_BLOCK // 4)
+        else math.gcd(size, bucket(size // MOST_BLOCKS, least=KEY_BLOCK))
+    )
 
     def attend(start: Array | int) -> Partial:
         keys, values = (jax.lax.dynamic_slice_in_dim(x, start, block, 2) for x in (k, v))
@@ -70,7 +76,7 @@ def plain_cached(
         if bounds is not None:
             positions = ring_positions(filled, index, size)[:, None]
             visible &= (positions >= bounds[..., :1]) & (positions <= bounds[..., 1:])
-        scores = jnp.where(visible[:, None], rule.scores(contract_wide("bkth,bksh->bkts", q, keys)), MASKED)
+        scores = jnp.where(visible[:, None], rule.scores(project(q, keys, contract_wide)), MASKED)
         top = scores.max(-1, keepdims=True)
         weights = jnp.exp(scores - top)
         total = weights.sum(-1, keepdims=True)

@@ -1,10 +1,13 @@
 """Matrix products at the precision that their inputs promise."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jaxtyping import Array, Float
+
+from tunix_like import sharding
 
 
 def contract(subscripts: str, a: Array, b: Array) -> Array:
@@ -27,3 +30,12 @@ def _widen_backward(subscripts: str, inputs: tuple[Array, Array], grad: Array) -
 
 
 _widen.defvjp(lambda subscripts, a, b: (_widen(subscripts, a, b), (a, b)), _widen_backward)
+
+
+def project(
+    x: Float[Array, "*b t i"], weight: Float[Array, "*b o i"], product: Callable[..., Array] = contract
+) -> Float[Array, "*b t o"]:
+    """`x @ weight.mT`. A CPU repacks the right side of each product, so for a few tokens the weight goes left."""
+    if 16 * x.shape[-2] <= x.shape[-1] and sharding.platform() == "cpu":
+        return jax.lax.optimization_barrier(product("...oi,...ti->...ot", weight, x)).mT
+    return product("...ti,...oi->...to", x, weight)

@@ -1,6 +1,7 @@
 """Draws tokens from logits. Every setting is an array, so changing one compiles nothing."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -11,44 +12,52 @@ from tunix_like.shapes import round_up
 BLOCK = 128
 
 
-class Sampling(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Sampling:
     temperature: Float[Array, ""]  # 0 is greedy
     top_k: Int[Array, ""]  # 0 is off
     top_p: Float[Array, ""]  # 0 and 1 are off
-    token_count: Int[Array, ""]  # ids from here on have no token
+    token_count: int = field(metadata={"static": True})  # ids from here on have no token
 
 
 def sample(
     logits: Float[Array, "b v"], uniform: Float[Array, "b 2"], how: Sampling
 ) -> tuple[Int[Array, " b"], Float[Array, " b"]]:
-    """A token for each row, and its log-prob over the whole vocabulary at the temperature (at 1, if greedy)."""
-    scale = 1 / jnp.where(how.temperature > 0, how.temperature, 1)
-    ids = jnp.arange(logits.shape[1])
+    """A token for each row, and its log-prob over the whole vocabulary at the temperature (at 1, if greedy).
 
-    def allowed() -> Array:
-        return jnp.where(ids < how.token_count, logits * scale, -jnp.inf)
+    It picks a block of ids by its total weight, then an id in it: two random numbers a row, not one a logit. The
+    blocks' weights also give the log-prob, so the logits are read only twice.
+    """
+    scale, count = 1 / jnp.where(how.temperature > 0, how.temperature, 1), min(how.token_count, logits.shape[1])
+    real = jnp.pad(logits[:, :count], ((0, 0), (0, round_up(count, BLOCK) - count)), constant_values=-jnp.inf)
+    top = real.max(-1, keepdims=True)
 
+    def weigh(x: Array) -> Array:
+        return jnp.exp((x - top) * scale)
+
+    def in_blocks(x: Array) -> Array:
+        return x.reshape(len(x), -1, BLOCK)
+
+    def draw(totals: Array, inside: Callable[[Array], Array], values: Array) -> Array:
+        block = _invert_cdf(totals, uniform[:, 0])
+        chosen = jnp.take_along_axis(in_blocks(values), block[:, None, None], 1, mode="clip")[:, 0]
+        return block * BLOCK + _invert_cdf(inside(chosen), uniform[:, 1])
+
+    def truncated() -> Array:
+        kept = _truncate(weigh(real), how)
+        return draw(in_blocks(kept).sum(-1), lambda weights: weights, kept)
+
+    totals = jnp.exp((in_blocks(real) - top[..., None]) * scale).sum(-1)
     truncating = (how.top_k > 0) | ((how.top_p > 0) & (how.top_p < 1))
     tokens = jax.lax.switch(
         jnp.where(how.temperature > 0, 1 + truncating, 0),
-        [
-            lambda: allowed().argmax(-1).astype(jnp.int32),
-            lambda: _draw(allowed(), uniform),
-            lambda: _draw(_truncate(allowed(), how), uniform),
-        ],
+        [lambda: real.argmax(-1).astype(jnp.int32), lambda: draw(totals, weigh, real), truncated],
     )
-    picked = jnp.take_along_axis(logits, tokens[:, None], 1, mode="clip")[:, 0]
-    return tokens, picked * scale - jax.nn.logsumexp(logits * scale, -1)
-
-
-def _draw(logits: Array, uniform: Array) -> Array:
-    """Picks a block of ids by its total weight, then an id in it: two random numbers a row, not one a logit."""
-    padding = round_up(logits.shape[1], BLOCK) - logits.shape[1]
-    blocks = jnp.pad(logits, ((0, 0), (0, padding)), constant_values=-jnp.inf).reshape(len(logits), -1, BLOCK)
-    top = logits.max(-1, keepdims=True)
-    block = _invert_cdf(jnp.exp(blocks - top[..., None]).sum(-1), uniform[:, 0])
-    inside = jnp.take_along_axis(blocks, block[:, None, None], 1, mode="clip")[:, 0]
-    return block * BLOCK + _invert_cdf(jnp.exp(inside - top), uniform[:, 1])
+    log_total = jnp.log(totals.sum(-1))
+    if count < logits.shape[1]:
+        log_total = jnp.logaddexp(log_total, jax.nn.logsumexp((logits[:, count:] - top) * scale, -1))
+    return tokens, (jnp.take_along_axis(real, tokens[:, None], 1, mode="clip") - top)[:, 0] * scale - log_total
 
 
 def _invert_cdf(weights: Array, uniform: Array) -> Array:
@@ -59,18 +68,16 @@ def _invert_cdf(weights: Array, uniform: Array) -> Array:
     return jnp.where(reached, jnp.arange(weights.shape[1], dtype=jnp.int32), 0).max(-1)
 
 
-def _truncate(logits: Array, how: Sampling) -> Array:
+def _truncate(weights: Array, how: Sampling) -> Array:
     """Top-k, then top-p on what is left. Ties at the edge are all kept."""
-    weights = jnp.exp(logits - logits.max(-1, keepdims=True))
     weights = jax.lax.cond(
         how.top_k > 0, lambda: _keep_largest(weights, jnp.ones_like(weights), how.top_k), lambda: weights
     )
-    weights = jax.lax.cond(
+    return jax.lax.cond(
         (how.top_p > 0) & (how.top_p < 1),
         lambda: _keep_largest(weights, weights, how.top_p * weights.sum(-1)),
         lambda: weights,
     )
-    return jnp.where(weights > 0, logits, -jnp.inf)
 
 
 def _keep_largest(weights: Array, mass: Array, enough: Array) -> Array:

@@ -27,8 +27,8 @@ from tunix_like.rl.batch import Array
 from tunix_like.training import passes, run_folder
 from tunix_like.training.feed import Work
 from tunix_like.training.metrics import Tally
-from tunix_like.training.packing import Chunk, MicroBatch
-from tunix_like.training.readouts import Outputs, PerMicroBatch, at_sources
+from tunix_like.training.packing import MicroBatch
+from tunix_like.training.readouts import Outputs, PerMicroBatch, Readout
 
 
 @jax.tree_util.register_dataclass
@@ -40,15 +40,15 @@ class _AgainstTeacher:
     teacher_x: Array
     settings: tuple[Divergence, float, float] = field(metadata={"static": True})
 
-    def __call__(self, ends: Ends, x: Array, chunk: Chunk) -> Outputs:
+    def __call__(self, ends: Ends, x: Array, targets: Array) -> Outputs:
         @remat.everything
         def outputs(x: Array) -> Outputs:
-            student = ends.logits(at_sources(x, chunk))
-            teacher = self.teacher_ends.module().logits(at_sources(self.teacher_x, chunk))
+            student = ends.logits(x)
+            teacher = self.teacher_ends.module().logits(self.teacher_x)
             size = min(student.shape[1], teacher.shape[1])  # sizes of one family pad their vocabulary differently
             return {
                 "divergence": distillation.divergence(student[:, :size], teacher[:, :size], *self.settings),
-                "log_probs": token_log_probs(student, chunk.targets, 1.0, False)[0],
+                "log_probs": token_log_probs(student, targets, 1.0, False)[0],
             }
 
         return outputs(x)
@@ -79,7 +79,8 @@ class DistillLearner(SFTLearner):
             "The teacher's vocabulary differs from the student's. Distillation compares them token by token.",
         )
         self.teacher, self._engine = Binding(teacher).for_inference(), Engine(self.examples.codec)
-        self._prompter = Prompter(model, self.examples.codec, rollout_config or RolloutConfig())
+        self.rollout_config = rollout_config or RolloutConfig()
+        self._prompter = Prompter(model, self.examples.codec, self.rollout_config)
 
     @property
     def _lookahead(self) -> int:
@@ -89,9 +90,11 @@ class DistillLearner(SFTLearner):
     def _readout(self) -> PerMicroBatch:
         config = self.algo_config
 
-        def bind(micro: MicroBatch) -> _AgainstTeacher:
+        def bind(micro: MicroBatch) -> list[Readout]:
             settings = config.divergence, config.distill_temperature, config.jsd_beta
-            return _AgainstTeacher(self.teacher.ends, passes.stream(self.teacher, micro)["x"], settings)
+            return [
+                _AgainstTeacher(self.teacher.ends, one["x"], settings) for one in passes.states(self.teacher, micro)
+            ]
 
         return PerMicroBatch(bind)
 

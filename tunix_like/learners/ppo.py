@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax
 import numpy as np
 
 from tunix_like import registry
@@ -11,7 +12,7 @@ from tunix_like.learners.rl import RLLearner
 from tunix_like.objectives import advantages as estimators
 from tunix_like.rewards.functions import name_of
 from tunix_like.rl import losses
-from tunix_like.rl.batch import RolloutBatch
+from tunix_like.rl.batch import Array, RolloutBatch
 from tunix_like.training.metrics import Tally
 from tunix_like.training.objective import Objective
 from tunix_like.training.readouts import Outputs, Scores
@@ -39,9 +40,14 @@ class PPOLearner(RLLearner):
         super()._assess(batch, tally)
         # A completion without a score has no return to learn from.
         mask = batch.response_mask = batch.response_mask & ~np.isnan(batch.rewards)[:, None]
-        batch.values = self.critic.score(batch.sequences(), Scores())["scores"]
-        found = estimators.gae(batch.token_rewards, batch.values, mask, config.gamma, config.gae_lambda)
-        batch.returns = np.float32(found + batch.values)
+        # Where the critic's first update covers the batch, its forward pass gives the values.
+        self._critic_is_ahead = config.num_mini_batches == 1 and mask.any()
+        if self._critic_is_ahead:
+            self._update_critic(batch, tally)
+        with tally.phase("critic"):
+            found = self.critic.outputs() if self._critic_is_ahead else self.critic.score(batch.sequences(), Scores())
+        batch.values = found["scores"]
+        batch.returns = np.float32(self._returns(batch, batch.values))
         if not mask.any():
             return
         # Judged on the rewards that really followed. GAE's returns lean on the values, and would flatter them.
@@ -52,17 +58,30 @@ class PPOLearner(RLLearner):
             excess = np.clip(batch.log_ratios().sum(1).mean() / config.kl_target - 1, -0.2, 0.2)
             self.beta *= float(1 + excess * min(len(mask) / config.kl_horizon, 1))
 
+    def _returns(self, batch: RolloutBatch, values: Array) -> Array:
+        config = self.algo_config
+        return values + estimators.gae(
+            batch.token_rewards, values, batch.response_mask, config.gamma, config.gae_lambda
+        )
+
     def _update(self, batch: RolloutBatch, advantages: np.ndarray, rate: float, tally: Tally) -> None:
         super()._update(batch, advantages, rate, tally)
+        if not self._critic_is_ahead:
+            self._update_critic(batch, tally)
+        self._critic_is_ahead = False
+
+    def _update_critic(self, batch: RolloutBatch, tally: Tally) -> None:
         with tally.phase("critic"):
-            rate = self.critic.optimizer.rate(self.steps_done, self.total_steps)
-            metrics = self.critic.step(
-                self.critic.plan(batch.sequences()), Scores(), self._value_objective, batch, rate
+            rate, plan = (
+                self.critic.optimizer.rate(self.steps_done, self.total_steps),
+                self.critic.plan(batch.sequences()),
             )
-        tally.add_all(metrics, prefix="critic/")
+            tally.add_all(self.critic.step(plan, Scores(), self._value_objective, batch, rate), prefix="critic/")
 
     def _value_loss(self, outputs: Outputs, batch: RolloutBatch) -> losses.Result:
-        arguments = batch.fields() | {"values": outputs["scores"], "old_values": batch.values}
+        old = jax.lax.stop_gradient(outputs["scores"]) if batch.values is None else batch.values
+        returns = self._returns(batch, old) if batch.returns is None else batch.returns
+        arguments = batch.fields() | {"values": outputs["scores"], "old_values": old, "returns": returns}
         result = self.value_loss_fn(**arguments, config=self.algo_config)
         values, metrics = losses.checked_loss(result, batch.response_mask, name_of(self.value_loss_fn))
         return self._reduce(values, batch.response_mask), metrics

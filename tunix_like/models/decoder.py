@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from tunix_like.config.lora import LoRAConfig
 from tunix_like.errors import require
-from tunix_like.kernels.matmul import contract_wide
+from tunix_like.kernels.matmul import contract_wide, project
 from tunix_like.models.layers import Layer
 from tunix_like.models.modules import Linear, RMSNorm, Tokens
 from tunix_like.models.spec import ModelSpec
@@ -79,7 +79,7 @@ class Ends(nnx.Module):
 
     def logits(self, hidden: Tokens) -> Float[Array, "t v"]:
         weight, cap = (self.lm_head or self.embed_tokens).matrix(hidden.dtype), self.spec.logit_cap
-        logits = constrain(contract_wide("td,vd->tv", self.norm(hidden), weight), "batch", "vocab")
+        logits = constrain(project(self.norm(hidden), weight, contract_wide), "batch", "vocab")
         return cap * jnp.tanh(logits / cap) if cap else logits
 
     def scores(self, hidden: Tokens) -> Float[Array, " t"]:

@@ -86,7 +86,7 @@ class _Weights:
         if self._dtype:
             return value.astype(self._dtype, copy=False)
         stored = value.astype(self._model.source.dtypes.get(name, np.float32), copy=False)
-        value = stored if np.array_equal(stored, value) else value.astype(np.float32, copy=False)
+        value = stored if stored is value or np.array_equal(stored, value) else value.astype(np.float32, copy=False)
         if value.dtype != jnp.bfloat16 and self.widest.itemsize < 4:
             self.widest = value.dtype
         return value

@@ -78,10 +78,10 @@ class Layer(nnx.Module):
             self.post_per_layer_input_norm = norm()
         self.layer_scalar = parameter((1,), (None,), Constant) if model.layer_scales else None
 
-    def __call__(self, taken: Stream, layout: Layout, state: Any = None) -> tuple[Stream, Any]:
+    def __call__(self, taken: Stream, layout: Layout, turns: Any, state: Any = None) -> tuple[Stream, Any]:
         mixer: Any = self.self_attn or self.linear_attn
         x = constrain(taken["x"], "batch")  # this also lays out its gradient
-        mixed, state, memory = mixer(self.input_layernorm(x), layout, state, taken.get("memory"))
+        mixed, state, memory = mixer(self.input_layernorm(x), layout, turns, state, taken.get("memory"))
         # One name, post_attention_layernorm, stands for two places, according to the family.
         x = constrain(x + (self.post_attention_layernorm(mixed) if self.norms_after else mixed), "batch")
         fed, routing = self.mlp(

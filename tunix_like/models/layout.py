@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from tunix_like import sharding
 from tunix_like.kernels.attention import causal_attention
+from tunix_like.kernels.tree_attention import Forest, tree_attention
 from tunix_like.kernels.view import View, collect, place, spread
 from tunix_like.models.spec import AttentionSpec, DeltaSpec
 
@@ -29,9 +30,6 @@ Recurrence = Callable[[list[Array], Array, Recurrent], tuple[Array, Recurrent]]
 class Layout(Protocol):
     """Everything in a layer works token by token, except what it asks of its layout."""
 
-    @property
-    def positions(self) -> Int[Array, " t"]: ...
-
     def remember(
         self, k: Float[Array, "t k h"], v: Float[Array, "t k h"], spec: AttentionSpec, state: Any
     ) -> tuple[Any, Any]:
@@ -44,23 +42,30 @@ class Layout(Protocol):
 
 
 class Packed(NamedTuple):
-    """Whole sequences that share their common prefixes. The view's indices are local to each data shard."""
+    """Whole sequences that share their common prefixes. Indices are local to each data shard.
+
+    Tokens are mixed in a view of whole sequences, which suits any kernel, or else in the forest as it lies.
+    """
 
     positions: Int[Array, " t"]
-    view: View
+    structure: View | Forest
 
     def remember(self, k: Array, v: Array, spec: AttentionSpec, state: None) -> tuple[tuple[Array, Array], None]:
         return (k, v), None
 
     def attend(self, q: Array, memory: tuple[Array, Array], spec: AttentionSpec) -> Array:
-        def local(q: Array, k: Array, v: Array, view: View) -> Array:
-            return collect(causal_attention(place(q, view), spread(k, view), spread(v, view), spec.rule), view)
+        def local(q: Array, k: Array, v: Array, where: View | Forest) -> Array:
+            if isinstance(where, Forest):
+                return tree_attention(q, k, v, where, spec.rule)
+            return collect(causal_attention(place(q, where), spread(k, where), spread(v, where), spec.rule), where)
 
         heads = ("batch", sharding.head_axis(spec.kv_heads))
-        return sharding.per_shard(local, [heads, heads, heads, ("batch",)], heads)(q, *memory, self.view)
+        return sharding.per_shard(local, [heads, heads, heads, ("batch",)], heads)(q, *memory, self.structure)
 
     def recur(self, fn: Recurrence, inputs: list[Array], spec: DeltaSpec, state: None) -> tuple[Array, None]:
+        view = self.structure
+        assert isinstance(view, View)
         to_view, to_flat = (sharding.per_shard(move, [("batch",)] * 2, ("batch",)) for move in (spread, collect))
-        start = Recurrent.zeros(spec, len(self.view.token), inputs[0].dtype)
-        out, _ = fn([to_view(x, self.view) for x in inputs], (self.view.token >= 0).sum(1), start)
-        return to_flat(out, self.view), None
+        start = Recurrent.zeros(spec, len(view.token), inputs[0].dtype)
+        out, _ = fn([to_view(x, view) for x in inputs], (view.token >= 0).sum(1), start)
+        return to_flat(out, view), None

@@ -10,6 +10,7 @@ from jaxtyping import Array
 from tunix_like.kernels.delta_rule import delta_rule
 from tunix_like.models.layout import Layout, Recurrent
 from tunix_like.models.modules import Linear, RMSNorm, Tokens, Weight, normalize
+from tunix_like.models.rope import rotate
 from tunix_like.models.spec import AttentionSpec, DeltaSpec, ModelSpec
 
 
@@ -27,13 +28,13 @@ class Attention(nnx.Module):
             if spec.qk_norm:
                 self.k_norm = RMSNorm(spec.head_dim, model.norm_eps, model.norm_offset)
 
-    def __call__(self, x: Tokens, layout: Layout, state: Any, memory: Any) -> tuple[Tokens, Any, Any]:
+    def __call__(self, x: Tokens, layout: Layout, turns: Array, state: Any, memory: Any) -> tuple[Tokens, Any, Any]:
         spec = self.spec
         q, gate = jnp.split(self.q_proj(x).reshape(len(x), spec.heads, -1), [spec.head_dim], -1)
-        q = spec.rope.rotate(self.q_norm(q) if spec.qk_norm else q, layout.positions)
+        q = rotate(self.q_norm(q) if spec.qk_norm else q, turns)
         if not spec.borrows:
             k, v = (project(x).reshape(len(x), -1, spec.head_dim) for project in (self.k_proj, self.v_proj))
-            k = spec.rope.rotate(self.k_norm(k) if spec.qk_norm else k, layout.positions)
+            k = rotate(self.k_norm(k) if spec.qk_norm else k, turns)
             memory, state = layout.remember(
                 k, normalize(v, self.eps).astype(v.dtype) if spec.value_norm else v, spec, state
             )
@@ -54,7 +55,7 @@ class GatedDelta(nnx.Module):
         self.norm = RMSNorm(spec.value_dim, model.norm_eps)
         self.out_proj = Linear(values, model.dim, ("embed", "heads"))
 
-    def __call__(self, x: Tokens, layout: Layout, state: Any, memory: None) -> tuple[Tokens, Any, None]:
+    def __call__(self, x: Tokens, layout: Layout, turns: None, state: Any, memory: None) -> tuple[Tokens, Any, None]:
         a, b = (project(x).astype(jnp.float32) for project in (self.in_proj_a, self.in_proj_b))
         log_decay = -jnp.exp(self.A_log[...]) * jax.nn.softplus(a + self.dt_bias[...])
         out, state = layout.recur(self._along, [self.in_proj_qkv(x), log_decay, jax.nn.sigmoid(b)], self.spec, state)

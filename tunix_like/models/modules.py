@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from tunix_like.kernels.matmul import contract
+from tunix_like.kernels.matmul import contract, project
 from tunix_like.models.quantize import dequantize
 from tunix_like.sharding import Axes
 
@@ -56,7 +56,7 @@ class Linear(nnx.Module):
         return weight.astype(dtype) if self.scales is None else dequantize(weight, self.scales.get_value(), dtype)
 
     def __call__(self, x: Float[Array, "t i"]) -> Float[Array, "t o"]:
-        y = contract("ti,oi->to", x, self.matrix(x.dtype))
+        y = project(x, self.matrix(x.dtype))
         if self.lora_A is not None:
             low = contract("ti,ri->tr", x, self.lora_A[...].astype(x.dtype)) * self.lora_scale
             y = y + contract("tr,or->to", low, self.lora_B[...].astype(x.dtype))

@@ -29,11 +29,17 @@ class Rope:
             tuple(SCALINGS[kind](base, parameters).tolist()), _yarn_amplitude(parameters) if kind == "yarn" else 1.0
         )
 
-    def rotate(self, x: Float[Array, "t n h"], positions: Int[Array, " t"]) -> Float[Array, "t n h"]:
-        angles, half = positions[:, None, None] * jnp.array(self.frequencies, jnp.float32), len(self.frequencies)
-        sin, cos = self.amplitude * jnp.sin(angles), self.amplitude * jnp.cos(angles)
-        a, b, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], -1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], -1).astype(x.dtype)
+    def turns(self, positions: Int[Array, " t"]) -> Float[Array, "t 2 pairs"]:
+        """The cosine and the sine of each pair's angle."""
+        angles = positions[:, None] * jnp.array(self.frequencies, jnp.float32)
+        return self.amplitude * jnp.stack([jnp.cos(angles), jnp.sin(angles)], 1)
+
+
+def rotate(x: Float[Array, "t n h"], turns: Float[Array, "t 2 pairs"]) -> Float[Array, "t n h"]:
+    turned, rest = jnp.split(x, [2 * turns.shape[2]], -1)
+    halves = turned.astype(jnp.float32).reshape(*x.shape[:2], 2, -1)
+    cos, sin = turns[:, None, :1], turns[:, None, 1:] * jnp.array([[-1], [1]])
+    return jnp.concatenate([(halves * cos + halves[:, :, ::-1] * sin).reshape(turned.shape).astype(x.dtype), rest], -1)
 
 
 def _yarn(frequencies: np.ndarray, parameters: Parameters) -> np.ndarray:

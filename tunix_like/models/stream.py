@@ -3,9 +3,13 @@
 A layer knows its inputs only by local names, so that layers of one kind stay one program.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
+from tunix_like.models.rope import Rope
 from tunix_like.models.spec import ModelSpec
 
 Stream = dict[str, Any]
@@ -27,10 +31,18 @@ def wiring(spec: ModelSpec, index: int) -> tuple[Names, Names]:
     return takes, gives
 
 
-def through_layers(spec: ModelSpec, stream: Stream, call: Callable[[int, Stream], Stream]) -> Stream:
-    """Runs `call(index, taken)` for each layer, and returns what the head takes."""
-    for index in range(len(spec.layers)):
+# A program apart. Within a layer's, XLA computes the sines again for each head, and again for the gradient.
+_turns = jax.jit(Rope.turns, static_argnums=0)
+
+
+def through_layers(
+    spec: ModelSpec, stream: Stream, positions: jax.Array, call: Callable[[int, Stream, Any], Stream]
+) -> Stream:
+    """Runs `call(index, taken, turns)` for each layer, and returns what the head takes."""
+    turns = functools.cache(lambda rope: rope and _turns(rope, positions))
+    for index, layer in enumerate(spec.layers):
         takes, gives = wiring(spec, index)
-        given = call(index, {local: stream[name] for local, name in takes.items()})
+        taken = {local: stream[name] for local, name in takes.items()}
+        given = call(index, taken, turns(getattr(layer.mixer, "rope", None)))
         stream = stream | {name: given[local] for local, name in gives.items()}
     return {name: stream[name] for name in ("x", "routing") if name in stream}

@@ -62,14 +62,19 @@ def with_baseline(rewards: Rows, config: Any, **_: Any) -> Rows:
 
 
 def gae(token_rewards: Tokens, values: Tokens, mask: Bool[np.ndarray, "b t"], gamma: float, lam: float) -> Tokens:
-    """A = r + gamma V' - V + gamma lam A', where ' is the row's next token in the mask. Schulman et al. 2015."""
-    advantages = np.zeros(mask.shape)
-    next_value, next_advantage = np.zeros((2, len(mask)))
-    for t in np.flatnonzero(mask.any(0))[::-1]:
-        found = token_rewards[:, t] + gamma * next_value - values[:, t] + gamma * lam * next_advantage
-        advantages[:, t] = np.where(mask[:, t], found, 0)
-        next_value, next_advantage = np.where(mask[:, t], (values[:, t], found), (next_value, next_advantage))
-    return advantages
+    """A = r + gamma V' - V + gamma lam A', where ' is the row's next token in the mask. Schulman et al. 2015.
+
+    With U = V + lam A, that is a linear recurrence, which is solved by doubling. It takes NumPy or JAX arrays.
+    """
+    xp = values.__array_namespace__()
+
+    def later(x: Tokens, distance: int) -> Tokens:
+        return xp.pad(x[:, distance:], ((0, 0), (0, distance)))
+
+    ahead, carried = xp.where(mask, (1 - lam) * values + lam * token_rewards, 0), xp.where(mask, gamma * lam, 1)
+    for power in range((mask.shape[1] - 1).bit_length()):
+        ahead, carried = ahead + carried * later(ahead, 2**power), carried * later(carried, 2**power)
+    return xp.where(mask, token_rewards + gamma * later(ahead, 1) - values, 0)
 
 
 def whiten(values: Tokens, mask: Bool[np.ndarray, "b t"]) -> Tokens:

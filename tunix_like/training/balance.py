@@ -3,7 +3,6 @@
 The load is the whole batch's, found by a forward pass. With that fixed, the loss is a mean over the scored tokens.
 """
 
-import jax
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -11,7 +10,6 @@ from tunix_like import sharding
 from tunix_like.models.snapshot import Snapshot
 from tunix_like.training import passes
 from tunix_like.training.packing import Plan
-from tunix_like.training.readouts import at_sources
 
 
 def expert_prices(model: Snapshot, plan: Plan, coefficient: float) -> Float[Array, " e"]:
@@ -19,7 +17,6 @@ def expert_prices(model: Snapshot, plan: Plan, coefficient: float) -> Float[Arra
     layers, uses = model.spec.expert_layers, np.bincount(plan.index[plan.index >= 0], minlength=plan.pool_size)
     chosen = []
     for micro in (sharding.put(micro, model.mesh, "batch") for micro in plan.micro_batches):
-        routing = passes.stream(model, micro)["routing"]
-        chosen += [sharding.fetch(jax.jit(at_sources)(routing, chunk))[:, 1] for chunk in micro.chunks]
+        chosen += [sharding.fetch(one["routing"])[:, 1] for one in passes.states(model, micro)]
     load = uses @ np.concatenate(chosen) / uses.sum() / len(layers)
     return sharding.put(np.float32(coefficient * layers[0].experts * load / len(layers)), model.mesh)

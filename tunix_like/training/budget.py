@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from tunix_like import sharding
 from tunix_like.config.training import TrainingConfig
 from tunix_like.errors import require
+from tunix_like.kernels.attention import QUERY_BLOCK
 from tunix_like.models.snapshot import Snapshot
+from tunix_like.models.spec import AttentionSpec, ModelSpec
 from tunix_like.shapes import floor_power_of_two
 
 # Tokens for each data shard: past the first a micro-batch is no faster, and below the second it is slower than
@@ -27,9 +31,12 @@ class Budget:
     limit: int  # tokens that fit; a larger group is split
     chunk: int  # scored tokens whose logits are computed at once
     recompute: bool = False
+    flat: bool = False  # whether attention needs no view
 
 
-def choose(model: Snapshot, config: TrainingConfig, spare_bytes: int, longest: int, training: bool) -> Budget:
+def choose(model: Snapshot, config: TrainingConfig, spare_bytes: int, lengths: np.ndarray, training: bool) -> Budget:
+    """`lengths` are those of the batch's sequences."""
+    longest = int(lengths.max(initial=0))
     spec, size = model.spec, model.compute_dtype.itemsize
     platform, tensor = sharding.platform(model.mesh), sharding.shard_count(model.mesh, "heads")
     logits = 4 * spec.vocab_size // tensor
@@ -49,8 +56,9 @@ def choose(model: Snapshot, config: TrainingConfig, spare_bytes: int, longest: i
     recompute = config.recompute
     if recompute is None:
         recompute = room / keeping < max(longest, config.micro_batch_tokens or FEWEST_EFFICIENT_TOKENS[platform])
+    flat = platform == "cpu" and _is_faster_flat(spec, lengths)
     if config.micro_batch_tokens:
-        return Budget(config.micro_batch_tokens, config.micro_batch_tokens, chunk, recompute)
+        return Budget(config.micro_batch_tokens, config.micro_batch_tokens, chunk, recompute, flat)
     per_token = keeping if training and not recompute else recomputing
     require(
         room >= longest * per_token,
@@ -58,4 +66,11 @@ def choose(model: Snapshot, config: TrainingConfig, spare_bytes: int, longest: i
         f"and a device has {spare_bytes / 2**30:.1f} GiB left. Use shorter sequences, LoRA or more devices.",
     )
     limit = int(room / per_token)
-    return Budget(min(PREFERRED_TOKENS[platform], limit), limit, chunk, recompute)
+    return Budget(min(PREFERRED_TOKENS[platform], limit), limit, chunk, recompute, flat)
+
+
+def _is_faster_flat(spec: ModelSpec, lengths: np.ndarray) -> bool:
+    """On a CPU, a view's few large products win only on short sequences of like length."""
+    longest = lengths.max(initial=0)
+    even = longest <= QUERY_BLOCK and lengths.sum() >= 0.9 * longest * len(lengths)
+    return not even and all(isinstance(x.mixer, AttentionSpec) and x.mixer.rule.fused for x in spec.layers)

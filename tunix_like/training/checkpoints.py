@@ -21,7 +21,9 @@ class Checkpoints:
         # Orbax reports routine things as warnings, and a failed save once more than we do.
         logging.getLogger("absl").setLevel(logging.CRITICAL)
         options = ocp.CheckpointManagerOptions(max_to_keep=KEPT, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(folder, options=options, item_names=("arrays", "state"))
+        # Trained floats hardly compress, and trying takes longer than writing them.
+        handlers = {"arrays": ocp.PyTreeCheckpointHandler(use_compression=False), "state": ocp.JsonCheckpointHandler()}
+        self._manager = ocp.CheckpointManager(folder, options=options, item_handlers=handlers)
         self.latest: int = self._manager.latest_step() or 0
 
     def save(self, step: int, arrays: dict[str, Any], state: dict[str, Any]) -> None:
@@ -29,7 +31,7 @@ class Checkpoints:
         if step > self.latest:
             state = {"format_version": FORMAT_VERSION, **state}
             with self._explaining():
-                args = ocp.args.Composite(arrays=ocp.args.StandardSave(_flat(arrays)), state=ocp.args.JsonSave(state))
+                args = ocp.args.Composite(arrays=ocp.args.PyTreeSave(_flat(arrays)), state=ocp.args.JsonSave(state))
                 self._manager.save(step, args=args, force=True)
             self.latest = step
 
@@ -47,8 +49,9 @@ class Checkpoints:
         wanted = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for name, x in flat.items()}
         for x in flat.values():
             x.delete()
+        request = ocp.args.PyTreeRestore(wanted, ocp.checkpoint_utils.construct_restore_args(wanted))
         try:
-            found = self._manager.restore(self.latest, args=ocp.args.Composite(arrays=ocp.args.StandardRestore(wanted)))
+            found = self._manager.restore(self.latest, args=ocp.args.Composite(arrays=request))
         except Exception as error:  # Orbax raises plain ones
             raise UserError(f"The checkpoint {self.folder / str(self.latest)} can't be restored: {error}") from error
         return jax.tree.unflatten(jax.tree.structure(arrays), [found["arrays"][name] for name in flat])

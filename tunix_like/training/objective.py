@@ -66,7 +66,7 @@ class Pool:
                 return x
             return np.pad(x, [(0, 0), (0, padded - width)] + [(0, 0)] * (x.ndim - 2), constant_values=value)
 
-        self._objective, self._mesh = objective, mesh
+        self._objective, self._plan, self._mesh = objective, plan, mesh
         self._inputs = sharding.put((widen(plan.index, -1), jax.tree.map(widen, batch)), mesh)
         self._size = bucket(max(plan.pool_size, rows * bucket(width, least=64)))
         self._outputs: Outputs = {}
@@ -93,6 +93,9 @@ class Pool:
             pieces.append(piece)
             start += _length(chunk)
         return pieces
+
+    def outputs(self) -> dict[str, np.ndarray]:
+        return self._plan.unpack({name: sharding.fetch(x) for name, x in self._outputs.items()})
 
     def finish(self) -> tuple[dict[str, float], bool]:
         """The metrics, and whether any gradient that was handed out has changed now that the pool is full."""

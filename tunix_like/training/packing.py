@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
+from tunix_like.kernels.tree_attention import Forest
 from tunix_like.kernels.view import View
 from tunix_like.models.layout import Packed
 from tunix_like.shapes import HostArray, pad, round_up
@@ -41,6 +42,10 @@ class Plan:
     pool_size: int
     recompute: bool
 
+    def unpack(self, pools: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Each pool as a `[B, T]` array, which is zero where nothing was scored."""
+        return {name: np.where(self.index >= 0, pool[self.index], 0) for name, pool in pools.items()}
+
 
 @dataclass
 class _Bundle:
@@ -58,27 +63,32 @@ class _Bundle:
         self.rows, self.tokens, self.width = self.rows + rows, self.tokens + tokens, max(self.width, width)
 
 
-def pack(sequences: Sequences, budget: Budget, shards: int, fit: Callable[[Shape], Shape]) -> Plan:
-    """`fit` gives the padded shape for what a micro-batch needs."""
+def pack(
+    sequences: Sequences,
+    budget: Budget,
+    shards: int,
+    fit: Callable[[Shape], Shape],
+    cut: Callable[[int], list[int]],
+) -> Plan:
+    """`fit` gives the padded shape for what a micro-batch needs, and `cut` the chunks for its scored pairs."""
     assert not sequences.mask[:, 0].any(), "the first token of a row has nothing to be predicted from"
-    bins = _balance(_bundles(sequences, budget.limit), budget.preferred, shards)
+    bins = _bins(_bundles(sequences, budget), budget, shards)
     index = np.full(sequences.mask.shape, -1, np.int32)
     micro_batches, pool_size = [], 0
     for start in range(0, len(bins), shards):
         rows = [bins[i].rows if i < len(bins) else [] for i in range(start, start + shards)]
         tries = [trie.build(sequences, some) for some in rows]
-        need = Shape(*np.max([_need(one) for one in tries], 0).tolist())
-        shape = fit(need)
-        scored = round_up(need.chunk, shape.chunk)
+        shape = fit(Shape(*np.max([_need(one, budget.flat) for one in tries], 0).tolist()))
+        sizes = np.array(cut(max(len(one.sources) for one in tries)))
         for shard, one in enumerate(tries):
-            chunk, place = np.divmod(one.pairs, shape.chunk)
-            index[one.cells] = pool_size + (chunk * shards + shard) * shape.chunk + place
-        micro_batches.append(_micro_batch(tries, shape, scored))
-        pool_size += shards * scored
+            chunk, place = np.divmod(one.pairs, sizes[0])  # only the last chunk may be smaller
+            index[one.cells] = pool_size + chunk * shards * sizes[0] + shard * sizes[chunk] + place
+        micro_batches.append(_micro_batch(tries, shape, sizes))
+        pool_size += shards * int(sizes.sum())
     return Plan(micro_batches, index, pool_size, budget.recompute)
 
 
-def _bundles(sequences: Sequences, limit: int) -> list[_Bundle]:
+def _bundles(sequences: Sequences, budget: Budget) -> list[_Bundle]:
     """A bundle a group, widest first. A group that is too large is split, and each piece repeats the prefix."""
     groups: dict[int, list[int]] = {}
     for row in np.flatnonzero(sequences.mask.any(1)).tolist():
@@ -86,42 +96,57 @@ def _bundles(sequences: Sequences, limit: int) -> list[_Bundle]:
     bundles: list[_Bundle] = []
     for rows in groups.values():
         for i, (row, context, shared) in enumerate(trie.in_prefix_order(sequences, rows)):
-            if i and bundles[-1].has_room(1, len(context) - shared, len(context), limit):
-                bundles[-1].add([row], len(context) - shared, len(context))
+            width = 0 if budget.flat else len(context)
+            if i and bundles[-1].has_room(1, len(context) - shared, width, budget.limit):
+                bundles[-1].add([row], len(context) - shared, width)
             else:
-                bundles.append(_Bundle([row], len(context), len(context)))
-    return sorted(bundles, key=lambda bundle: -bundle.width)
+                bundles.append(_Bundle([row], len(context), width))
+    return sorted(bundles, key=lambda bundle: (-bundle.width, -bundle.tokens))
 
 
-def _balance(bundles: list[_Bundle], preferred: int, shards: int) -> list[_Bundle]:
-    """As few micro-batches as `preferred` allows, with their shards filled as evenly as the order allows."""
+def _bins(bundles: list[_Bundle], budget: Budget, shards: int) -> list[_Bundle]:
+    """As few micro-batches as the budget prefers, with their shards filled as evenly as the order allows."""
 
     def fill(most: int) -> list[_Bundle]:
         bins: list[_Bundle] = []
         for bundle in bundles:
-            if not bins or not bins[-1].has_room(len(bundle.rows), bundle.tokens, bundle.width, most):
-                bins.append(_Bundle([], 0, 0))
-            bins[-1].add(bundle.rows, bundle.tokens, bundle.width)
+            # A view stays tight only among neighbours in width. Without one, any gap will do.
+            for target in bins if budget.flat else bins[-1:]:
+                if target.has_room(len(bundle.rows), bundle.tokens, bundle.width, most):
+                    break
+            else:
+                bins.append(target := _Bundle([], 0, 0))
+            target.add(bundle.rows, bundle.tokens, bundle.width)
         return bins
 
-    count = round_up(len(fill(preferred)), shards)
-    return fill(bisect.bisect_left(range(preferred), True, key=lambda most: len(fill(most)) <= count))
+    full = fill(budget.preferred)
+    if budget.flat and shards == 1:  # full ones all have one shape
+        return full
+    count = round_up(len(full), shards)
+    return fill(bisect.bisect_left(range(budget.preferred), True, key=lambda most: len(fill(most)) <= count))
 
 
-def _need(one: Trie) -> Shape:
-    return Shape(len(one.tokens), len(one.paths), max(map(len, one.paths), default=0), len(one.sources))
+def _need(one: Trie, flat: bool) -> Shape:
+    paths = [] if flat else one.paths
+    return Shape(len(one.tokens), len(paths), max(map(len, paths), default=0))
 
 
-def _micro_batch(tries: list[Trie], shape: Shape, scored: int) -> MicroBatch:
+def _micro_batch(tries: list[Trie], shape: Shape, sizes: np.ndarray) -> MicroBatch:
     def stack(arrays: list[np.ndarray], width: int, value: int = 0) -> HostArray:
         return pad(arrays, np.int32, width, value)
 
-    no_path = np.zeros(0, np.int32)
-    paths = [path for one in tries for path in one.paths + [no_path] * (shape.rows - len(one.paths))]
-    homes = stack([one.home_rows * shape.width + one.positions for one in tries], shape.tokens, -1)
-    view = View(stack(paths, shape.width, -1), homes.ravel())
-    layout = Packed(stack([one.positions for one in tries], shape.tokens).ravel(), view)
-    sources, targets = stack([one.sources for one in tries], scored), stack([one.targets for one in tries], scored)
-    pieces = [slice(start, start + shape.chunk) for start in range(0, scored, shape.chunk)]
-    chunks = [Chunk(sources[:, piece].ravel(), targets[:, piece].ravel()) for piece in pieces]
+    positions = stack([one.positions for one in tries], shape.tokens).ravel()
+    if shape.rows:
+        no_path = np.zeros(0, np.int32)
+        paths = [path for one in tries for path in one.paths + [no_path] * (shape.rows - len(one.paths))]
+        homes = stack([one.home_rows * shape.width + one.positions for one in tries], shape.tokens, -1)
+        layout = Packed(positions, View(stack(paths, shape.width, -1), homes.ravel()))
+    else:
+        ends: HostArray = np.maximum(stack([one.ends for one in tries], shape.tokens), np.arange(1, shape.tokens + 1))
+        layout = Packed(positions, Forest(positions, ends.astype(np.int32).ravel()))
+    sources, targets = (
+        np.split(stack(arrays, sizes.sum()), sizes.cumsum()[:-1], 1)
+        for arrays in ([one.sources for one in tries], [one.targets for one in tries])
+    )
+    chunks = [Chunk(a.ravel(), b.ravel()) for a, b in zip(sources, targets, strict=True)]
     return MicroBatch(stack([one.tokens for one in tries], shape.tokens).ravel(), layout, chunks)

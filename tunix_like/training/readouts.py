@@ -4,55 +4,45 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from tunix_like import sharding
 from tunix_like.kernels.head import token_log_probs
 from tunix_like.models.decoder import Ends
-from tunix_like.training.packing import Chunk, MicroBatch
+from tunix_like.training.packing import MicroBatch
 
 Outputs = dict[str, Array]
 
 
 class Readout(Protocol):
-    def __call__(self, ends: Ends, x: Float[Array, "t d"], chunk: Chunk) -> Outputs:
-        """Float32 arrays with one value for each pair in the chunk."""
-
-
-def at_sources(x: Float[Array, "t d"], chunk: Chunk) -> Float[Array, "pairs d"]:
-    def local(x: Array, sources: Array) -> Array:
-        return x.at[sources].get(mode="promise_in_bounds")
-
-    return sharding.per_shard(local, [("batch",), ("batch",)], ("batch",))(x, chunk.sources)
+    def __call__(self, ends: Ends, x: Float[Array, "pairs d"], targets: Int[Array, " pairs"]) -> Outputs:
+        """Float32 arrays with one value for each pair."""
 
 
 class LogProbs(NamedTuple):
     temperature: float = 1.0
 
-    def __call__(self, ends: Ends, x: Array, chunk: Chunk) -> Outputs:
-        logits = ends.logits(at_sources(x, chunk))
-        return {"log_probs": token_log_probs(logits, chunk.targets, self.temperature, False)[0]}
+    def __call__(self, ends: Ends, x: Array, targets: Array) -> Outputs:
+        return {"log_probs": token_log_probs(ends.logits(x), targets, self.temperature, False)[0]}
 
 
 class LogProbsAndEntropy(NamedTuple):
     temperature: float = 1.0
 
-    def __call__(self, ends: Ends, x: Array, chunk: Chunk) -> Outputs:
-        logits = ends.logits(at_sources(x, chunk))
-        return dict(
-            zip(("log_probs", "entropy"), token_log_probs(logits, chunk.targets, self.temperature, True), strict=True)
-        )
+    def __call__(self, ends: Ends, x: Array, targets: Array) -> Outputs:
+        log_probs, entropy = token_log_probs(ends.logits(x), targets, self.temperature, True)
+        return {"log_probs": log_probs, "entropy": entropy}
 
 
 class Scores(NamedTuple):
     """What a scalar head gives: a reward, or a value."""
 
-    def __call__(self, ends: Ends, x: Array, chunk: Chunk) -> Outputs:
-        return {"scores": sharding.constrain(ends.scores(at_sources(x, chunk)), "batch")}
+    def __call__(self, ends: Ends, x: Array, targets: Array) -> Outputs:
+        return {"scores": sharding.constrain(ends.scores(x), "batch")}
 
 
 @dataclass(frozen=True)
 class PerMicroBatch:
     """Stands for a readout that needs something computed from each micro-batch, such as a teacher's states."""
 
-    bind: Callable[[MicroBatch], Readout]
+    bind: Callable[[MicroBatch], list[Readout]]  # one for each chunk

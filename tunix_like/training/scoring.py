@@ -15,7 +15,7 @@ from tunix_like.models.decoder import Decoder
 from tunix_like.models.snapshot import Binding, Snapshot
 from tunix_like.training import budget, packing, passes
 from tunix_like.training.readouts import LogProbs, Readout
-from tunix_like.training.shape_book import Shape, ShapeBook
+from tunix_like.training.shape_book import ShapeBook
 from tunix_like.training.trie import Sequences
 
 ROWS_AT_ONCE = 1024
@@ -30,18 +30,22 @@ class Planner:
         self.book = ShapeBook()
 
     def state(self) -> dict[str, Any]:
-        return {"spare_bytes": self.spare_bytes, "shapes": self.book.shapes[:]}
+        return {"spare_bytes": self.spare_bytes, "shapes": self.book.state()}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.spare_bytes, self.book.shapes = state["spare_bytes"], [Shape(*shape) for shape in state["shapes"]]
+        self.spare_bytes, self.book = state["spare_bytes"], ShapeBook(state["shapes"])
 
     def plan(self, model: Snapshot, sequences: Sequences, training: bool = False) -> packing.Plan:
         if self.spare_bytes is None:
             self.spare_bytes = runtime.spare_bytes(model.mesh)
-        longest = int(np.flatnonzero(sequences.mask.any(0)).max(initial=0))
-        allowed = budget.choose(model, self.config, self.spare_bytes, longest, training)
+        allowed = budget.choose(model, self.config, self.spare_bytes, sequences.lengths, training)
+        setting = allowed, model.spec, sharding.platform(model.mesh)
         return packing.pack(
-            sequences, allowed, sharding.shard_count(model.mesh), lambda need: self.book.fit(need, allowed, model.spec)
+            sequences,
+            allowed,
+            sharding.shard_count(model.mesh),
+            lambda need: self.book.shape(need, *setting),
+            lambda pairs: self.book.chunks(pairs, *setting),
         )
 
 
@@ -54,9 +58,7 @@ def score(model: Snapshot, plan: packing.Plan, readout: Readout) -> dict[str, np
     fetched = jax.tree.map(sharding.fetch, chunks) if hosts.several() else jax.device_get(chunks)
     pools = {name: np.concatenate([chunk[name] for chunk in fetched]) for name in (fetched[0] if fetched else ())}
     zeros = np.zeros(plan.index.shape, np.float32)
-    return collections.defaultdict(
-        lambda: zeros, {name: np.where(plan.index >= 0, pool[plan.index], 0) for name, pool in pools.items()}
-    )
+    return collections.defaultdict(lambda: zeros, plan.unpack(pools))
 
 
 def log_probs(model: Decoder, sequences: Sequence[Sequence[int]], *, temperature: float = 1.0) -> list[np.ndarray]:

@@ -90,6 +90,11 @@ class Trainer:
         model = self.binding.for_inference()
         return scoring.score(model, self.scoring_planner.plan(model, sequences), readout)
 
+    def outputs(self) -> dict[str, np.ndarray]:
+        """What the model gave in the latest step, before its update."""
+        with sharding.using(self.mesh):
+            return self._pool.outputs()
+
     def step(self, plan: Plan, readout: Readout, objective: Objective, batch: Any, rate: float) -> dict[str, float]:
         """One update. With a gradient that is not finite, the weights and the optimizer stay as they are."""
         grads, metrics = self.gradients(plan, readout, objective, batch)
@@ -120,6 +125,7 @@ class Trainer:
         """
         with sharding.using(self.mesh):
             pool, weight = Pool(objective, plan, batch, self.mesh), self.config.expert_balance
+            self._pool = pool
             prices = balance.expert_prices(self.binding.for_inference(), plan, weight) if weight else None
             if self._couples_rows and len(plan.micro_batches) > 1:
                 self._fill(pool, plan, readout, prices)
@@ -150,11 +156,10 @@ class Trainer:
         total, start = zeros_like(exact.trained), 0
         for micro in plan.micro_batches:
             record = tape.Tape(plan.recompute)
+            placed = sharding.put(micro, self.mesh, "batch")
             # The embedding is read in float32, so that a frequent token's many gradients are summed in float32.
-            chunks = passes.forward(
-                model, sharding.put(micro, self.mesh, "batch"), readout, record.run, exact.ends, prices
-            )
+            chunks = passes.forward(model, placed, readout, record.run, exact.ends, prices)
             end = pool.store(start, chunks)
-            passes.backward(record, model.spec, pool.gradients(start, chunks), total)
+            passes.backward(record, model.spec, placed, pool.gradients(start, chunks), total)
             start = end
         return total

@@ -30,6 +30,11 @@ class Sequences:
             np.repeat(np.arange(len(groups)), [len(group) for group in groups]),
         )
 
+    @property
+    def lengths(self) -> Int[np.ndarray, " scored"]:
+        """Of the context of each row that has a token to score."""
+        return self.mask.shape[1] - 1 - self.mask[self.mask.any(1), ::-1].argmax(1)
+
     def context(self, row: int) -> np.ndarray:
         """The tokens that the model must see to score a row: all before its last scored one."""
         return self.token_ids[row, : np.flatnonzero(self.mask[row])[-1]]
@@ -47,6 +52,14 @@ class Trie:
     targets: Int[np.ndarray, " s"]
     cells: tuple[np.ndarray, np.ndarray]  # the (row, column) of each scored place in the batch ...
     pairs: np.ndarray  # ... and the pair that scores it
+
+    @property
+    def ends(self) -> Int[np.ndarray, " n"]:
+        """One past each token's last descendant. The tokens are in depth-first order."""
+        ends = np.zeros(len(self.tokens), np.int32)
+        for path in self.paths:
+            ends[path] = path[-1] + 1
+        return ends
 
 
 def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
