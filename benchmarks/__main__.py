@@ -15,7 +15,7 @@ from benchmarks import workloads
 ROOT = Path(__file__).resolve().parent.parent
 REQUIREMENTS = {
     "tunix": ["google-tunix==0.1.8", "jax<0.12.2"],
-    "trl": ["torch==2.13.0", "trl==1.21.0", "datasets"],
+    "trl": ["torch==2.13.0", "trl==1.21.0", "datasets", "peft"],
 }
 GPU_REQUIREMENTS = {"tunix": ["jax[cuda13]", "tokamax"], "trl": []}
 
@@ -46,14 +46,16 @@ def compare(name, work, model, args):
     pythons = {"ours": sys.executable} | {peer: peer_python(peer, args) for peer in work.micro if peer in args.peers}
     results = {}
     for contender, python in pythons.items():
-        result = json.loads(run(python, f"benchmarks.time_{contender}", json.dumps(dataclasses.asdict(work)), model))
+        with tempfile.TemporaryDirectory() as scratch:
+            settings = json.dumps(dataclasses.asdict(work))
+            result = json.loads(run(python, f"benchmarks.time_{contender}", settings, model, scratch))
         seconds = result["seconds"]
         results[contender] = statistics.median(seconds[work.warmup :]) if work.warmup else sum(seconds)
         unit = "a step" if work.warmup else f"for {work.steps} steps"
         ratio = "" if contender == "ours" else f"  {results[contender] / results['ours']:.2f}x ours"
         print(
-            f"{name:12} {contender:6} {results[contender]:8.3f} s {unit}{ratio}  "
-            f"({result['version']}; first {seconds[0]:.1f} s)",
+            f"{name:22} {contender:6} {results[contender]:8.3f} s {unit}{ratio}  "
+            f"({result['version']}; first {seconds[0]:.1f} s, all {sum(seconds):.1f} s)",
             flush=True,
         )
 
@@ -73,9 +75,9 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.names or known:
             work = known[name]
-            model = str(Path(scratch, work.model)) if work.model in workloads.CONFIGS else work.model
+            model = f"{scratch}/{work.model}-{work.stop_rate}" if work.model in workloads.CONFIGS else work.model
             if work.model in workloads.CONFIGS and not Path(model).exists():
-                run(sys.executable, "benchmarks.random_model", work.model, model)
+                run(sys.executable, "benchmarks.random_model", work.model, model, str(work.stop_rate))
             compare(name, work, model, args)
 
 

@@ -13,6 +13,8 @@ from tunix_like.models import tensors
 from tunix_like.models.decoder import variables
 from tunix_like.models.load import build
 
+CONSTANT = 1024
+
 
 def stored_shapes(model):
     shapes = {}
@@ -22,19 +24,26 @@ def stored_shapes(model):
     return shapes
 
 
-def write(folder, config):
+def write(folder, config, stop_rate=0.0):
+    """With a `stop_rate`, the end token has that probability after any text, and all others share the rest.
+
+    The first hidden unit is then a constant that dwarfs the others. No layer writes to it, and the head reads it.
+    """
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
-    model = build(folder, sharding.make_mesh({"fsdp": 1}))
-    shapes = stored_shapes(model)
-    rng = np.random.default_rng(0)
+    shapes, rng = stored_shapes(build(folder, sharding.make_mesh({"fsdp": 1}))), np.random.default_rng(0)
 
     def draw(name):
-        return (
-            np.ones(shapes[name], np.float32)
-            if "norm" in name
-            else 0.02 * rng.standard_normal(shapes[name], np.float32)
-        )
+        shape = shapes[name]
+        weight = np.ones(shape, np.float32) if "norm" in name else 0.02 * rng.standard_normal(shape, np.float32)
+        if stop_rate and "embed_tokens" in name:
+            weight[:, 0], weight[EOS, 0] = CONSTANT, 2 * CONSTANT
+        elif stop_rate and name.endswith(("o_proj.weight", "down_proj.weight")):
+            weight[0] = 0
+        elif stop_rate and name == "model.norm.weight":
+            odds = (config["vocab_size"] - 1) * stop_rate / (1 - stop_rate)
+            weight[0] = np.log(odds) / (CONSTANT * np.sqrt(config["hidden_size"]))
+        return weight
 
     tensors.write(folder, {name: 4 * int(np.prod(shape)) for name, shape in shapes.items()}, draw)
 
@@ -47,4 +56,4 @@ def write(folder, config):
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[2]), CONFIGS[sys.argv[1]])
+    write(Path(sys.argv[2]), CONFIGS[sys.argv[1]], *map(float, sys.argv[3:]))
