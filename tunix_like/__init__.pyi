@@ -50,6 +50,9 @@ from .learners.rl import RLLearner as RLLearner
 from .learners.sft import SFTLearner as SFTLearner
 from .models.export import export as export
 from .models.load import load as load
+from .profiling import profile as profile
+from .report.page import write_report as write_report
+from .report.plots import plot as plot
 from .rewards.functions import scorer as scorer
 from .rewards.manager import AbstractRewardManager as AbstractRewardManager
 from .rewards.manager import SequenceRewardManager as SequenceRewardManager
@@ -68,5 +71,6 @@ from .rl.tool_formats import Call as Call
 from .rl.tools import ToolUse as ToolUse
 from .rl.trees import Problem as Problem
 from .rl.trees import TreeSampler as TreeSampler
+from .training.callbacks import Callback as Callback
 from .training.reward_model import RewardModel as RewardModel
 from .training.scoring import log_probs as log_probs

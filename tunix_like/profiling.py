@@ -1,16 +1,137 @@
-"""Named phases of a step. They are always marked, so XProf and Nsight show them."""
+"""Where the time goes. Phases are always marked, so XProf and Nsight show them, and `profile` adds them up."""
 
+import collections
 import contextlib
+import gzip
+import math
+import os
+import resource
+import shutil
+import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import jax
 
+from tunix_like.errors import require
+
+Span = tuple[float, float]  # in the seconds of `time.time`, as JAX reports its compilations
+
+MARK = "profile"
+_recording: list["Profile"] = []
+
 
 @contextlib.contextmanager
-def phase(name: str, record: Callable[[float], None]) -> Iterator[None]:
-    """Marks a block, and gives its seconds to `record`."""
-    began = time.perf_counter()
+def phase(name: str, record: Callable[[float], None] = lambda seconds: None) -> Iterator[None]:
+    """Marks a block, and gives its seconds to `record`. Phases do not nest."""
+    began, clock = time.time(), time.perf_counter()
     with jax.profiler.TraceAnnotation(name):
         yield
-    record(time.perf_counter() - began)
+    record(time.perf_counter() - clock)
+    for active in _recording:
+        active.spans[name].append((began, time.time()))
+
+
+@dataclass(frozen=True)
+class Summary:
+    """In seconds, with `wall = device + host + unaccounted`."""
+
+    wall: float
+    device: float  # some device was running an operation
+    host: float  # within a phase, with every device idle
+    unaccounted: float
+    phases: dict[str, float]  # each without the compilation in it; those on different threads may overlap
+    peak_memory: int  # bytes on the fullest device since the process began; on a CPU, of the process
+
+    def __str__(self) -> str:
+        def lines(times: dict[str, float]) -> str:
+            return "".join(f"{name:13}{time:9.3f} s {time / self.wall:5.0%}\n" for name, time in times.items())
+
+        totals = {name: getattr(self, name) for name in ("wall", "device", "host", "unaccounted")}
+        return f"{lines(totals)}\n{lines(self.phases)}\n{'peak memory':13}{self.peak_memory / 2**30:9.2f} GiB"
+
+
+class Profile:
+    """What `profile` recorded. Read it after the block."""
+
+    def __init__(self) -> None:
+        self.spans: dict[str, list[Span]] = collections.defaultdict(list)
+        self.began = self.ended = self.peak_memory = 0.0
+        self.scratch = tempfile.TemporaryDirectory()
+
+    def summary(self) -> Summary:
+        busy, compiling = self._device_spans(), self.spans["compile"]
+        wall, device = self.ended - self.began, self._covered(busy)
+        accounted = self._covered(busy + [span for spans in self.spans.values() for span in spans])
+        phases = {
+            name: self._covered(spans + compiling) - self._covered(compiling) for name, spans in self.spans.items()
+        }
+        phases["compile"] = self._covered(compiling)
+        return Summary(wall, device, accounted - device, wall - accounted, phases, int(self.peak_memory))
+
+    def export_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes a file that https://ui.perfetto.dev opens."""
+        with gzip.open(self._file("*.trace.json.gz")) as trace, Path(path).expanduser().open("wb") as target:
+            shutil.copyfileobj(trace, target)
+
+    def _file(self, pattern: str) -> Path:
+        require(self.ended, "Read a profile after its `with` block has ended.")
+        return next(Path(self.scratch.name).rglob(pattern))
+
+    def _device_spans(self) -> list[Span]:
+        origin, spans = 0.0, []
+        for plane in jax.profiler.ProfileData.from_file(str(self._file("*.xplane.pb"))).planes:
+            on_device = plane.name.startswith("/device:")
+            for line in plane.lines:
+                # A GPU has a line a stream, and a TPU one for its operations. A CPU's run on the host's threads.
+                operations = on_device and line.name.startswith(("Stream", "XLA Ops"))
+                for event in line.events:
+                    if event.name == MARK:
+                        origin = event.start_ns
+                    elif operations or (jax.default_backend() == "cpu" and "hlo_op" in dict(event.stats)):
+                        spans.append((event.start_ns, event.end_ns))
+        return [(self.began + (start - origin) / 1e9, self.began + (end - origin) / 1e9) for start, end in spans]
+
+    def _covered(self, spans: Iterable[Span]) -> float:
+        """The time within the block that lies in at least one span."""
+        reached, pieces = self.began, []
+        for start, end in sorted(spans):
+            pieces.append(max(min(end, self.ended) - max(start, reached), 0))
+            reached = max(reached, end)
+        return math.fsum(pieces)
+
+
+@contextlib.contextmanager
+def profile() -> Iterator[Profile]:
+    """Records the block's phases, compilations and device operations, on every thread."""
+    require(not _recording, "A profile is already being recorded.")
+    result, options = Profile(), jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # it would slow the host several times over
+
+    def on_event(event: str, start_time: float, end_time: float, **_: Any) -> None:
+        if event.startswith("/jax/core/compile/"):
+            result.spans["compile"].append((start_time, end_time))
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.profiler.trace(result.scratch.name, profiler_options=options))
+        jax.monitoring.register_event_time_span_listener(on_event)
+        stack.callback(jax.monitoring.unregister_event_time_span_listener, on_event)
+        _recording.append(result)
+        stack.callback(_recording.clear)
+        with jax.profiler.TraceAnnotation(MARK):
+            result.began = time.time()
+            yield result
+            for array in jax.live_arrays():  # what was launched in the block belongs to it
+                with contextlib.suppress(RuntimeError):  # another thread may have donated it
+                    array.block_until_ready()
+            result.ended, result.peak_memory = time.time(), _peak_memory()
+
+
+def _peak_memory() -> int:
+    if all(found := [device.memory_stats() for device in jax.local_devices()]):
+        return max(stats["peak_bytes_in_use"] for stats in found)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

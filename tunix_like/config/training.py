@@ -30,10 +30,15 @@ class TrainingConfig:
         seed: Decides the order of the data and every sample.
         shuffle: Whether each epoch visits the rows in a new order.
         eval_every: Steps between evaluations. Held-out rows are always evaluated before and after training.
+        keep_best: Whether the model with the best evaluation is kept, in the run's `best` folder.
+        patience: Stop after this many evaluations in a row that don't improve on the best.
+        best_metric: What those two go by: by default `reward`, or else `loss`. Higher is better, unless it is a loss.
         micro_batch_tokens: The most tokens that one device works on at once. The default fits its memory.
         recompute: Whether the backward pass recomputes each layer, to save memory. By default, only when needed.
         max_skipped_steps: Stop after this many updates in a row were skipped for a non-finite gradient.
-        progress: Whether to show a progress bar.
+        progress: Whether to show a progress bar and advice.
+        profile: Whether to profile a few steps. The summary is printed, and the trace goes to the run's folder.
+        wandb_project: Also log the metrics to this Weights & Biases project.
     """
 
     output_dir: str | None = None
@@ -52,14 +57,23 @@ class TrainingConfig:
     seed: int = 0
     shuffle: bool = True
     eval_every: int | None = None
+    keep_best: bool = False
+    patience: int | None = None
+    best_metric: str | None = None
     micro_batch_tokens: int | None = None
     recompute: bool | None = None
     max_skipped_steps: int = 5
     progress: bool = True
+    profile: bool = False
+    wandb_project: str | None = None
 
     def __post_init__(self) -> None:
         checks.at_least(self, 1, "max_steps", "num_epochs", "batch_size", "eval_every")
-        checks.at_least(self, 1, "micro_batch_tokens", "max_skipped_steps", "checkpoint_every")
+        checks.at_least(self, 1, "micro_batch_tokens", "max_skipped_steps", "checkpoint_every", "patience")
+        for name in ("keep_best", "profile"):
+            require(self.output_dir or not getattr(self, name), f"{name} needs an output_dir to write to.")
+        require(self.eval_every or not self.patience, "patience counts evaluations, so it needs eval_every.")
+        require(self.keep_best or self.patience or not self.best_metric, "best_metric needs keep_best or patience.")
         require(
             "://" not in str(self.output_dir),
             "output_dir must be a folder. Checkpoints alone can go to gs://, with checkpoint_dir.",

@@ -10,7 +10,7 @@ from tunix_like import hosts, registry
 from tunix_like.config.rl import AlgorithmConfig
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.config.training import TrainingConfig
-from tunix_like.data.rows import Located, Rows
+from tunix_like.data.rows import Located
 from tunix_like.errors import require
 from tunix_like.generate.protocol import derive_seed
 from tunix_like.objectives import policy, reduce
@@ -20,7 +20,6 @@ from tunix_like.rl.batch import Array, RolloutBatch
 from tunix_like.rl.cluster import RLCluster
 from tunix_like.rl.graph import Graph, Node
 from tunix_like.rl.rollouts import Draw, RolloutSource, SingleTurn
-from tunix_like.training import run_folder
 from tunix_like.training.feed import Work
 from tunix_like.training.loop import Learner
 from tunix_like.training.metrics import Tally
@@ -128,9 +127,8 @@ class RLLearner(Learner):
     def _check(self, rows: Sequence[Located]) -> None:
         self.rollouts.check(rows)
 
-    def _job(self, rows: Rows) -> dict[str, Any]:
-        rewards = [name_of(fn) for fn in self.reward_manager.reward_fns]
-        return run_folder.settings(self.rollout_config) | super()._job(rows) | {"rewards": rewards}
+    def _settings(self) -> dict[str, Any]:
+        return super()._settings() | {"rewards": [name_of(fn) for fn in self.reward_manager.reward_fns]}
 
     def _state(self) -> dict[str, Any]:
         return super()._state() | {"beta": self.beta}
@@ -174,17 +172,18 @@ class RLLearner(Learner):
 
     def _learn(self, batch: RolloutBatch, rate: float, tally: Tally) -> None:
         config = self.algo_config
-        with tally.phase("update"):
-            if config.num_iterations * config.num_mini_batches > 1:
+        if config.num_iterations * config.num_mini_batches > 1:
+            with tally.phase("update"):
                 batch.old_log_probs = self.trainer.score(batch.sequences(), LogProbs(self._temperature))["log_probs"]
-            self._assess(batch, tally)
-            culprit = self.compute_advantages if self._replaces("compute_advantages") else self.advantage_estimator
+        self._assess(batch, tally)
+        culprit = self.compute_advantages if self._replaces("compute_advantages") else self.advantage_estimator
+        with tally.phase("update"):
             advantages = losses.checked_advantages(self.compute_advantages(batch), batch, name_of(culprit))
-            rng = np.random.default_rng(derive_seed(self.training_config.seed, MINI_BATCHES, self.steps_done))
-            for _ in range(config.num_iterations):
-                for groups in np.array_split(rng.permutation(np.unique(batch.group_ids)), config.num_mini_batches):
-                    if batch.response_mask[rows := np.isin(batch.group_ids, groups)].any():
-                        self._update(batch.take(rows), advantages[rows], rate, tally)
+        rng = np.random.default_rng(derive_seed(self.training_config.seed, MINI_BATCHES, self.steps_done))
+        for _ in range(config.num_iterations):
+            for groups in np.array_split(rng.permutation(np.unique(batch.group_ids)), config.num_mini_batches):
+                if batch.response_mask[rows := np.isin(batch.group_ids, groups)].any():
+                    self._update(batch.take(rows), advantages[rows], rate, tally)
 
     def _assess(self, batch: RolloutBatch, tally: Tally) -> None:
         """Completes the batch before credit is assigned."""
@@ -197,8 +196,9 @@ class RLLearner(Learner):
         self._objective = self._objective or losses.objective(
             self.compute_loss, self._reduce, inputs, self._built_in_loss
         )
-        plan = self.trainer.plan(batch.sequences(self._rows_that_count(batch, advantages)))
-        tally.add_all(self.trainer.step(plan, readout, self._objective, inputs, rate))
+        with tally.phase("update"):
+            plan = self.trainer.plan(batch.sequences(self._rows_that_count(batch, advantages)))
+            tally.add_all(self.trainer.step(plan, readout, self._objective, inputs, rate))
 
     @property
     def _built_in_loss(self) -> bool:

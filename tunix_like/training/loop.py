@@ -5,7 +5,7 @@ import functools
 import json
 import time
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tunix_like import hosts
@@ -16,6 +16,7 @@ from tunix_like.errors import require
 from tunix_like.models.folder import Tokenizer
 from tunix_like.models.snapshot import Binding
 from tunix_like.training import run_folder
+from tunix_like.training.callbacks import Callback
 from tunix_like.training.feed import Feed, Work
 from tunix_like.training.metrics import Metrics, Tally
 from tunix_like.training.reference import Reference
@@ -36,6 +37,7 @@ class Learner(abc.ABC):
     name: str
     default_learning_rate: float
     algo_config: Any
+    rollout_config: Any = None
     reference: Reference | None = None
 
     def __init__(self, binding: Binding, tokenizer: Tokenizer, training_config: TrainingConfig | None) -> None:
@@ -109,7 +111,12 @@ class Learner(abc.ABC):
         return tally.reduce()
 
     def train(
-        self, rows: Rows | Iterable[Row], eval_rows: Rows | Iterable[Row] | None = None, *, recipe: str | None = None
+        self,
+        rows: Rows | Iterable[Row],
+        eval_rows: Rows | Iterable[Row] | None = None,
+        *,
+        callbacks: Sequence[Callback] = (),
+        recipe: str | None = None,
     ) -> list[Metrics]:
         """Trains for the configured steps or epochs, and returns the metrics of each step.
 
@@ -120,6 +127,10 @@ class Learner(abc.ABC):
         config = self.training_config
         order = Order(as_rows(rows), config.seed, config.shuffle)
         held_out = None if eval_rows is None else as_rows(eval_rows)
+        require(
+            held_out or not (config.keep_best or config.patience),
+            "keep_best and patience go by held-out rows. Give eval_rows (--eval_data).",
+        )
         end = None if config.max_steps else config.num_epochs * len(order.rows)
         require(
             self._plan_steps(end) > self.steps_done,
@@ -132,30 +143,32 @@ class Learner(abc.ABC):
         for trainer in self.trainers.values():
             trainer.start()
 
-        history = []
-        with Run(self, self._job(order.rows), lambda: self._plan_steps(end), recipe) as run:
-            total = self.total_steps = self._plan_steps(end)
+        with Run(self, self._job(order.rows), lambda: self._plan_steps(end), recipe, callbacks) as run:
+            self.total_steps = self._plan_steps(end)
             if held_out and not self.steps_done:
                 run.evaluated(self.evaluate(held_out), self.samples)
             with Feed(
                 order, self.rows_done, end, config.batch_size, self._begin, self._prepare, self._lookahead
             ) as feed:
-                while self.steps_done < total and self.rows_done != end:
-                    began = time.perf_counter()
-                    try:
-                        work = feed.next(self.steps_done, total)
-                    except Exception:  # a bad row or reward: the weights are still those of the last step
-                        run.save_now()
-                        raise
-                    metrics, self.rows_done = self._finish(work, began), feed.position
-                    run.stepped(metrics, work.tally)
-                    last = self.steps_done == total or self.rows_done == end
-                    if held_out and (last or self.steps_done % (config.eval_every or total) == 0):
-                        metrics |= run.evaluated(self.evaluate(held_out), self.samples)
-                    history.append(metrics)
-                    run.end_step(metrics)
+                history = list(self._steps(run, feed, self.total_steps, end, held_out))
             run.finish()
         return history
+
+    def _steps(self, run: Run, feed: Feed, total: int, end: int | None, held_out: Rows | None) -> Iterator[Metrics]:
+        while self.steps_done < total and self.rows_done != end and not run.stopped:
+            began = time.perf_counter()
+            try:
+                work = feed.next(self.steps_done, total)
+            except Exception:  # a bad row or reward: the weights are still those of the last step
+                run.save_now()
+                raise
+            metrics, self.rows_done = self._finish(work, began), feed.position
+            run.stepped(metrics, work.tally)
+            last = self.steps_done == total or self.rows_done == end or run.stopped
+            if held_out and (last or self.steps_done % (self.training_config.eval_every or total) == 0):
+                metrics |= run.evaluated(self.evaluate(held_out), self.samples)
+            run.end_step()
+            yield metrics
 
     def _plan_steps(self, end: int | None) -> int:
         """The step at which training will stop, given where in the data it does, if that is what decides."""
@@ -177,12 +190,15 @@ class Learner(abc.ABC):
             [row_at(rows, i) for i in range(min(len(rows), 8))], default=lambda value: type(value).__name__
         )
         return {
-            "learner": type(self).__name__,
             "starting weights": self._fingerprint,
             "reference": self._fingerprint and self.reference and run_folder.fingerprint(self.reference.weights),
             "rows": len(rows),
             "first rows": zlib.crc32(first.encode()),
-        } | run_folder.settings(self.training_config, self.algo_config, *filter(None, [self.model.source.lora]))
+        } | self._settings()
+
+    def _settings(self) -> dict[str, Any]:
+        configs = filter(None, [self.training_config, self.algo_config, self.rollout_config, self.model.source.lora])
+        return {"learner": type(self).__name__, "model": self.model.source.name} | run_folder.settings(*configs)
 
     @property
     def _planners(self) -> list[Planner]:

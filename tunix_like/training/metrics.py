@@ -53,13 +53,14 @@ def _weighted_mean(pairs: np.ndarray) -> float:
 
 
 class RunLog:
-    """metrics.jsonl, samples.jsonl and TensorBoard events. Every line is on disk when its call returns."""
+    """Settings, metrics, samples and TensorBoard events. Every line is on disk when its call returns."""
 
-    def __init__(self, folder: Path, steps_done: int) -> None:
+    def __init__(self, folder: Path, steps_done: int, settings: dict[str, Any]) -> None:
         """Forgets what an interrupted run logged after `steps_done`, since those steps will be taken again."""
         from tensorboardX import SummaryWriter  # slow to import, and only a run with a folder needs it
 
         self.folder = folder
+        (folder / "settings.json").write_text(json.dumps(settings, indent=2))
         self._events = SummaryWriter(str(folder / "tensorboard"), purge_step=steps_done + 1)
         for name in ("metrics.jsonl", "eval.jsonl", "samples.jsonl", "dropped.jsonl"):
             if (folder / name).is_file():

@@ -1,7 +1,5 @@
 """A progress bar in a terminal or notebook, and a line a step where output goes to a file."""
 
-from typing import Any, Self
-
 from rich import progress
 from rich.console import Console
 
@@ -29,12 +27,9 @@ class Progress:
             refresh_per_second=2,
         )
         self._task = self._bar.add_task(title, total=total, completed=done, summary="")
-
-    def __enter__(self) -> Self:
         self._bar.start()
-        return self
 
-    def __exit__(self, *_: Any) -> None:
+    def close(self) -> None:
         self._bar.stop()
 
     def step(self, step: int, metrics: Metrics) -> None:

@@ -17,18 +17,22 @@ from tunix_like.errors import UserError, require
 from tunix_like.models.snapshot import Snapshot, Weights
 
 JOB_FILE = "job.json"
-OUTPUTS = ("metrics.jsonl", "samples.jsonl", "eval.jsonl", "dropped.jsonl", "model", "adapter")
-# Settings that change how long or how fast a job runs, but not what it learns at each step.
+OUTPUTS = (
+    *("metrics.jsonl", "samples.jsonl", "eval.jsonl", "dropped.jsonl", "settings.json", "report.html", "trace.json"),
+    *("model", "adapter", "best"),
+)
+# Settings that change how long or how fast a job runs, or what it shows, but not what it learns at each step.
 FREE_TO_CHANGE = {
-    *("output_dir", "checkpoint_dir", "checkpoint_every", "max_steps", "num_epochs", "eval_every", "progress"),
+    *("output_dir", "checkpoint_dir", "checkpoint_every", "max_steps", "num_epochs", "eval_every", "patience"),
     *("micro_batch_tokens", "recompute", "decode_batch_size", "max_skipped_steps"),
+    *("model", "progress", "profile", "wandb_project"),  # a model is known by its weights, wherever they lie
 }
 
 
 def settings(*configs: Any) -> dict[str, Any]:
+    """The configs' fields as JSON values. Any other object stands as the name of its type."""
     fields = {field.name: getattr(config, field.name) for config in configs for field in dataclasses.fields(config)}
-    fields["optimizer"] = fields.get("optimizer") is not None
-    return {name: value for name, value in fields.items() if name not in FREE_TO_CHANGE}
+    return json.loads(json.dumps(fields, default=lambda value: type(value).__name__))
 
 
 @sharding.paced
@@ -48,7 +52,7 @@ def claim(
     output: Path | None, checkpoints: epath.Path, job: dict[str, Any], recipe: str | None
 ) -> contextlib.ExitStack:
     """Refuses another job's folder without touching it. The lock lasts until the stack closes or the process dies."""
-    job, record = json.loads(json.dumps(job, default=lambda value: type(value).__name__)), checkpoints / JOB_FILE
+    job, record = {name: value for name, value in job.items() if name not in FREE_TO_CHANGE}, checkpoints / JOB_FILE
     if record.exists():
         stored = json.loads(record.read_text())
         changed = [
