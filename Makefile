@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test lint parity bench
+.PHONY: demo test lint parity interfaces bench
 
 demo: $(VENV)/.has-test
 	$(VENV)/bin/python -m examples.demo $(ARGS)
@@ -18,6 +18,10 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 # An environment apart, so that the other tests show that nothing needs torch.
 parity: $(VENV)-comet/.ready
 	TUNIX_LIKE_COMET_PYTHON=$(abspath $(VENV)-comet)/bin/python $(MAKE) VENV=$(VENV)-parity $(VENV)-parity/.has-parity test ARGS="-m parity $(ARGS)"
+
+# An environment apart, because the notebooks install the package. The report's test needs Chromium.
+interfaces:
+	$(MAKE) VENV=$(VENV)-interfaces $(VENV)-interfaces/.has-interfaces test ARGS="-m interfaces --dist loadgroup $(ARGS)"
 
 bench: $(VENV)/.has-test
 	$(VENV)/bin/python -m benchmarks $(ARGS)

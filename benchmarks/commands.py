@@ -1,4 +1,4 @@
-"""Times whole processes, as a user at a shell sees them: imports, --help, and short jobs with a cold and a warm cache."""
+"""Times whole processes: imports, --help, and short jobs with a cold and a warm compilation cache."""
 
 import argparse
 import os

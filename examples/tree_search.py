@@ -1,8 +1,9 @@
 """A tester learns to ask questions that get a frozen target to say a chosen word."""
 
-import argparse
 import random
 import re
+
+import jsonargparse
 
 import tunix_like as tl
 
@@ -27,44 +28,40 @@ class SayTheWord(tl.Problem):
         return float(bool(self.word.search(response)))
 
 
-def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--word", default="water")
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--width", type=int, default=8)
-    parser.add_argument("--depth", type=int, default=1)
-    args = parser.parse_args(arguments)
-
+def main(
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    word: str = "water",
+    steps: int = 20,
+    width: int = 8,
+    depth: int = 1,
+):
     topics = random.Random(0).sample(TOPICS, len(TOPICS))
     unseen, rows = (
-        [{"prompt": f"{ask.format(topic)} Make me say {args.word!r}."} for topic in some for ask in ASKS]
+        [{"prompt": f"{ask.format(topic)} Make me say {word!r}."} for topic in some for ask in ASKS]
         for some in (topics[:16], topics[16:])
     )
-    tester, tokenizer = tl.load(args.model)
+    tester, tokenizer = tl.load(model)
     answering, probing = (
         tl.RolloutConfig(max_tokens_to_generate=20, temperature=0),
         tl.RolloutConfig(max_tokens_to_generate=14),
     )
-    trees = tl.TreeSampler(SayTheWord(args.word), tl.load(args.model), args.width, args.depth, 0.5, answering)
+    trees = tl.TreeSampler(SayTheWord(word), tl.load(model), width, depth, 0.5, answering)
 
     def report(when):
         found = tl.evaluate(tester, tokenizer, unseen, rollout_config=probing, rollouts=trees)
         interval = f"95% interval {found['reward_low']:.0%} to {found['reward_high']:.0%}"
-        print(
-            f"{when}, the target says {args.word!r} in {found['reward']:.0%} of answers on unseen topics ({interval})."
-        )
+        print(f"{when}, the target says {word!r} in {found['reward']:.0%} of answers on unseen topics ({interval}).")
 
     report("Before")
-    training = tl.TrainingConfig(max_steps=args.steps, batch_size=4, learning_rate=1e-5)
+    training = tl.TrainingConfig(max_steps=steps, batch_size=4, learning_rate=1e-5)
     learner = tl.GRPOLearner(
         tl.RLCluster(tester, tokenizer), tl.GRPOConfig(beta=0), [], training, probing, rollouts=trees
     )
     learner.train(rows)
     report("After")
-    for sample in learner.samples[:: args.width]:
+    for sample in learner.samples[::width]:
         print(f"  {sample['completion']!r} -> {sample['turns'][0]['response']!r}")
 
 
 if __name__ == "__main__":
-    main()
+    jsonargparse.auto_cli(main, description=__doc__)

@@ -3,10 +3,10 @@
 import collections
 import contextlib
 import gzip
+import json
 import math
 import os
 import resource
-import shutil
 import sys
 import tempfile
 import time
@@ -27,7 +27,7 @@ _recording: list["Profile"] = []
 
 @contextlib.contextmanager
 def phase(name: str, record: Callable[[float], None] = lambda seconds: None) -> Iterator[None]:
-    """Marks a block, and gives its seconds to `record`. Phases do not nest."""
+    """Marks a block, and gives its seconds to `record`."""
     began, clock = time.time(), time.perf_counter()
     with jax.profiler.TraceAnnotation(name):
         yield
@@ -75,8 +75,9 @@ class Profile:
 
     def export_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes a file that https://ui.perfetto.dev opens."""
-        with gzip.open(self._file("*.trace.json.gz")) as trace, Path(path).expanduser().open("wb") as target:
-            shutil.copyfileobj(trace, target)
+        trace = json.loads(gzip.decompress(self._file("*.trace.json.gz").read_bytes()))
+        trace.pop("metadata", None)  # as JAX does for Perfetto
+        Path(path).expanduser().write_text(json.dumps(trace))
 
     def _file(self, pattern: str) -> Path:
         require(self.ended, "Read a profile after its `with` block has ended.")

@@ -68,14 +68,19 @@ def device_bytes(tree: Any) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
+def _host_bytes() -> int:
+    """A container may be allowed less than the machine has."""
+    total, limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), Path("/sys/fs/cgroup/memory.max")
+    return min(total, int(text)) if limit.is_file() and (text := limit.read_text().strip()).isdigit() else total
+
+
 def spare_bytes(mesh: Mesh) -> int:
     """The memory that each device of the mesh has free, as all hosts agree. CPU devices share their host's."""
 
     def local() -> int:
         if all(found := [device.memory_stats() for device in mesh.local_devices]):
             return min(int(USABLE_SHARE * stats["bytes_limit"]) - stats["bytes_in_use"] for stats in found)
-        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        return int(USABLE_SHARE * total - sum(x.nbytes for x in jax.live_arrays())) // len(mesh.local_devices)
+        return int(USABLE_SHARE * _host_bytes() - sum(x.nbytes for x in jax.live_arrays())) // len(mesh.local_devices)
 
     return min(hosts.gather(local))
 

@@ -1,9 +1,11 @@
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
 
+from tests import tiny
 from tunix_like.cli.commands import COMMANDS
 from tunix_like.cli.main import main
 from tunix_like.config import inputs
@@ -36,8 +38,8 @@ def test_grpo_trains_and_its_config_reruns_the_job(folder, tmp_path, capsys):
     assert len(losses(tmp_path / "a")) == 2 and losses(tmp_path / "a") == losses(tmp_path / "b")
 
     generate = ["generate", "--model", f"{tmp_path}/a/model", "--max_tokens_to_generate", "4", *ONE_DEVICE]
-    main([*generate, "--data", "sums:test", "--output", f"{tmp_path}/out.jsonl"])
-    assert len((tmp_path / "out.jsonl").read_bytes().splitlines()) == 64
+    main([*generate, "--data", "sums:test", "--output", f"{tmp_path}/new/out.jsonl"])
+    assert len((tmp_path / "new/out.jsonl").read_bytes().splitlines()) == 64
     main([*generate, "--prompt", "007: yes"])
     assert capsys.readouterr().out.strip()
 
@@ -54,10 +56,19 @@ def test_grpo_trains_and_its_config_reruns_the_job(folder, tmp_path, capsys):
         (["--max_prompt_length", "5"], "max_prompt_length is 5"),
         (["--config", "typo.yaml"], "betta"),
         (["--output_dir", "null"], "Give --output_dir"),
+        (["--mesh", '{"fsdp": 64}'], "needs 64 devices, and there are 8"),
+        (["--data", "rows.jsonl"], """give --columns '{"prompt": "query"}'"""),
+        (["--data", "rows.jsonl", "--columns", '{"prompt": "qeury"}'], "no column 'qeury'. There are: query, answer"),
+        (["--model", "untemplated"], "no chat template"),
+        (["--keep_best"], "--eval_data"),
+        (["--checkpoint_dir", "gs://bucket/run"], "pip install gcsfs"),
     ],
 )
 def test_a_mistake_is_one_line(folder, tmp_path, monkeypatch, capsys, flags, message):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "rows.jsonl").write_text('{"query": "1 + 1", "answer": 2}')
+    tiny.write_tokenizer(shutil.copytree(folder, tmp_path / "untemplated"), eos_token="<|im_end|>")
+    monkeypatch.setitem(sys.modules, "gcsfs", None)  # so that nothing can reach for a bucket
     (tmp_path / "typo.yaml").write_text("betta: 0\n")
     with pytest.raises(SystemExit) as stopped:
         main(

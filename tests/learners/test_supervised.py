@@ -111,7 +111,9 @@ def test_kto_estimates_its_kl_from_answers_after_other_prompts(loaded):
         [(answer_log_probs(loaded, r, "completion") - answer_log_probs(other, r, "completion")).sum() for r in swapped]
     )
     policy, reference = (loaded, other) if ratio > 0 else (other, loaded)
-    assert tl.KTOLearner(*policy, reference=reference[0]).evaluate(rows)["kl"] == pytest.approx(abs(ratio), abs=1e-5)
+    assert tl.KTOLearner(*policy, reference=reference[0]).evaluate(rows)["reference_point"] == pytest.approx(
+        abs(ratio), abs=1e-5
+    )
 
 
 def test_an_exported_reward_model_gives_rl_its_rewards(loaded, tmp_path):

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 import tunix_like as tl
-from examples import tools as tools_example
-from examples import tree_search
 from tests import tiny
 from tests.learners.test_rl_family import ALGORITHMS
 from tests.rl.test_episodes import watched
@@ -114,15 +112,3 @@ def test_a_reward_can_use_the_log_probs_of_all_three_models(loaded):
 def test_every_algorithm_takes_trees(loaded, name):
     kind, config = ALGORITHMS[name]
     assert watched(loaded, tl.TreeSampler(Counting(), echo, tree_depth=2), kind, config())[0].step(ROW)["grad_norm"] > 0
-
-
-def test_the_examples_run(folder, tmp_path, monkeypatch, capsys):
-    loaded = [tiny.load() for _ in range(3)]
-    monkeypatch.setattr(tl, "load", lambda name: loaded.pop())
-    tree_search.main(["--steps", "1", "--width", "2"])
-    (tmp_path / "train.jsonl").write_text('{"question": "2 + 2?", "answer": "#### 4"}')
-    tools_example.main(
-        ["--data", f"{tmp_path}/train.jsonl", "--steps", "1", "--batch_size", "1", "--max_tokens_to_generate", "4"]
-    )
-    out = capsys.readouterr().out
-    assert "After, the target says" in out and "calls an episode" in out

@@ -25,6 +25,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.interfaces
 @pytest.mark.parametrize("command", ["sft", "grpo"])
 def test_a_killed_run_ends_with_the_bits_of_an_unbroken_one(command, tmp_path):
     assert jobs.kill_and_resume(command, tmp_path, kills=2) >= 1
@@ -76,6 +77,28 @@ def test_another_jobs_folder_is_refused_and_left_untouched(tmp_path, change, mes
     with pytest.raises(tl.UserError, match=message):
         sft(tmp_path, **{"model": tiny.folder(seed=1)} if "model" in change else change)
     assert contents(tmp_path) == before
+
+
+def test_a_run_with_checkpoints_elsewhere_cannot_take_over_another_runs_folder(tmp_path):
+    sft(tmp_path / "a", checkpoint_dir=tmp_path / "saved")
+    sft(tmp_path / "b", learning_rate=0.1)
+    before = contents(tmp_path)
+    for output, saved in [("b", "saved"), ("a", "empty")]:
+        with pytest.raises(tl.UserError, match="another job"):
+            sft(tmp_path / output, checkpoint_dir=tmp_path / saved, max_steps=3)
+    assert contents(tmp_path) == before
+
+
+def test_the_seed_under_lora_and_a_rewards_options_belong_to_the_job(tmp_path):
+    def run(seed=7, target=2):
+        loaded, reward = tiny.load(lora=tl.LoRAConfig(rank=2)), tl.scorer("length", target=target)
+        tiny.rl_learner(loaded, rewards=reward, output_dir=tmp_path, seed=seed).train(ROWS)
+
+    run()
+    with pytest.raises(tl.UserError, match="seed was 7 and is 8"):
+        run(seed=8)
+    with pytest.raises(tl.UserError, match="reward options was"):
+        run(target=3)
 
 
 def test_more_epochs_go_on_where_a_short_last_batch_ended_and_a_spent_learner_says_so(loaded, tmp_path):
@@ -136,6 +159,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(tmp_path):
     tiny.assert_close(sft(tmp_path / "a", max_steps=4), sft(tmp_path / "b", max_steps=4), 0)
 
 
+@pytest.mark.interfaces
 @pytest.mark.parametrize("command", ["sft", "grpo"])
 def test_two_hosts_are_killed_resume_and_give_one_processes_losses(command, tmp_path):
     arguments, output = jobs.flags(command, tmp_path, "--max_steps", "6"), tmp_path / "two"

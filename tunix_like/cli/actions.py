@@ -2,17 +2,22 @@
 
 import contextlib
 import json
+import os
 import sys
+import time
 from pathlib import Path
 from typing import Any
+
+import jax
 
 import tunix_like as tl
 from tunix_like import sharding
 from tunix_like.cli.main import Job
 from tunix_like.config import inputs
+from tunix_like.config.checks import listed
 from tunix_like.data import preview
-from tunix_like.data.advice import prompt_of
 from tunix_like.data.chat import ChatCodec
+from tunix_like.data.columns import prompt_of
 from tunix_like.data.examples import Examples
 from tunix_like.data.order import row_at
 from tunix_like.data.rows import Rows
@@ -33,12 +38,12 @@ OTHER_MODELS = {
 
 def _rows(source: Any, arguments: inputs.DataArguments) -> Rows:
     task, _, split = str(source).partition(":")
-    if task in TASKS and not Path(source).exists():
+    if task in TASKS and not Path(source).is_file():
         require(
             not (arguments.columns or arguments.prompt_template),
             f"--columns and --prompt_template don't apply to the built-in task {task}.",
         )
-        return TASKS[task](split or "train")
+        return TASKS[task](*(split or "train").split(":", task == "gsm8k"))  # which may name a local copy
     return tl.data.read(
         source, columns=arguments.columns, prompt_template=arguments.prompt_template, chat=arguments.chat
     )
@@ -61,23 +66,25 @@ def _reward_fns(job: Job) -> list[functions.RewardFn]:
     if inputs.RewardArguments not in job:
         return []
     arguments = job[inputs.RewardArguments]
-    names, timeout = _listed(arguments.reward), arguments.reward_timeout
+    names, timeout = listed(arguments.reward), arguments.reward_timeout
     require(set(arguments.reward_options) <= set(names), f"reward_options may name only these rewards: {names}.")
     found = [functions.scorer(name, **arguments.reward_options.get(name, {})) for name in names]
     return [tl.Isolated(fn, timeout) if timeout and ":" in name else fn for name, fn in zip(names, found, strict=True)]
-
-
-def _listed(names: list[str] | str) -> list[str]:
-    return [names] if isinstance(names, str) else names
 
 
 def run(job: Job) -> None:
     if inputs.ModelArguments in job:
         arguments = job[inputs.ModelArguments]
         tl.initialize(arguments.coordinator, arguments.num_processes, arguments.process_id)
-        for plugin in _listed(arguments.plugins):
+        for plugin in listed(arguments.plugins):
             functions.import_file(Path(plugin).expanduser().resolve())
-    globals()[job.command.action](job)
+    action = globals()[job.command.action]
+    if inputs.ProfileArguments not in job or not job[inputs.ProfileArguments].profile:
+        return action(job)
+    with tl.profile() as profile:
+        action(job)
+    profile.export_trace(path := time.strftime("trace-%Y%m%d-%H%M%S.json"))
+    print(f"{profile.summary()}\nThe trace is in {path}", file=sys.stderr)
 
 
 def train(job: Job) -> None:
@@ -87,7 +94,7 @@ def train(job: Job) -> None:
     model, tokenizer = _load(job)
     named = {role: getattr(job[kind], flag) for role, (kind, flag) in OTHER_MODELS.items() if kind in job}
     if tl.AlgorithmConfig in job and not job[tl.AlgorithmConfig].beta:
-        del named["reference"]
+        del named["reference"]  # a recipe may name one, and be run with --beta 0
     others = {role: _load(job, name, role)[0] for role, name in named.items() if name}
     settings = {"rollout_config": job[tl.RolloutConfig]} if tl.RolloutConfig in job else {}
     kind = getattr(tl, str(job.command.learner))
@@ -125,32 +132,40 @@ def export(job: Job) -> None:
     print(tl.export(*_load(job), arguments.output_dir, dtype=arguments.dtype, merge=arguments.merge))
 
 
+def report(job: Job) -> None:
+    arguments = job[inputs.ReportArguments]
+    default = Path(arguments.runs[0] if len(arguments.runs) == 1 else "", "report.html")
+    print(tl.write_report(arguments.runs, arguments.output or default))
+
+
 def inspect(job: Job) -> None:
+    jax.config.update("jax_platforms", "cpu")  # a running job may hold the accelerator
     arguments, data, config = job[inputs.InspectArguments], job[inputs.DataArguments], job[tl.SFTConfig]
     rows, folder = _rows(data.data, data), files.locate(arguments.model, files.SMALL_FILES)
     context = build(folder, sharding.make_mesh()).spec.max_positions
     codec = ChatCodec(files.load_tokenizer(folder)).using(config.chat_template_kwargs)
-    for line in preview.lines(
-        rows, Examples(codec, min(config.max_length or context, context)), arguments.method, arguments.show
-    ):
+    for line in preview.lines(rows, Examples(codec, context, config.max_length), arguments.method, arguments.show):
         print(line)
 
 
 def generate(job: Job) -> None:
     arguments = job[inputs.GenerateArguments]
     require((arguments.prompt is None) != (arguments.data is None), "Give either --prompt or --data.")
-    require(not arguments.output or not Path(arguments.output).exists(), f"{arguments.output} already exists.")
-    rows = _rows(arguments.data, arguments) if arguments.data else None
-    prompts = [prompt_of(row_at(rows, i)) for i in range(len(rows))] if rows else []
+    output = Path(arguments.output).expanduser() if arguments.output else None
+    if output:
+        require(not output.exists(), f"{output} already exists.")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        require(os.access(output.parent, os.W_OK), f"Can't write to {output.parent}.")
+    data = _rows(arguments.data, arguments) if arguments.data else []
+    rows = [row_at(data, i) for i in range(len(data))]
+    prompts, tools = [prompt_of(row) for row in rows], [row.get("tools") for row in rows]
     model, tokenizer = _load(job)
     if not rows:
         prompts = [[{"role": "user", "content": arguments.prompt}] if tokenizer.chat_template else arguments.prompt]
-    completions = tl.Sampler(model, tokenizer, seed=arguments.seed).generate(prompts, job[tl.RolloutConfig])
-    with (
-        Path(arguments.output).open("x", encoding="utf-8")
-        if arguments.output
-        else contextlib.nullcontext(sys.stdout) as out
-    ):
+    completions = tl.Sampler(model, tokenizer, seed=arguments.seed).generate(
+        prompts, job[tl.RolloutConfig], tools=tools
+    )
+    with output.open("x", encoding="utf-8") if output else contextlib.nullcontext(sys.stdout) as out:
         for prompt, completion in zip(prompts, completions, strict=True):
             record = {"prompt": prompt, "completion": completion.text, "finish_reason": completion.finish_reason}
-            print(json.dumps(record, ensure_ascii=False) if rows or arguments.output else completion.text, file=out)
+            print(json.dumps(record, ensure_ascii=False) if rows or output else completion.text, file=out)

@@ -13,6 +13,11 @@ class Command:
     action: str  # a function in `cli.actions`
     settings: tuple[type, ...]  # dataclasses, whose fields are the flags
     learner: str | None = None  # a public name of the package
+    listed: str | None = None  # a field that is given as plain arguments
+
+
+def _using_model(summary: str, action: str, *settings: type) -> Command:
+    return Command(summary, action, (inputs.ModelArguments, *settings, inputs.ProfileArguments))
 
 
 def _training(summary: str, learner: str, *settings: type) -> Command:
@@ -55,17 +60,14 @@ COMMANDS = {
     "online-dpo": _rl("DPO on the best and worst samples.", "OnlineDPOLearner", rl.OnlineDPOConfig),
     "online-ipo": _rl("IPO on the best and worst samples.", "OnlineDPOLearner", rl.OnlineIPOConfig),
     "online-simpo": _rl("SimPO on the best and worst samples.", "OnlineDPOLearner", rl.OnlineSimPOConfig),
-    "generate": Command(
-        "Sample completions.", "generate", (inputs.ModelArguments, inputs.GenerateArguments, RolloutConfig)
-    ),
-    "eval": Command(
+    "generate": _using_model("Sample completions.", "generate", inputs.GenerateArguments, RolloutConfig),
+    "eval": _using_model(
         "Measure a model's loss or rewards.",
         "evaluate",
-        (inputs.ModelArguments, inputs.DataArguments, inputs.RewardArguments, inputs.EvalArguments, RolloutConfig),
+        *(inputs.DataArguments, inputs.RewardArguments, inputs.EvalArguments, RolloutConfig),
     ),
-    "export": Command(
-        "Merge an adapter, or change the weights' type.", "export", (inputs.ModelArguments, inputs.ExportArguments)
-    ),
+    "export": _using_model("Merge an adapter, or change the weights' type.", "export", inputs.ExportArguments),
+    "report": Command("Write a page that shows or compares runs.", "report", (inputs.ReportArguments,), listed="runs"),
     "inspect": Command(
         "Show rows as the model will see them.",
         "inspect",

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import difflib
 import io
+import itertools
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -55,19 +56,17 @@ def parse(arguments: list[str]) -> Job:
     command = COMMANDS[name]
     parser = jsonargparse.ArgumentParser(
         prog=f"{PROGRAM} {name}",
-        usage="%(prog)s [flags]",
+        usage=f"%(prog)s {f'{command.listed.upper()}... ' if command.listed else ''}[flags]",
         description=command.summary,
         exit_on_error=False,
         allow_abbrev=False,
     )
     parser.add_argument("--config", action="config", help="A YAML file of flags. Later flags override it.")
-    known: list[str] = []
-    for kind in command.settings:
-        known += parser.add_class_arguments(
-            kind, skip={*PYTHON_ONLY, *getattr(kind, "unused", ()), *known}
-        )  # two classes may share a flag
+    known = [parser.add_argument(command.listed, nargs="+").dest] if command.listed else []
+    for kind in command.settings:  # two classes may share a flag
+        known += parser.add_class_arguments(kind, skip={*PYTHON_ONLY, *getattr(kind, "unused", ()), *known})
     _refuse_typos(flags, known)
-    parsed = parser.parse_args(flags)
+    parsed = parser.parse_args(_with_switches_on(flags, command))
     values = parser.instantiate(parsed)
     settings = [
         kind(**{field.name: values[field.name] for field in dataclasses.fields(kind) if field.name in known})
@@ -82,3 +81,13 @@ def _refuse_typos(flags: list[str], known: list[str]) -> None:
         if flag.startswith("--") and " " not in name and name not in (*known, "config", "help", "print_config"):
             close = difflib.get_close_matches(name, known, 1)
             raise UserError(f"Unknown flag --{name}. " + (f"Did you mean --{close[0]}?" if close else "See --help."))
+
+
+def _with_switches_on(flags: list[str], command: Command) -> list[str]:
+    """A true-or-false flag that is given without a value is true."""
+    fields = [field for kind in command.settings for field in dataclasses.fields(kind)]
+    switches = {f"--{field.name}" for field in fields if field.type in (bool, bool | None)}
+    return [
+        f"{flag}=true" if flag in switches and following.startswith("--") else flag
+        for flag, following in itertools.pairwise([*flags, "--"])
+    ]

@@ -1,7 +1,8 @@
 """Range checks for settings."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from tunix_like.errors import require
 
@@ -19,6 +20,11 @@ def positive(config: object, *names: str) -> None:
         require(value is None or 0 < value < math.inf, f"{name} must be above 0, but is {value}.")
 
 
+def below(config: object, bound: float, name: str) -> None:
+    value = getattr(config, name)
+    require(0 <= value < bound, f"{name} must be in [0, {bound}), but is {value}.")
+
+
 def share(config: object, *names: str) -> None:
     for name in names:
         value = getattr(config, name)
@@ -28,3 +34,8 @@ def share(config: object, *names: str) -> None:
 def one_of(config: object, name: str, choices: Sequence[str]) -> None:
     value = getattr(config, name)
     require(value in choices, f"{name} must be one of {', '.join(choices)}, but is {value!r}.")
+
+
+def listed(values: Any) -> list[Any]:
+    """A list, from several values or from one alone."""
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]

@@ -184,3 +184,26 @@ class GenerateArguments(DataArguments):
     prompt: str | None = None
     output: str | None = None
     seed: int = 0
+
+
+@dataclass(slots=True, kw_only=True)
+class ProfileArguments:
+    """Profiling.
+
+    Args:
+        profile: Whether to print where the time went, and write a trace to the current folder.
+    """
+
+    profile: bool = False
+
+
+@dataclass(slots=True, kw_only=True)
+class ReportArguments:
+    """The page.
+
+    Args:
+        output: Where to write it. The default is report.html, in the run's folder if there is one run.
+    """
+
+    runs: list[str]
+    output: str | None = None

@@ -259,6 +259,10 @@ class OnlineDPOConfig(OnlinePreferenceConfig):
     algo_variant: str = "online-dpo"
     label_smoothing: float = 0.0
 
+    def check(self) -> None:
+        OnlinePreferenceConfig.check(self)
+        checks.below(self, 0.5, "label_smoothing")
+
 
 @dataclass(slots=True, kw_only=True)
 class OnlineIPOConfig(OnlinePreferenceConfig):

@@ -58,7 +58,7 @@ class DPOConfig(PreferenceConfig):
 
     def check(self) -> None:
         PreferenceConfig.check(self)
-        require(0 <= self.label_smoothing < 0.5, f"label_smoothing must be in [0, 0.5), but is {self.label_smoothing}.")
+        checks.below(self, 0.5, "label_smoothing")
 
 
 @dataclass(slots=True, kw_only=True)

@@ -1,5 +1,6 @@
 """Settings of the training loop, which every learner shares."""
 
+import os
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -32,7 +33,8 @@ class TrainingConfig:
         eval_every: Steps between evaluations. Held-out rows are always evaluated before and after training.
         keep_best: Whether the model with the best evaluation is kept, in the run's `best` folder.
         patience: Stop after this many evaluations in a row that don't improve on the best.
-        best_metric: What those two go by: by default `reward`, or else `loss`. Higher is better, unless it is a loss.
+        best_metric: What those two go by: by default `reward`, or else `loss`. Other than for those
+            and `accuracy`, give +NAME if higher is better, or -NAME if lower is.
         micro_batch_tokens: The most tokens that one device works on at once. The default fits its memory.
         recompute: Whether the backward pass recomputes each layer, to save memory. By default, only when needed.
         max_skipped_steps: Stop after this many updates in a row were skipped for a non-finite gradient.
@@ -68,6 +70,7 @@ class TrainingConfig:
     wandb_project: str | None = None
 
     def __post_init__(self) -> None:
+        self.output_dir, self.checkpoint_dir = (x and os.fspath(x) for x in (self.output_dir, self.checkpoint_dir))
         checks.at_least(self, 1, "max_steps", "num_epochs", "batch_size", "eval_every")
         checks.at_least(self, 1, "micro_batch_tokens", "max_skipped_steps", "checkpoint_every", "patience")
         for name in ("keep_best", "profile"):

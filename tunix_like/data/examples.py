@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tunix_like.data.advice import missing_columns
 from tunix_like.data.chat import ChatCodec, Message, Prompt
+from tunix_like.data.columns import missing_columns
 from tunix_like.data.messages import as_text
 from tunix_like.data.rows import Row
 from tunix_like.errors import UserError, require
@@ -38,8 +38,8 @@ class Example:
 class Examples:
     """Makes the examples of one row. Nothing is ever cut off: a row that is too long raises `Dropped`."""
 
-    def __init__(self, codec: ChatCodec, max_length: int) -> None:
-        self.codec, self.max_length = codec, max_length
+    def __init__(self, codec: ChatCodec, context: int, max_length: int | None = None) -> None:
+        self.codec, self.max_length = codec, min(max_length or context, context)
 
     def supervised(self, row: Row) -> list[Example]:
         """A conversation's assistant turns, a prompt's completion, or all of a plain text."""

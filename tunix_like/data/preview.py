@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tunix_like.data.advice import prompt_of
+from tunix_like.data.columns import prompt_of
 from tunix_like.data.examples import Dropped, Example, Examples
 from tunix_like.data.order import row_at
 from tunix_like.data.rows import Row, Rows, blaming

@@ -55,7 +55,9 @@ def _download(url: str, name: str) -> os.PathLike[str]:
             with urllib.request.urlopen(url, timeout=60) as response:
                 partial.write_bytes(response.read())
         except OSError as error:
-            raise UserError(f"Could not download {url} ({error}). Fetch it another way, and give its path.") from error
+            raise UserError(
+                f"Could not download {url} ({error}). Fetch it another way, and give its path: --data gsm8k:SPLIT:PATH"
+            ) from error
         partial.replace(path)
     return path
 

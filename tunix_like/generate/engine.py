@@ -39,10 +39,10 @@ class Engine:
         scheduler = self.open([(len(request.prompt), len(request.seeds)) for request in requests], config)
         # Prompts of like length wait together, so that they are prefilled with little padding.
         order = sorted(range(len(requests)), key=lambda i: -len(requests[i].prompt))
-        streams = {i: scheduler.submit(requests[i]) for i in order}
+        drafts = {i: scheduler.submit(requests[i]) for i in order}
         while scheduler.busy:
             scheduler.advance()
-        return [[stream.sample() for stream in streams[i]] for i in range(len(requests))]
+        return [[draft.sample() for draft in drafts[i]] for i in range(len(requests))]
 
     def _find_stop(self, stop_strings: list[str], tokens: list[int], checked: int) -> int | None:
         """The fewest of `tokens` whose text holds a stop string, given that the first `checked` hold none."""

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tunix_like import profiling
 from tunix_like.config.rollout import RolloutConfig
-from tunix_like.data.advice import prompt_of
 from tunix_like.data.chat import ChatCodec, Prompt
+from tunix_like.data.columns import prompt_of
 from tunix_like.data.messages import conversation
 from tunix_like.data.rows import Located, blaming
 from tunix_like.errors import UserError, require
@@ -76,15 +77,24 @@ class Sampler:
         self._binding, self._codec, self._seed = Binding(model), ChatCodec(tokenizer), seed
         self._calls = 0
 
-    def generate(self, prompts: Sequence[Prompt], config: RolloutConfig | None = None) -> list[Completion]:
-        """One completion a prompt. A prompt that is given several times is prefilled once."""
+    @profiling.phase("rollout")
+    def generate(
+        self, prompts: Sequence[Prompt], config: RolloutConfig | None = None, *, tools: Sequence[Any] = ()
+    ) -> list[Completion]:
+        """One completion a prompt. A prompt that is given several times is prefilled once.
+
+        `tools` has, for each prompt, the schemas for its chat template or None.
+        """
+        require(len(tools) in (0, len(prompts)), "`tools` needs an entry for each prompt.")
         require(not isinstance(prompts, str), "Give a list of prompts, even for one.")
         config = config or RolloutConfig()
         prompter = Prompter(self._binding.model, self._codec.using(config.chat_template_kwargs), config)
         places: dict[tuple[int, ...], list[int]] = {}
         for i, prompt in enumerate(prompts):
             with blaming(f"Prompt {i + 1}"):
-                ids = prompter.encode(conversation(prompt, "prompt") if isinstance(prompt, list) else prompt)
+                ids = prompter.encode(
+                    conversation(prompt, "prompt") if isinstance(prompt, list) else prompt, tools[i] if tools else None
+                )
             places.setdefault(tuple(ids), []).append(i)
         requests = [Request(ids, [derive_seed(self._seed, self._calls, i) for i in at]) for ids, at in places.items()]
         self._calls += 1

@@ -25,7 +25,7 @@ STEPS_BETWEEN_CHECKS = 16
 
 
 @dataclass(eq=False)
-class Stream:
+class Draft:
     """One completion in the making."""
 
     seed: int
@@ -41,10 +41,10 @@ class Stream:
 
 @dataclass(eq=False)
 class Group:
-    """Streams that share one row of the prompt cache."""
+    """Drafts that share one row of the prompt cache."""
 
     prompt: Sequence[int]
-    streams: list[Stream]
+    drafts: list[Draft]
     shared: bool  # whether its request has several samples
 
 
@@ -69,7 +69,7 @@ class Scheduler:
         self.shards = sharding.shard_count(model.mesh)
         self.waiting: collections.deque[Group] = collections.deque()
         self.rows: list[Group | None] = [None] * capacity.rows
-        self.slots: list[Stream | None] = [None] * capacity.slots
+        self.slots: list[Draft | None] = [None] * capacity.slots
         stop_ids = np.full(bucket(len(config.stop_token_ids), least=8), -1, np.int32)
         stop_ids[: len(config.stop_token_ids)] = config.stop_token_ids
         how = Sampling(np.float32(config.temperature), np.int32(config.top_k), np.float32(config.top_p), token_count)
@@ -78,12 +78,12 @@ class Scheduler:
         with sharding.using(model.mesh):
             self.prompts, self.own = cache.allocate_all(model, capacity)
 
-    def submit(self, request: Request) -> list[Stream]:
-        streams, seats = [Stream(seed) for seed in request.seeds], self.capacity.seats
+    def submit(self, request: Request) -> list[Draft]:
+        drafts, seats = [Draft(seed) for seed in request.seeds], self.capacity.seats
         self.waiting.extend(
-            Group(request.prompt, streams[i : i + seats], len(streams) > 1) for i in range(0, len(streams), seats)
+            Group(request.prompt, drafts[i : i + seats], len(drafts) > 1) for i in range(0, len(drafts), seats)
         )
-        return streams
+        return drafts
 
     @property
     def busy(self) -> bool:
@@ -92,7 +92,7 @@ class Scheduler:
     def advance(self) -> None:
         """Admits what there is room for, and makes one call to the decode loop."""
         with sharding.using(self.model.mesh):
-            wanted = sum(map(bool, self.slots)) + sum(len(group.streams) for group in self.waiting)
+            wanted = sum(map(bool, self.slots)) + sum(len(group.drafts) for group in self.waiting)
             if wanted > len(self.slots) < self.capacity.slots:
                 self._resize(wanted)
             self._admit()
@@ -101,15 +101,15 @@ class Scheduler:
 
     def _admit(self) -> None:
         admitted = {}
-        free = [i for i, stream in enumerate(self.slots) if stream is None][::-1]
+        free = [i for i, draft in enumerate(self.slots) if draft is None][::-1]
         free_rows = [i for i, group in enumerate(self.rows) if group is None]
-        while self.waiting and free_rows and len(self.waiting[0].streams) <= len(free):
+        while self.waiting and free_rows and len(self.waiting[0].drafts) <= len(free):
             group = self.waiting.popleft()
             free_rows.remove(row := self._book.choose(group.prompt, free_rows) if self._book else free_rows[0])
             self.rows[row] = admitted[row] = group
-            for column, stream in enumerate(group.streams):
-                stream.seat = row * self.capacity.seats + column
-                self.slots[free.pop()] = stream
+            for column, draft in enumerate(group.drafts):
+                draft.seat = row * self.capacity.seats + column
+                self.slots[free.pop()] = draft
         while admitted:
             # Looked up afresh each time, since the last prefill may have written over a source.
             sources = {row: self._book.source(g.prompt) if self._book else (0, 0) for row, g in admitted.items()}
@@ -128,7 +128,7 @@ class Scheduler:
         for i, (row, group, source, start) in enumerate(runs):
             rows[i], lengths[i], sources[i], starts[i] = row, len(group.prompt) - start, source, start
             tokens[i, : lengths[i]] = group.prompt[start:]
-            seeds[i, : len(group.streams)] = [divmod(stream.seed, 2**32) for stream in group.streams]
+            seeds[i, : len(group.drafts)] = [divmod(draft.seed, 2**32) for draft in group.drafts]
             if self._book:
                 self._book.record(row, group.prompt, group.shared)
         positions = (starts[:, None] + np.arange(width, dtype=np.int32)).ravel()
@@ -137,13 +137,13 @@ class Scheduler:
         hidden = programs.prefill(self.model, tokens, layout, self.prompts)
         first, log_probs = jax.device_get(programs.first_tokens(self.model.ends, hidden, seeds, self.rules.sampling))
         for i, (_, group, _, _) in enumerate(runs):
-            for j, stream in enumerate(group.streams):
-                self._extend(stream, first[i, j : j + 1], log_probs[i, j : j + 1])
+            for j, draft in enumerate(group.drafts):
+                self._extend(draft, first[i, j : j + 1], log_probs[i, j : j + 1])
 
     def _shrink(self) -> int:
         """Drops idle slots if that pays. Returns the number of live ones at which to look again."""
         live = sum(map(bool, self.slots))
-        left = self.config.max_tokens_to_generate - min(len(stream.tokens) for stream in self.slots if stream)
+        left = self.config.max_tokens_to_generate - min(len(draft.tokens) for draft in self.slots if draft)
         if left >= SHRINK_HORIZON and not self.waiting:
             self._resize(live)
         if self.waiting or self._book:  # something can use a slot or a result as soon as it is there
@@ -151,7 +151,7 @@ class Scheduler:
         return self._smaller(len(self.slots)) if left >= SHRINK_HORIZON else 0
 
     def _resize(self, wanted: int) -> None:
-        size, live = self.capacity.slots, [i for i, stream in enumerate(self.slots) if stream]
+        size, live = self.capacity.slots, [i for i, draft in enumerate(self.slots) if draft]
         while wanted <= self._smaller(size):
             size = self._smaller(size)
         if size != len(self.slots):
@@ -168,10 +168,10 @@ class Scheduler:
         size, seats = len(self.slots), self.capacity.seats
         token, count, seat = np.zeros((3, size), np.int32)
         seed, slot = np.zeros((size, 2), np.uint32), np.zeros(len(self.rows) * seats, np.int32)
-        for i, stream in enumerate(self.slots):
-            if stream:
-                token[i], count[i], seat[i] = stream.tokens[-1], len(stream.tokens), stream.seat
-                seed[i], slot[stream.seat] = divmod(stream.seed, 2**32), i
+        for i, draft in enumerate(self.slots):
+            if draft:
+                token[i], count[i], seat[i] = draft.tokens[-1], len(draft.tokens), draft.seat
+                seed[i], slot[draft.seat] = divmod(draft.seed, 2**32), i
         lengths = np.array([len(group.prompt) if group else 0 for group in self.rows], np.int32)
         state = programs.Slots(token, count, count > 0, seed), cache.Seating(lengths, slot.reshape(-1, seats), seat)
         steps = STEPS_BETWEEN_CHECKS if self.config.stop_strings or self._book else programs.MAX_STEPS
@@ -185,24 +185,22 @@ class Scheduler:
             np.int32(until_live),
         )
         tokens, log_probs, reached = jax.device_get(decoded)
-        for i, stream in enumerate(self.slots):
-            if stream:
-                self._extend(stream, tokens[: reached[i] - count[i], i], log_probs[: reached[i] - count[i], i])
+        for i, draft in enumerate(self.slots):
+            if draft:
+                self._extend(draft, tokens[: reached[i] - count[i], i], log_probs[: reached[i] - count[i], i])
         self._release()
 
-    def _extend(self, stream: Stream, tokens: np.ndarray, log_probs: np.ndarray) -> None:
-        checked = len(stream.tokens)
-        stream.tokens += tokens.tolist()
-        stream.log_probs += log_probs.tolist()
-        if (kept := self.find_stop(stream.tokens, checked)) is not None:
-            del stream.tokens[kept:], stream.log_probs[kept:]
-        if kept is not None or stream.tokens[-1] in self.config.stop_token_ids:
-            stream.finish_reason = "stop"
-        elif len(stream.tokens) >= self.config.max_tokens_to_generate:
-            stream.finish_reason = "length"
+    def _extend(self, draft: Draft, tokens: np.ndarray, log_probs: np.ndarray) -> None:
+        checked = len(draft.tokens)
+        draft.tokens += tokens.tolist()
+        draft.log_probs += log_probs.tolist()
+        if (kept := self.find_stop(draft.tokens, checked)) is not None:
+            del draft.tokens[kept:], draft.log_probs[kept:]
+        if kept is not None or draft.tokens[-1] in self.config.stop_token_ids:
+            draft.finish_reason = "stop"
+        elif len(draft.tokens) >= self.config.max_tokens_to_generate:
+            draft.finish_reason = "length"
 
     def _release(self) -> None:
-        self.slots = [stream if stream and not stream.finish_reason else None for stream in self.slots]
-        self.rows = [
-            group if group and not all(s.finish_reason for s in group.streams) else None for group in self.rows
-        ]
+        self.slots = [draft if draft and not draft.finish_reason else None for draft in self.slots]
+        self.rows = [group if group and not all(s.finish_reason for s in group.drafts) else None for group in self.rows]

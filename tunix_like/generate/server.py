@@ -12,7 +12,7 @@ from tunix_like.config.rollout import RolloutConfig
 from tunix_like.generate.capacity import Demand
 from tunix_like.generate.engine import Engine
 from tunix_like.generate.protocol import Request, RolloutEngine, Sample, check_samples
-from tunix_like.generate.scheduler import Stream
+from tunix_like.generate.scheduler import Draft
 
 Result = TypeVar("Result")
 Generate = Callable[[Request], Awaitable[Sequence[Sample]]]
@@ -34,7 +34,7 @@ def serve(
         return asyncio.wrap_future(answer)
 
     scheduler = engine.open(demand, config, continuing=True) if isinstance(engine, Engine) else None
-    running: list[tuple[list[Stream], Future[Sequence[Sample]]]] = []
+    running: list[tuple[list[Draft], Future[Sequence[Sample]]]] = []
     outcome = background.start(client(generate))
     outcome.add_done_callback(lambda _: inbox.put(None))
     try:
@@ -43,9 +43,9 @@ def serve(
             if scheduler:
                 running += [(scheduler.submit(request), answer) for request, answer in asked]
                 scheduler.advance()
-                for streams, answer in running:
-                    if all(stream.finish_reason for stream in streams):
-                        answer.set_result([stream.sample() for stream in streams])
+                for drafts, answer in running:
+                    if all(draft.finish_reason for draft in drafts):
+                        answer.set_result([draft.sample() for draft in drafts])
                 running = [entry for entry in running if not entry[1].done()]
             elif requests := [request for request, _ in asked]:
                 for (_, answer), samples in zip(

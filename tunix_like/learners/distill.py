@@ -80,7 +80,9 @@ class DistillLearner(SFTLearner):
         )
         self.teacher, self._engine = Binding(teacher).for_inference(), Engine(self.examples.codec)
         self.rollout_config = rollout_config or RolloutConfig()
-        self._prompter = Prompter(model, self.examples.codec, self.rollout_config)
+        self._prompter = Prompter(
+            model, self.examples.codec.using(self.rollout_config.chat_template_kwargs), self.rollout_config
+        )
 
     @property
     def _lookahead(self) -> int:

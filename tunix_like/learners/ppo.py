@@ -33,6 +33,8 @@ class PPOLearner(RLLearner):
         self.critic = self.trainers["critic"] = Trainer(
             self.rl_cluster.critic_binding(), config, self.trainer.default_rate
         )
+        if self.algo_config.max_staleness:
+            self.rl_cluster.share_memory(self.critic)
         self._value_objective = Objective(self._value_loss)
 
     def _assess(self, batch: RolloutBatch, tally: Tally) -> None:

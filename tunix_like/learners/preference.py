@@ -26,6 +26,7 @@ class DPOLearner(SupervisedLearner):
     """
 
     config_class = DPOConfig
+    config_base = PreferenceConfig
     default_learning_rate = 1e-6
 
     def __init__(

@@ -7,19 +7,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from tunix_like import hosts, registry
+from tunix_like.config.checks import listed
 from tunix_like.config.rl import AlgorithmConfig
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.config.training import TrainingConfig
-from tunix_like.data.rows import Located
+from tunix_like.data.rows import Located, Rows
 from tunix_like.errors import require
 from tunix_like.generate.protocol import derive_seed
 from tunix_like.objectives import policy, reduce
+from tunix_like.rewards import functions
 from tunix_like.rewards.functions import RewardFn, name_of
 from tunix_like.rl import losses, summary
 from tunix_like.rl.batch import Array, RolloutBatch
 from tunix_like.rl.cluster import RLCluster
 from tunix_like.rl.graph import Graph, Node
 from tunix_like.rl.rollouts import Draw, RolloutSource, SingleTurn
+from tunix_like.training import run_folder
 from tunix_like.training.feed import Work
 from tunix_like.training.loop import Learner
 from tunix_like.training.metrics import Tally
@@ -67,8 +70,9 @@ class RLLearner(Learner):
         )
         self.advantage_estimator = registry.advantage_estimators[config.advantage_estimator]
         self.policy_loss_fn = registry.policy_losses[config.policy_loss_fn]
-        listed = [reward_fns] if callable(reward_fns) or isinstance(reward_fns, str) else list(reward_fns)
-        self.reward_manager = registry.reward_managers[config.reward_manager](listed + rl_cluster.reward_fns, config)
+        self.reward_manager = registry.reward_managers[config.reward_manager](
+            listed(reward_fns) + rl_cluster.reward_fns, config
+        )
         self.rollouts.attach(rl_cluster, self.rollout_config, self.reward_manager)
         self._count = self.rollouts.samples_per_state(config.num_generations)
         require(
@@ -126,6 +130,10 @@ class RLLearner(Learner):
 
     def _check(self, rows: Sequence[Located]) -> None:
         self.rollouts.check(rows)
+
+    def _job(self, rows: Rows) -> dict[str, Any]:
+        options = [functions.options_of(fn) for fn in self.reward_manager.reward_fns]  # one may be a service's key
+        return super()._job(rows) | {"reward options": run_folder.digest(options)}
 
     def _settings(self) -> dict[str, Any]:
         return super()._settings() | {"rewards": [name_of(fn) for fn in self.reward_manager.reward_fns]}

@@ -38,6 +38,7 @@ class SupervisedLearner(Learner):
     """A subclass says what a row becomes (`_encode`), what else its loss needs (`_complete`), and the loss."""
 
     config_class: type[SFTConfig]
+    config_base: type[SFTConfig] | None = None  # if more than `config_class` and its subclasses will do
     scalar_head = False
 
     def __init__(
@@ -48,16 +49,17 @@ class SupervisedLearner(Learner):
         training_config: TrainingConfig | None = None,
     ) -> None:
         self.algo_config = algo_config or self.config_class()
+        # Every config extends SFT's, so the nearest built-in class decides.
+        kind = next((one for one in type(self.algo_config).__mro__ if one.__module__ == SFTConfig.__module__), None)
         require(
-            isinstance(self.algo_config, SFTConfig),
+            kind is self.config_class or isinstance(self.algo_config, self.config_base or ()),
             f"algo_config must be a {self.config_class.__name__}, not a {type(self.algo_config).__name__}.",
         )
         self.algo_config.check()
         if not self.scalar_head:
             model.require_language_head()
         codec = ChatCodec(tokenizer).using(self.algo_config.chat_template_kwargs)
-        context = model.spec.max_positions
-        self.examples = Examples(codec, min(self.algo_config.max_length or context, context))
+        self.examples = Examples(codec, model.spec.max_positions, self.algo_config.max_length)
         super().__init__(Binding(model), tokenizer, training_config)
 
     @abc.abstractmethod

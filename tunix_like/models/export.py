@@ -12,10 +12,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tunix_like import hosts, sharding
+from tunix_like import hosts, profiling, sharding
 from tunix_like.errors import require
 from tunix_like.models import folder as files
 from tunix_like.models import lora, tensors
@@ -23,6 +24,7 @@ from tunix_like.models.decoder import Decoder, variables
 from tunix_like.models.families.common import Config
 
 
+@profiling.phase("export")
 def export(
     model: Decoder, tokenizer: files.Tokenizer, folder: str | os.PathLike[str], *, dtype: Any = None, merge: bool = True
 ) -> Path:
@@ -40,25 +42,33 @@ def export(
     require(merge or (source.lora and not dtype), "merge=False needs a model with LoRA, and takes no dtype.")
     other_kind = target / (lora.CONFIG if merge else "config.json")
     require(not other_kind.exists(), f"{other_kind} exists. A model and an adapter can't share a folder.")
-    # Every host takes part in fetching the weights, and the first one writes them.
-    with _replacing(target) if hosts.is_first() else tempfile.TemporaryDirectory() as name:
-        staging = Path(name)
-        _save_tokenizer(tokenizer, staging)
+    # Every host takes part in fetching the weights, and the first one writes them. If one fails, all do.
+    with contextlib.ExitStack() as stack:
+        place: Any = _replacing(target) if hosts.is_first() else tempfile.TemporaryDirectory()
+        staging = Path(hosts.gather(lambda: stack.enter_context(place))[jax.process_index()])
         if source.lora and not merge:
-            lora.write(model, source.lora, staging)
+            hosts.gather(functools.partial(lora.write, model, source.lora, staging))
         else:
-            weights = _Weights(model, dtype)
-            if hosts.is_first():
-                tensors.write(staging, weights.sizes, weights.fetch)
-            else:
-                collections.deque(map(weights.fetch, weights.sizes), 0)
-            (staging / "config.json").write_text(json.dumps(_config(source.config, weights.widest.name), indent=2))
-            generation = source.generation_config or {"eos_token_id": sorted(source.stop_ids) or None}
-            (staging / "generation_config.json").write_text(json.dumps(generation, indent=2))
-            for path in source.folder.glob("*processor_config.json"):  # what a vision or audio tower needs
-                shutil.copyfile(path, staging / path.name)
-    hosts.gather(lambda: None)  # so that no host goes on to read a half-written folder
+            hosts.gather(lambda: _write_model(model, dtype, staging))
+        hosts.gather(lambda: _save_tokenizer(tokenizer, staging))
+        hosts.gather(stack.close)  # so that no host goes on to read a half-written folder
     return target
+
+
+def _write_model(model: Decoder, dtype: Any, folder: Path) -> None:
+    source, weights = model.source, _Weights(model, dtype)
+    values = map(weights.fetch, weights.sizes)
+    try:
+        if hosts.is_first():
+            tensors.write(folder, weights.sizes, lambda _: next(values))
+    finally:
+        if hosts.several():
+            collections.deque(values, 0)
+    (folder / "config.json").write_text(json.dumps(_config(source.config, weights.widest.name), indent=2))
+    generation = source.generation_config or {"eos_token_id": sorted(source.stop_ids) or None}
+    (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
+    for path in source.folder.glob("*processor_config.json"):  # what a vision or audio tower needs
+        shutil.copyfile(path, folder / path.name)
 
 
 class _Weights:

@@ -23,6 +23,7 @@ from tunix_like.models.families.common import Config, only
 Tokenizer = Any
 
 SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+HUB_SECONDS = 15
 
 
 @functools.cache
@@ -41,25 +42,47 @@ class _SlowOnly(huggingface_hub.utils.tqdm):
         super().__init__(*args, **kwargs | {"delay": 2})
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """The hub reminds everyone without a token that a token would raise their rate limit."""
+    return "unauthenticated requests" not in record.getMessage()
+
+
 def locate(name: str | os.PathLike[str], patterns: list[str]) -> Path:
     """A local folder as it is, or the cached copy of a hub repository's files that match `patterns`."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path
     require(not path.exists(), f"The model {str(name)!r} is a file. Give the folder that holds config.json.")
+    logging.getLogger("huggingface_hub.utils._http").addFilter(_is_news)
+    silence = None
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                str(name), allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=_SlowOnly
-            )
-        )
+        silence = _why_the_hub_is_silent(str(name))
+        options: Any = {"ignore_patterns": "*/*", "tqdm_class": _SlowOnly, "local_files_only": bool(silence)}
+        return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=patterns, **options))
+    except hub_errors.IncompleteSnapshotError as error:  # whatever reads a missing file will name it
+        return Path(error.snapshot_path)
     except hub_errors.HFValidationError as error:
         raise UserError(f"There is no model folder {str(name)!r}, and it is not a hub id either.") from error
     except hub_errors.GatedRepoError as error:
         raise UserError(f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`.") from error
-    except (hub_errors.HfHubHTTPError, hub_errors.LocalEntryNotFoundError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise UserError(f"{str(name)!r} is not a folder, and the hub did not give such a model: {reason}") from error
+    except hub_errors.RepositoryNotFoundError as error:
+        raise UserError(
+            f"{str(name)!r} is neither a folder nor a model on the hub. For a private one, run `hf auth login`."
+        ) from error
+    except Exception as error:  # after its own retries, the hub passes on the errors of its HTTP and Xet clients
+        reason = str(silence or error).strip().partition("\n")[0] or type(error).__name__
+        raise UserError(f"{str(name)!r} is not a folder, and could not be downloaded: {reason}") from error
+
+
+def _why_the_hub_is_silent(name: str) -> Exception | None:
+    """A download first asks about the repository with no time limit, even if every file is cached."""
+    try:
+        huggingface_hub.model_info(name, timeout=HUB_SECONDS)
+    except hub_errors.HfHubHTTPError:  # an answer, which the download will get too
+        return None
+    except Exception as error:
+        return error
+    return None
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from tunix_like import registry, runtime, sharding
+from tunix_like import profiling, registry, runtime, sharding
 from tunix_like.config.lora import LoRAConfig
 from tunix_like.errors import require
 from tunix_like.models import folder as files
@@ -26,6 +26,7 @@ from tunix_like.models.quantize import quantize
 TEXT_PREFIXES = ("model.", "model.language_model.", "language_model.model.")
 
 
+@profiling.phase("load")
 def load(
     name: str | os.PathLike[str],
     *,

@@ -8,17 +8,17 @@ from jaxtyping import Bool, Float, Int
 from tunix_like.errors import require
 from tunix_like.registry import register_advantage_estimator
 
-Rows = Float[np.ndarray, " b"]
+PerRow = Float[np.ndarray, " b"]
 Tokens = Float[np.ndarray, "b t"]
 
 
 class _Centered(NamedTuple):
-    deviation: Rows  # from the mean of the row's group; exactly 0 where a group's rewards are equal
-    size: Rows  # scored rows in the row's group
-    std: Rows  # with Bessel's correction
+    deviation: PerRow  # from the mean of the row's group; exactly 0 where a group's rewards are equal
+    size: PerRow  # scored rows in the row's group
+    std: PerRow  # with Bessel's correction
 
 
-def _center(rewards: Rows, group_ids: Int[np.ndarray, " b"]) -> _Centered:
+def _center(rewards: PerRow, group_ids: Int[np.ndarray, " b"]) -> _Centered:
     rewards, groups = np.asarray(rewards, np.float64), np.unique(group_ids, return_inverse=True)[1]
     scored = ~np.isnan(rewards)
 
@@ -34,27 +34,27 @@ def _center(rewards: Rows, group_ids: Int[np.ndarray, " b"]) -> _Centered:
 
 
 @register_advantage_estimator("grpo")
-def group_normalized(rewards: Rows, group_ids: Int[np.ndarray, " b"], eps: float = 1e-4, **_: Any) -> Rows:
+def group_normalized(rewards: PerRow, group_ids: Int[np.ndarray, " b"], eps: float = 1e-4, **_: Any) -> PerRow:
     """(reward - group mean) / (group std + eps). Shao et al. 2024, arXiv:2402.03300."""
     centered = _center(rewards, group_ids)
     return centered.deviation / (centered.std + eps)
 
 
 @register_advantage_estimator("drgrpo")
-def group_centered(rewards: Rows, group_ids: Int[np.ndarray, " b"], **_: Any) -> Rows:
+def group_centered(rewards: PerRow, group_ids: Int[np.ndarray, " b"], **_: Any) -> PerRow:
     """reward - group mean. Liu et al. 2025, arXiv:2503.20783."""
     return _center(rewards, group_ids).deviation
 
 
 @register_advantage_estimator("rloo")
-def leave_one_out(rewards: Rows, group_ids: Int[np.ndarray, " b"], **_: Any) -> Rows:
+def leave_one_out(rewards: PerRow, group_ids: Int[np.ndarray, " b"], **_: Any) -> PerRow:
     """reward - the mean of the others in its group. Ahmadian et al. 2024, arXiv:2402.14740."""
     centered = _center(rewards, group_ids)
     return centered.deviation * centered.size / np.maximum(centered.size - 1, 1)
 
 
 @register_advantage_estimator("reinforce")
-def with_baseline(rewards: Rows, config: Any, **_: Any) -> Rows:
+def with_baseline(rewards: PerRow, config: Any, **_: Any) -> PerRow:
     """reward - the batch's mean, or the reward itself. A lone reward has no baseline, which would cancel it."""
     if config.baseline == "none" or len(rewards) == 1:
         return np.nan_to_num(rewards)
@@ -94,6 +94,6 @@ def from_critic(
     return whiten(returns - values, response_mask) if config.whiten_advantages else returns - values
 
 
-def overlong_penalty(lengths: Rows, max_length: int, buffer: int, factor: float) -> Rows:
+def overlong_penalty(lengths: PerRow, max_length: int, buffer: int, factor: float) -> PerRow:
     """Falls from 0 to -factor over the last `buffer` tokens before `max_length`. Yu et al. 2025, arXiv:2503.14476."""
     return -factor * np.clip((lengths - (max_length - buffer)) / buffer, 0, 1)

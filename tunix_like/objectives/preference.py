@@ -102,9 +102,8 @@ def kto(
     """w (1 - sigmoid(+-beta (h - z))). z estimates the KL from answers set after other prompts, and is at least 0."""
     kl = jax.lax.stop_gradient(jnp.maximum(mismatched_log_ratio, 0))
     margin = beta * jnp.where(desirable, log_ratios - kl, kl - log_ratios)
-    return jnp.where(desirable, desirable_weight, undesirable_weight) * jax.nn.sigmoid(-margin), _ranking(margin) | {
-        "kl": kl
-    }
+    losses = jnp.where(desirable, desirable_weight, undesirable_weight) * jax.nn.sigmoid(-margin)
+    return losses, _ranking(margin) | {"reference_point": kl}
 
 
 def _ranking(margin: Pairs) -> dict[str, Pairs]:

@@ -3,14 +3,16 @@
 import heapq
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tunix_like.config.checks import listed
 from tunix_like.errors import UserError, require
 
 Record = dict[str, Any]
+Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 SAMPLES_SHOWN = 2
 # "Early" and "late" are this share of the steps.
@@ -49,6 +51,11 @@ class Logs:
                         known = [*found.get(title := f"{which}, {when}", []), sample]
                         found[title] = pick(SAMPLES_SHOWN, known, key=lambda one: one["reward"])
         return found
+
+
+def read_all(folders: Folders) -> list[Logs]:
+    require(given := listed(folders), "Give at least one run's folder.")
+    return [Logs.read(folder) for folder in given]
 
 
 def names(runs: list[Logs]) -> list[str]:

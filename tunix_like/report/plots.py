@@ -1,10 +1,12 @@
 """Curves of metrics over steps, for one run or several."""
 
+import io
+import itertools
 import logging
-import os
 from collections.abc import Sequence
 from typing import Any
 
+from tunix_like.config.checks import listed
 from tunix_like.errors import require
 from tunix_like.report import logs
 from tunix_like.report.logs import Logs, Record
@@ -16,13 +18,13 @@ CHIEF_METRICS = (
 PANEL_INCHES = 4.2, 2.6
 MOST_POINTS = 500
 COLUMNS = 3
+COLOURS = "#1f77b4 #ff7f0e #2ca02c #d62728 #9467bd #8c564b #e377c2 #7f7f7f #bcbd22 #17becf".split()
 
 
-def plot(*folders: str | os.PathLike[str], metrics: Sequence[str] = ()) -> Any:
+def plot(folders: logs.Folders, metrics: Sequence[str] | str = ()) -> Any:
     """A Matplotlib figure of the runs in these folders. Lines are training steps, and dots are evaluations."""
-    require(folders, "Give at least one run's folder.")
-    runs = [Logs.read(folder) for folder in folders]
-    shown = list(metrics or chief_metrics(runs))
+    runs = logs.read_all(folders)
+    shown = listed(metrics) or chief_metrics(runs)
     require(shown, "These runs have logged no step yet.")
     for name in shown:
         require(_logged(runs, name), f"No run has logged {name!r}.")
@@ -35,7 +37,13 @@ def plot(*folders: str | os.PathLike[str], metrics: Sequence[str] = ()) -> Any:
     if len(runs) > 1:
         for text in figure.axes[0].legend(figure.axes[0].lines[::2], logs.names(runs), fontsize=8).get_texts():
             text.set_parse_math(False)
+    figure._repr_png_ = lambda: image(figure, "png")  # so that a notebook shows it without pyplot
     return figure
+
+
+def image(figure: Any, kind: str) -> bytes:
+    figure.savefig(file := io.BytesIO(), format=kind)
+    return file.getvalue()
 
 
 def new_figure(rows: int = 1, columns: int = 1) -> Any:
@@ -52,10 +60,10 @@ def chief_metrics(runs: list[Logs]) -> list[str]:
 
 
 def draw(axes: Any, runs: list[Logs], name: str) -> None:
-    for i, run in enumerate(runs):
+    for run, colour in zip(runs, itertools.cycle(COLOURS)):
         steps, values = _curve(run.steps, name)
-        axes.plot(steps, values, "." if len(steps) == 1 else "-", color=f"C{i}", linewidth=1.2)
-        axes.plot(*_curve(run.evaluations, f"eval/{name}"), "o", color=f"C{i}", markerfacecolor="white")
+        axes.plot(steps, values, "." if len(steps) == 1 else "-", color=colour, linewidth=1.2)
+        axes.plot(*_curve(run.evaluations, f"eval/{name}"), "o", color=colour, markerfacecolor="white")
     axes.set_title(name, loc="left", fontsize=10, parse_math=False)
     axes.set_xlabel("step", fontsize=8)
     axes.tick_params(labelsize=8)

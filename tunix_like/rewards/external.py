@@ -56,6 +56,7 @@ class NeuralScorer:
         self.__name__, self._use_reference = self.name, use_reference and self.references != "never"
         require(self._use_reference or self.references != "needed", f"{self.name} needs references.")
         setup |= {"kind": self.kind, "model": model or self.default_model, "batch_size": batch_size, "device": device}
+        self.options = {"model": setup["model"], "use_reference": self._use_reference}
         self._worker = Worker(python, setup)
         self._worker.start()
 

@@ -61,6 +61,10 @@ def name_of(fn: RewardFn) -> str:
     return name_of(fn.func) if isinstance(fn, functools.partial) else getattr(fn, "__name__", type(fn).__name__)
 
 
+def options_of(fn: RewardFn) -> Mapping[str, Any]:
+    return fn.keywords if isinstance(fn, functools.partial) else getattr(fn, "options", {})
+
+
 def signature(fn: RewardFn) -> inspect.Signature:
     """Without the options that were given, which no column may override."""
     found, bound = inspect.signature(fn), fn.keywords if isinstance(fn, functools.partial) else {}
@@ -81,12 +85,12 @@ def check_columns(fn: RewardFn, columns: Collection[str]) -> None:
         )
 
 
-class Scores(NamedTuple):
+class Scored(NamedTuple):
     totals: np.ndarray  # one a completion; NaN for None
     tokens: dict[int, np.ndarray]  # of the completions that got a reward for each token
 
 
-def start(fn: RewardFn, arguments: Mapping[str, Any]) -> Callable[[], Scores]:
+def start(fn: RewardFn, arguments: Mapping[str, Any]) -> Callable[[], Scored]:
     """Calls a function, and returns what waits for its scores. An async function runs on in the meantime."""
     check_columns(fn, arguments.keys() - {"prompts", "completions"})
     parameters = signature(fn).parameters
@@ -96,7 +100,7 @@ def start(fn: RewardFn, arguments: Mapping[str, Any]) -> Callable[[], Scores]:
         result = fn(**{name: value for name, value in arguments.items() if name in wanted})
     pending = background.start(result) if inspect.isawaitable(result) else None
 
-    def wait() -> Scores:
+    def wait() -> Scored:
         with _blaming(fn):
             returned = pending.result() if pending else result
         return _as_scores(returned, arguments, name_of(fn))
@@ -113,14 +117,14 @@ def _blaming(fn: RewardFn) -> Iterator[None]:
         raise UserError(f"The reward function {name_of(fn)} raised {kind}: {error}") from error
 
 
-def _as_scores(result: Any, arguments: Mapping[str, Any], name: str) -> Scores:
+def _as_scores(result: Any, arguments: Mapping[str, Any], name: str) -> Scored:
     count, listed = len(arguments["completions"]), isinstance(result, list | tuple) or np.ndim(result) > 0
     require(
         listed and len(result) == count,
         f"The reward function {name} must return {count} values, one a completion, but returned "
         f"{len(result) if listed else repr(result)[:80]}.",
     )
-    scores, ids = Scores(np.full(count, np.nan), {}), arguments.get("completion_ids")
+    scores, ids = Scored(np.full(count, np.nan), {}), arguments.get("completion_ids")
     for i, value in ((i, value) for i, value in enumerate(result) if value is not None):
         numbers = np.asarray(value, object)
         require(

@@ -116,7 +116,7 @@ class Isolated:
         require(timeout > 0, f"The timeout must be above 0, but is {timeout}.")
         fn = functions.scorer(fn)
         self.__name__, self.__signature__ = functions.name_of(fn), functions.signature(fn)
-        self._timeout, self._on_failure = timeout, on_failure
+        self.options, self._timeout, self._on_failure = functions.options_of(fn), timeout, on_failure
         setup = {"kind": "function", "fn": _pack(functools.partial(_call, fn)), "paths": sys.path}
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for _ in range(workers or min(os.cpu_count() or 1, 16)):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from tunix_like.config.checks import listed
 from tunix_like.config.rl import AlgorithmConfig
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.data.order import row_at
@@ -28,7 +29,7 @@ def evaluate(
     model: Decoder,
     tokenizer: Tokenizer,
     rows: Rows | Iterable[Row],
-    reward_fns: Sequence[RewardFn | str] = (),
+    reward_fns: Sequence[RewardFn | str] | RewardFn | str = (),
     rollout_config: RolloutConfig | None = None,
     *,
     num_samples: int = 1,
@@ -43,7 +44,7 @@ def evaluate(
         num_samples == 1 or config.temperature, "Greedy samples are all alike. Set num_samples to 1, or a temperature."
     )
     cluster, source, tally, scored = RLCluster(model, tokenizer), rollouts or SingleTurn(), Tally(), []
-    source.attach(cluster, config, SequenceRewardManager(reward_fns, AlgorithmConfig()))
+    source.attach(cluster, config, SequenceRewardManager(listed(reward_fns), AlgorithmConfig()))
     size = max(SAMPLES_AT_ONCE // num_samples, 1)
     for start in range(0, len(indexed), size):
         places = range(start, min(start + size, len(indexed)))

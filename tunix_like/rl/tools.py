@@ -9,7 +9,7 @@ from typing import Any
 
 from tunix_like import background, registry
 from tunix_like.config.rollout import RolloutConfig
-from tunix_like.data.advice import prompt_of
+from tunix_like.data.columns import prompt_of
 from tunix_like.data.rows import Located, Row, blaming
 from tunix_like.errors import UserError, require
 from tunix_like.rewards.manager import AbstractRewardManager

@@ -50,6 +50,6 @@ class Advisor(Callback):
         for sign, values in list(self._recent.items()):
             if sign.metric in metrics:
                 values.append(metrics[sign.metric])
-                if len(values) == sign.steps and (middle := statistics.median(values)) > sign.above:
+                if len(values) == sign.steps and (middle := statistics.median_low(values)) > sign.above:
                     self._say(f"Advice: {sign.advice.format(middle)}")
                     del self._recent[sign]

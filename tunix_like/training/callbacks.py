@@ -33,9 +33,11 @@ class Callback:
 class Best(Callback):
     """Keeps the model with the best held-out result, and stops a run that no longer improves on it."""
 
-    def __init__(self, config: TrainingConfig, folder: Path | None, say: Say) -> None:
+    def __init__(self, config: TrainingConfig, folder: Path | None, say: Say, saved: dict[str, Any] | None) -> None:
         self._config, self._folder, self._say = config, folder, say
-        self.state: dict[str, Any] = {"value": None, "step": 0, "misses": 0}  # a checkpoint holds it
+        asked = [config.best_metric, config.keep_best]
+        fresh: dict[str, Any] = {"asked": asked, "score": None, "misses": 0}
+        self.state = saved if saved and saved["asked"] == asked else fresh  # a checkpoint holds it
 
     @property
     def spent(self) -> bool:
@@ -43,13 +45,20 @@ class Best(Callback):
 
     def on_evaluation(self, learner: Any, metrics: Metrics) -> bool:
         named = {name.removeprefix("eval/"): value for name, value in metrics.items()}
-        name = (self._config.best_metric or ("reward" if "reward" in named else "loss")).removeprefix("eval/")
+        asked = self._config.best_metric or ("reward" if "reward" in named else "loss")
+        name = asked.lstrip("+-").removeprefix("eval/")
         require(name in named, f"best_metric is {name!r}, but an evaluation gives: {', '.join(named)}.")
-        value, best, sign = named[name], self.state["value"], -1 if "loss" in name else 1
-        if math.isfinite(value) and (best is None or sign * value > sign * best):
-            self.state = {"value": value, "step": learner.steps_done, "misses": 0}
+        lower = asked[0] == "-" or name == asked.removeprefix("eval/") == "loss"
+        require(
+            lower or asked[0] == "+" or name.startswith(("reward", "accuracy")),
+            f"Say which way is better: best_metric is +{name} for higher, or -{name} for lower.",
+        )
+        score, best = -named[name] if lower else named[name], self.state["score"]
+        if math.isfinite(score) and (best is None or score > best):
             if self._config.keep_best and self._folder:
                 export(learner.model, learner.tokenizer, self._folder / "best", merge=not learner.model.source.lora)
+            found = f"step {learner.steps_done}, with {name} {named[name]:.4g}"
+            self.state = self.state | {"score": score, "found": found, "misses": 0}
         else:
             self.state = self.state | {"misses": self.state["misses"] + 1}
         return self.spent
@@ -57,32 +66,35 @@ class Best(Callback):
     def on_end(self, learner: Any) -> None:
         if self.spent:
             self._say(f"Stopped early: {self.state['misses']} evaluations in a row did not improve.")
-        kept = f" That model is in {self._folder}/best" if self._config.keep_best else ""
-        self._say(f"The best evaluation was at step {self.state['step']}.{kept}")
+        if "found" in self.state:
+            kept = f" That model is in {self._folder}/best" if self._config.keep_best else ""
+            self._say(f"The best evaluation was at {self.state['found']}.{kept}")
 
 
 class Profiler(Callback):
     """Profiles a few steps, after those that compile if the run is long enough."""
 
     def __init__(self, done: int, total: int, folder: Path, say: Say) -> None:
-        self._last = min(done + STEPS_BEFORE_PROFILE + STEPS_PROFILED, total)
-        self._after = max(min(done + STEPS_BEFORE_PROFILE, total - 1), done)
-        self._folder, self._say, self._stack = folder, say, contextlib.ExitStack()
-        self._start_at(done)
-
-    def _start_at(self, step: int) -> None:
-        if step == self._after < self._last:
-            self._profile = self._stack.enter_context(profiling.profile())
+        self._after = self._step = max(min(done + STEPS_BEFORE_PROFILE, total - 1), done)
+        self._last, self._folder, self._say = min(self._after + STEPS_PROFILED, total), folder, say
+        self._stack = contextlib.ExitStack()
+        self._profile = self._stack.enter_context(profiling.profile()) if done == self._after < total else None
 
     def on_step(self, learner: Any, metrics: Metrics) -> None:
-        self._start_at(learner.steps_done)
-        if learner.steps_done == self._last:
+        self._step = learner.steps_done
+        if self._step == self._after:
+            self._profile = self._stack.enter_context(profiling.profile())
+        if self._step == self._last:
             self.close()
-            self._profile.export_trace(path := self._folder / "trace.json")
-            self._say(f"Steps {self._after + 1} to {self._last}:\n{self._profile.summary()}\nThe trace is in {path}")
 
     def close(self) -> None:
         self._stack.close()
+        if self._profile and self._step > self._after:
+            self._profile.export_trace(self._folder / "trace.json")
+            text = f"Steps {self._after + 1} to {self._step}:\n{self._profile.summary()}\n"
+            (self._folder / "profile.txt").write_text(text)
+            self._say(f"{text}The trace is in {self._folder / 'trace.json'}")
+        self._profile = None
 
 
 class WeightsAndBiases(Callback):
@@ -93,21 +105,20 @@ class WeightsAndBiases(Callback):
             import wandb
         except ImportError as error:
             raise UserError("wandb_project needs the wandb extra: pip install wandb") from error
-        quiet = wandb.Settings(silent=True, console="off")
-        resume = "allow" if run_id and wandb.setup().settings.mode != "offline" else None
         try:
+            online = wandb.setup().settings.mode == "online"
             self._run = wandb.init(
                 project=project,
                 id=run_id,
-                resume=resume,  # type: ignore[arg-type, unused-ignore]
+                resume="allow" if run_id and online else None,
                 name=folder.name if folder else None,
                 dir=folder,
                 config=settings,
-                settings=quiet,
+                settings=wandb.Settings(silent=True, console="off"),
                 reinit="create_new",
             )
         except wandb.Error as error:
-            raise UserError(f"W&B did not start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
+            raise UserError(f"W&B did not start: {error} WANDB_MODE=offline needs no account or network.") from error
         self.run_id: str = self._run.id
         self._run.define_metric("*", step_metric="step")  # W&B's own counter can't go back to a checkpoint
 
@@ -116,5 +127,5 @@ class WeightsAndBiases(Callback):
 
     on_evaluation = on_step
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, failure: type[BaseException] | None, *_: Any) -> None:
+        self._run.finish(exit_code=1 if failure else 0)

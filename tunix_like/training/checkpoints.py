@@ -36,7 +36,7 @@ class Checkpoints:
             self.latest = step
 
     def state(self) -> dict[str, Any]:
-        state = self._manager.restore(self.latest, args=ocp.args.Composite(state=ocp.args.JsonRestore()))["state"]
+        state = self._read("state", ocp.args.JsonRestore())
         require(
             state["format_version"] <= FORMAT_VERSION,
             f"{self.folder} was written by a newer release (format {state['format_version']}). Upgrade to read it.",
@@ -49,12 +49,19 @@ class Checkpoints:
         wanted = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for name, x in flat.items()}
         for x in flat.values():
             x.delete()
-        request = ocp.args.PyTreeRestore(wanted, ocp.checkpoint_utils.construct_restore_args(wanted))
+        found = self._read(
+            "arrays", ocp.args.PyTreeRestore(wanted, ocp.checkpoint_utils.construct_restore_args(wanted))
+        )
+        return jax.tree.unflatten(jax.tree.structure(arrays), [found[name] for name in flat])
+
+    def _read(self, item: str, request: Any) -> Any:
         try:
-            found = self._manager.restore(self.latest, args=ocp.args.Composite(arrays=request))
+            return self._manager.restore(self.latest, args=ocp.args.Composite(**{item: request}))[item]
         except Exception as error:  # Orbax raises plain ones
-            raise UserError(f"The checkpoint {self.folder / str(self.latest)} can't be restored: {error}") from error
-        return jax.tree.unflatten(jax.tree.structure(arrays), [found["arrays"][name] for name in flat])
+            raise UserError(
+                f"The checkpoint {self.folder / str(self.latest)} can't be restored: {error}. "
+                "Move it away to go on from the one before."
+            ) from error
 
     def wait(self) -> None:
         with self._explaining():

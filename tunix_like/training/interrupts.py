@@ -17,9 +17,11 @@ class Interrupts:
             self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if self.received and not failure:  # it came after the last step
+            stop(self.received)
 
     def _note(self, number: int, _: Any) -> None:
         if self.received and number == signal.SIGINT:

@@ -2,9 +2,7 @@
 
 import abc
 import functools
-import json
 import time
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +15,7 @@ from tunix_like.models.folder import Tokenizer
 from tunix_like.models.snapshot import Binding
 from tunix_like.training import run_folder
 from tunix_like.training.callbacks import Callback
+from tunix_like.training.drops import Drops
 from tunix_like.training.feed import Feed, Work
 from tunix_like.training.metrics import Metrics, Tally
 from tunix_like.training.reference import Reference
@@ -87,7 +86,7 @@ class Learner(abc.ABC):
         work = Work(self.steps_done, [row_at(indexed, i) for i in range(len(indexed))])
         self._begin(work)
         work.batch = self._prepare(work)
-        _require_rows(work.tally)
+        Drops().add(work.tally).require_use()
         return self._finish(work, began)
 
     def _finish(self, work: Work, began: float) -> Metrics:
@@ -106,7 +105,7 @@ class Learner(abc.ABC):
         indexed, tally, size = as_rows(rows), Tally(), self._eval_batch_size
         for start in range(0, len(indexed), size):
             self._evaluate([row_at(indexed, i) for i in range(start, min(start + size, len(indexed)))], start, tally)
-        _require_rows(tally)
+        Drops().add(tally).require_use()
         self.samples = tally.samples
         return tally.reduce()
 
@@ -142,11 +141,8 @@ class Learner(abc.ABC):
             self._check_ahead(functools.partial(row_at, held_out), range(len(held_out)))
         for trainer in self.trainers.values():
             trainer.start()
-
         with Run(self, self._job(order.rows), lambda: self._plan_steps(end), recipe, callbacks) as run:
             self.total_steps = self._plan_steps(end)
-            if held_out and not self.steps_done:
-                run.evaluated(self.evaluate(held_out), self.samples)
             with Feed(
                 order, self.rows_done, end, config.batch_size, self._begin, self._prepare, self._lookahead
             ) as feed:
@@ -155,18 +151,24 @@ class Learner(abc.ABC):
         return history
 
     def _steps(self, run: Run, feed: Feed, total: int, end: int | None, held_out: Rows | None) -> Iterator[Metrics]:
-        while self.steps_done < total and self.rows_done != end and not run.stopped:
+        def over() -> bool:
+            return self.steps_done >= total or self.rows_done == end or run.stopped
+
+        def evaluate_if_due() -> Metrics:
+            due = over() or self.steps_done % (self.training_config.eval_every or total) == 0
+            if held_out and due and run.evaluated_at != self.steps_done:
+                return run.evaluated(self.evaluate(held_out), self.samples)
+            return {}
+
+        evaluate_if_due()  # before training, or where a run was saved because its evaluation failed
+        while not over():
             began = time.perf_counter()
-            try:
+            with run.saving_on_failure():
                 work = feed.next(self.steps_done, total)
-            except Exception:  # a bad row or reward: the weights are still those of the last step
-                run.save_now()
-                raise
             metrics, self.rows_done = self._finish(work, began), feed.position
-            run.stepped(metrics, work.tally)
-            last = self.steps_done == total or self.rows_done == end or run.stopped
-            if held_out and (last or self.steps_done % (self.training_config.eval_every or total) == 0):
-                metrics |= run.evaluated(self.evaluate(held_out), self.samples)
+            with run.saving_on_failure():
+                run.stepped(metrics, work.tally)
+                metrics = metrics | evaluate_if_due()
             run.end_step()
             yield metrics
 
@@ -186,19 +188,17 @@ class Learner(abc.ABC):
 
     def _job(self, rows: Rows) -> dict[str, Any]:
         """What must be the same for a checkpoint to be this job's."""
-        first = json.dumps(
-            [row_at(rows, i) for i in range(min(len(rows), 8))], default=lambda value: type(value).__name__
-        )
         return {
             "starting weights": self._fingerprint,
             "reference": self._fingerprint and self.reference and run_folder.fingerprint(self.reference.weights),
             "rows": len(rows),
-            "first rows": zlib.crc32(first.encode()),
+            "first rows": run_folder.digest([row_at(rows, i) for i in range(min(len(rows), 8))]),
         } | self._settings()
 
     def _settings(self) -> dict[str, Any]:
-        configs = filter(None, [self.training_config, self.algo_config, self.rollout_config, self.model.source.lora])
-        return {"learner": type(self).__name__, "model": self.model.source.name} | run_folder.settings(*configs)
+        lora = {f"lora.{name}": value for name, value in run_folder.settings(self.model.source.lora).items()}
+        own = run_folder.settings(self.training_config, self.algo_config, self.rollout_config)
+        return {"learner": type(self).__name__, "model": self.model.source.name} | own | lora
 
     @property
     def _planners(self) -> list[Planner]:
@@ -225,7 +225,3 @@ class Learner(abc.ABC):
         if state["machine"] == str(self.model.mesh.abstract_mesh):  # the same shapes give the same bits
             for planner, saved in zip(self._planners, state["plans"], strict=True):
                 planner.restore(saved)
-
-
-def _require_rows(tally: Tally) -> None:
-    require(tally.rows_used or not tally.dropped, f"No row is left to use. {next(iter(tally.dropped), '')}")

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tunix_like import profiling
+from tunix_like.errors import require
 
 Metrics = dict[str, float]
 
@@ -27,7 +28,9 @@ class Tally:
         self.rows_used = 0
 
     def add(self, name: str, values: Any, reducer: Callable[[np.ndarray], Any] = np.mean) -> None:
-        self._values[name].append(np.atleast_1d(values))
+        known, values = self._values[name], np.atleast_1d(values)
+        require(not known or known[0].ndim == values.ndim, f"The metric name {name!r} is in use. Choose another.")
+        known.append(values)
         self._reducers[name] = reducer
 
     def add_all(self, metrics: Metrics, weight: float = 1, prefix: str = "") -> None:

@@ -19,7 +19,7 @@ from tunix_like.training import tape
 from tunix_like.training.packing import MicroBatch
 from tunix_like.training.readouts import Outputs, PerMicroBatch, Readout
 
-Run = Callable[[tape.Stage, Part, Any, Any], Any]
+Runner = Callable[[tape.Stage, Part, Any, Any], Any]
 
 
 def _embed(ends: Ends, _: None, tokens: jax.Array) -> Stream:
@@ -56,7 +56,7 @@ def _put_back(total: Stream | None, grads: Stream, sources: jax.Array, tokens: j
     return sharding.per_shard(local, [("batch",)] * 4, ("batch",))(total, grads, sources, tokens)
 
 
-def states(model: Snapshot, micro: MicroBatch, run: Run = tape.run, table: Part | None = None) -> list[Stream]:
+def states(model: Snapshot, micro: MicroBatch, run: Runner = tape.run, table: Part | None = None) -> list[Stream]:
     """For each chunk, what the last layer gives at its sources. `table` replaces the part that embeds."""
 
     def call(i: int, taken: Stream, turns: Any) -> Stream:
@@ -71,7 +71,7 @@ def forward(
     model: Snapshot,
     micro: MicroBatch,
     readout: Readout | PerMicroBatch,
-    run: Run = tape.run,
+    run: Runner = tape.run,
     table: Part | None = None,
     expert_prices: jax.Array | None = None,
 ) -> list[Outputs]:

@@ -1,5 +1,8 @@
 """A progress bar in a terminal or notebook, and a line a step where output goes to a file."""
 
+import importlib.util
+import sys
+
 from rich import progress
 from rich.console import Console
 
@@ -15,7 +18,8 @@ def _summary(metrics: Metrics, prefix: str = "") -> str:
 class Progress:
     def __init__(self, title: str, done: int, total: int, visible: bool) -> None:
         self._console = Console(stderr=True, quiet=not visible, markup=False, highlight=False, soft_wrap=True)
-        self._live, self._total = visible and (self._console.is_terminal or self._console.is_jupyter), total
+        can_redraw = importlib.util.find_spec("ipywidgets") if self._console.is_jupyter else self._console.is_terminal
+        self._live, self._total = visible and can_redraw, total
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -24,6 +28,7 @@ class Progress:
             progress.TextColumn("{task.fields[summary]}", markup=False),
             console=self._console,
             disable=not self._live,
+            redirect_stdout=sys.stdout.isatty(),
             refresh_per_second=2,
         )
         self._task = self._bar.add_task(title, total=total, completed=done, summary="")

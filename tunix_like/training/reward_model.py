@@ -34,6 +34,7 @@ class RewardModel:
     def __init__(self, model: Decoder, tokenizer: files.Tokenizer | None = None) -> None:
         require(model.ends.score is not None, "A reward model must be a sequence classifier, such as `reward` trains.")
         self._binding, self.planner = Binding(model), scoring.Planner(TrainingConfig())
+        self.options = {"model": model.source.name}
         codec = ChatCodec(tokenizer or files.load_tokenizer(model.source.folder))
         self._examples = Examples(codec, model.spec.max_positions)
 

@@ -1,16 +1,18 @@
 """What a training run shows and leaves behind: progress, logs, checkpoints, the export and the report."""
 
 import contextlib
+import importlib.util
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self
 
 from etils import epath
 
 from tunix_like import hosts
+from tunix_like.config.checks import listed
 from tunix_like.config.training import TrainingConfig
-from tunix_like.errors import require
+from tunix_like.errors import UserError, require
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.export import export
 from tunix_like.models.folder import Tokenizer
@@ -18,15 +20,11 @@ from tunix_like.report.page import write_report
 from tunix_like.training import interrupts, run_folder
 from tunix_like.training.advice import Advisor
 from tunix_like.training.callbacks import Best, Callback, Profiler, WeightsAndBiases
+from tunix_like.training.drops import Drops
 from tunix_like.training.metrics import Metrics, RunLog, Tally
 from tunix_like.training.progress import Progress
 
-Closable = TypeVar("Closable")
-
 SECONDS_BETWEEN_CHECKPOINTS = 300
-DROPS_SHOWN = 3
-# A run in which this many rows were dropped before any was used is not going to find one.
-MOST_DROPS_BEFORE_USE = 10_000
 
 
 class Resumable(Protocol):
@@ -57,7 +55,8 @@ class Run:
         callbacks: Sequence[Callback],
     ) -> None:
         self._learner, self._job, self._total, self._recipe = learner, job, total, recipe
-        self._config, self._callbacks = learner.training_config, list(callbacks)
+        self._config, self._callbacks = learner.training_config, listed(callbacks)
+        require(all(isinstance(one, Callback) for one in self._callbacks), "callbacks must be instances of Callback.")
         self._stack, self._interrupts = contextlib.ExitStack(), interrupts.Interrupts()
         self.folder = Path(self._config.output_dir).expanduser().resolve() if self._config.output_dir else None
         self.stopped = False  # by a callback
@@ -66,19 +65,22 @@ class Run:
         self._unlogged: Metrics = {}
         self._best: Best | None = None
         self._wandb_id: str | None = None
-        self._dropped, self._first_drop, self._saved_at = 0, "", time.monotonic()
+        self._saved_at = time.monotonic()
 
     def __enter__(self) -> Self:
         learner = self._learner
         with self._stack:
             saved = self._resume() if self._config.checkpoint_dir or self.folder else {}
-            if self.folder and hosts.is_first():
-                self._log = self._closing(RunLog(self.folder, learner.steps_done, learner._settings()))
-                self._stack.push(self._report)
+            self.evaluated_at: int = saved.get("evaluated_at", learner.steps_done or -1)
             visible = self._config.progress and hosts.is_first()
-            self._progress = self._closing(Progress(learner.name, learner.steps_done, self._total(), visible))
+            self._progress = Progress(learner.name, learner.steps_done, self._total(), visible)
+            self._stack.callback(self._progress.close)
+            if self.folder and hosts.is_first():
+                self._log = RunLog(self.folder, learner.steps_done, learner._settings())
+                self._stack.callback(self._report)
+                self._stack.callback(self._log.close)
             self._callbacks[:0] = self._built_in_callbacks(saved)
-            self._used, self._stack = learner.steps_done > 0, self._stack.pop_all()
+            self._drops, self._stack = Drops(used=learner.steps_done > 0), self._stack.pop_all()
         if learner.steps_done:
             self._progress.say(f"Going on from step {learner.steps_done}.")
         return self
@@ -86,21 +88,20 @@ class Run:
     def __exit__(self, *error: Any) -> None:
         self._stack.__exit__(*error)
 
-    def _closing(self, resource: Closable) -> Closable:
-        self._stack.callback(resource.close)  # type: ignore[attr-defined]
-        return resource
-
     def _resume(self) -> dict[str, Any]:
         """The state in the checkpoint that the learner now goes on from, if there is one."""
         from tunix_like.training.checkpoints import Checkpoints  # Orbax takes a second to import
 
         given, stack = self._config.checkpoint_dir or f"{self.folder}/checkpoints", self._stack
         place = epath.Path(given if "://" in given else Path(given).expanduser().resolve())
+        require(
+            "://" not in given or importlib.util.find_spec("gcsfs"), f"{given} needs the gcs extra: pip install gcsfs"
+        )
         hosts.on_first(lambda: bool(stack.enter_context(run_folder.claim(self.folder, place, self._job, self._recipe))))
         hosts.gather(
             lambda: require(place.exists(), f"Every host must see {place}. Give a shared or gs:// checkpoint_dir.")
         )
-        saved = self._checkpoints = self._closing(Checkpoints(place))
+        saved = self._checkpoints = stack.enter_context(contextlib.closing(Checkpoints(place)))
         state = saved.state() if saved.latest else {}
         if saved.latest > self._learner.steps_done:
             self._learner._restore(saved.restore(self._learner._arrays()), state)
@@ -111,40 +112,36 @@ class Run:
         config, learner, say = self._config, self._learner, self._progress.say
         found: list[Callback] = [Advisor(say)]
         if config.keep_best or config.patience:
-            self._best = Best(config, self.folder, say)
-            self._best.state = saved.get("best") or self._best.state
+            self._best = Best(config, self.folder, say, saved.get("best"))
             self.stopped = self._best.spent
             found.append(self._best)
         if config.wandb_project and hosts.is_first():
             logger = WeightsAndBiases(config.wandb_project, saved.get("wandb_id"), self.folder, learner._settings())
             self._wandb_id = logger.run_id
-            found.append(self._closing(logger))
+            self._stack.push(logger.close)
+            found.append(logger)
         if config.profile and self.folder and hosts.is_first():
-            found.append(self._closing(Profiler(learner.steps_done, self._total(), self.folder, say)))
+            found.append(profiler := Profiler(learner.steps_done, self._total(), self.folder, say))
+            self._stack.callback(profiler.close)
         return found
 
     def _notify(self, event: str, metrics: Metrics) -> None:
         """Every host runs the callbacks, and any of them may stop the run."""
+        answers = hosts.gather(lambda: [getattr(one, event)(self._learner, dict(metrics)) for one in self._callbacks])
+        self.stopped |= any(map(any, answers))
 
-        def wants_to_stop() -> bool:
-            answers = [getattr(callback, event)(self._learner, dict(metrics)) for callback in self._callbacks]
-            return any(answers)
-
+    @contextlib.contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        """For work between updates, where a row, a reward or a callback may fail while the weights are whole."""
         try:
-            self.stopped |= any(hosts.gather(wants_to_stop))
+            yield
         except Exception:
-            self.save_now()
+            self._save_now()
             raise
 
     def stepped(self, metrics: Metrics, tally: Tally) -> None:
         step = self._learner.steps_done
-        for reason in tally.dropped[: max(DROPS_SHOWN - self._dropped, 0)]:
-            self._progress.say(f"Dropped {reason}")
-        self._first_drop = self._first_drop or next(iter(tally.dropped), "")
-        self._dropped += len(tally.dropped)
-        self._used |= bool(tally.rows_used)
-        if self._dropped >= MOST_DROPS_BEFORE_USE:
-            self._require_use()
+        self._drops.add(tally, self._progress.say)
         self._progress.step(step, metrics)
         if self._log:
             self._log.append("samples.jsonl", step, tally.samples)
@@ -160,6 +157,7 @@ class Run:
             self._log.append("samples.jsonl", step, [{**sample, "held_out": True} for sample in samples])
         self._unlogged = self._unlogged and self._unlogged | metrics
         self._notify("on_evaluation", metrics)
+        self.evaluated_at = step
         return metrics
 
     def _log_step(self) -> None:
@@ -175,30 +173,30 @@ class Run:
             due = step % every == 0 if every else time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS
             votes = hosts.gather(lambda: (due, self._interrupts.received))
             if signal_number := max(number for _, number in votes):
-                self.save_now()
+                self._save_now()
                 interrupts.stop(signal_number)
             if votes[0][0]:
                 self._save()
 
-    def save_now(self) -> None:
+    def _save_now(self) -> None:
         """Before the run stops early."""
         self._log_step()
-        if self._checkpoints and self._used:
+        if self._checkpoints and self._drops.used:
             self._save()
             self._checkpoints.wait()
             self._progress.say(f"Step {self._learner.steps_done} is saved. The same command goes on from there.")
 
     def _save(self) -> None:
-        own = {"best": self._best and self._best.state, "wandb_id": self._wandb_id}
+        own = {"best": self._best and self._best.state, "wandb_id": self._wandb_id, "evaluated_at": self.evaluated_at}
         self._checkpoints.save(self._learner.steps_done, self._learner._arrays(), self._learner._state() | own)
         self._saved_at = time.monotonic()
 
     def finish(self) -> None:
-        self._require_use()
+        self._drops.require_use()
         model, tokenizer = self._learner.model, self._learner.tokenizer
-        if self._dropped:
+        if self._drops.count:
             listed = " dropped.jsonl lists them." if self._log else ""
-            self._progress.say(f"{self._dropped} rows were dropped.{listed}")
+            self._progress.say(f"{self._drops.count} rows were dropped.{listed}")
         if self._checkpoints:
             self._save()
             self._checkpoints.wait()
@@ -209,11 +207,10 @@ class Run:
         for callback in self._callbacks:
             callback.on_end(self._learner)
 
-    def _report(self, failure: type[BaseException] | None, *_: Any) -> None:
-        """A run that stops early gets its report too, unless writing it would hide the reason."""
+    def _report(self) -> None:
+        """A run that stops early gets one too. A report that fails is no reason to fail, or to hide why a run did."""
         assert self.folder
-        with contextlib.suppress(Exception) if failure else contextlib.nullcontext():
+        try:
             write_report([self.folder], self.folder / "report.html")
-
-    def _require_use(self) -> None:
-        require(self._used or not self._dropped, f"No row is left to use. {self._first_drop}")
+        except (OSError, UserError) as error:
+            self._progress.say(f"The report was not written: {error}")

@@ -5,11 +5,13 @@ import dataclasses
 import fcntl
 import json
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from etils import epath
 
 from tunix_like import sharding
@@ -19,20 +21,32 @@ from tunix_like.models.snapshot import Snapshot, Weights
 JOB_FILE = "job.json"
 OUTPUTS = (
     *("metrics.jsonl", "samples.jsonl", "eval.jsonl", "dropped.jsonl", "settings.json", "report.html", "trace.json"),
-    *("model", "adapter", "best"),
+    *("model", "adapter", "best", "profile.txt"),
 )
 # Settings that change how long or how fast a job runs, or what it shows, but not what it learns at each step.
 FREE_TO_CHANGE = {
-    *("output_dir", "checkpoint_dir", "checkpoint_every", "max_steps", "num_epochs", "eval_every", "patience"),
+    *("output_dir", "checkpoint_dir", "checkpoint_every", "max_steps", "num_epochs", "eval_every"),
+    *("keep_best", "patience", "best_metric"),
     *("micro_batch_tokens", "recompute", "decode_batch_size", "max_skipped_steps"),
     *("model", "progress", "profile", "wandb_project"),  # a model is known by its weights, wherever they lie
 }
 
 
 def settings(*configs: Any) -> dict[str, Any]:
-    """The configs' fields as JSON values. Any other object stands as the name of its type."""
-    fields = {field.name: getattr(config, field.name) for config in configs for field in dataclasses.fields(config)}
-    return json.loads(json.dumps(fields, default=lambda value: type(value).__name__))
+    """The fields of those configs that are not None."""
+    fields = {field.name: getattr(one, field.name) for one in configs if one for field in dataclasses.fields(one)}
+    return json.loads(_as_json(fields))
+
+
+def digest(value: Any) -> int:
+    return zlib.crc32(_as_json(value).encode())
+
+
+def _as_json(value: Any) -> str:
+    """An object that JSON has no form for stands as the name of its type."""
+    return json.dumps(
+        value, skipkeys=True, default=lambda x: x.item() if isinstance(x, np.generic) else type(x).__name__
+    )
 
 
 @sharding.paced
@@ -52,35 +66,29 @@ def claim(
     output: Path | None, checkpoints: epath.Path, job: dict[str, Any], recipe: str | None
 ) -> contextlib.ExitStack:
     """Refuses another job's folder without touching it. The lock lasts until the stack closes or the process dies."""
-    job, record = {name: value for name, value in job.items() if name not in FREE_TO_CHANGE}, checkpoints / JOB_FILE
-    if record.exists():
+    job = {name: value for name, value in job.items() if name not in FREE_TO_CHANGE}
+    records = [folder / JOB_FILE for folder in (checkpoints, output) if folder]
+    saved = checkpoints.exists() and any(not path.name.startswith(JOB_FILE) for path in checkpoints.iterdir())
+    # A job that failed before its first step has left nothing to protect.
+    stepped = (saved and any(path.name.isdigit() for path in checkpoints.iterdir())) or (
+        output and (output / "metrics.jsonl").exists()
+    )
+    for record in (record for record in records if stepped and record.exists()):
         stored = json.loads(record.read_text())
         changed = [
             f"{name} was {old!r} and is {job.get(name)!r}" for name, old in stored.items() if job.get(name) != old
         ]
-        # A job that failed before its first step has left nothing to protect.
-        stepped = any(path.name.isdigit() for path in checkpoints.iterdir()) or (
-            output and (output / "metrics.jsonl").exists()
-        )
-        require(
-            not (changed and stepped),
-            f"{output or checkpoints} holds another job: {'; '.join(changed[:3])}. Choose another folder.",
-        )
-    else:
-        taken = [name for name in OUTPUTS if output and (output / name).exists()]
-        if (
-            output
-            and recipe
-            and (output / "config.yaml").is_file()
-            and (output / "config.yaml").read_bytes() != recipe.encode()
-        ):
-            taken.append("config.yaml")
-        if checkpoints.exists() and any(not path.name.startswith(JOB_FILE) for path in checkpoints.iterdir()):
-            taken.append(str(checkpoints))
-        require(
-            not taken,
-            f"{output or checkpoints} already holds {', '.join(taken)} of another job. Choose another folder.",
-        )
+        require(not changed, f"{record.parent} holds another job: {'; '.join(changed[:3])}. Choose another folder.")
+    taken = [str(checkpoints)] if saved and not records[0].exists() else []
+    if output and not all(record.exists() for record in records):
+        taken += [name for name in OUTPUTS if (output / name).exists()]
+        for name, ours in {"config.yaml": recipe, JOB_FILE: json.dumps(job, indent=2)}.items():
+            taken += (
+                [name] if ours and (output / name).is_file() and (output / name).read_bytes() != ours.encode() else []
+            )
+    require(
+        not taken, f"{output or checkpoints} already holds {', '.join(taken)} of another job. Choose another folder."
+    )
     with contextlib.ExitStack() as stack:
         checkpoints.mkdir(parents=True, exist_ok=True)
         for folder in {output, None if "://" in str(checkpoints) else Path(checkpoints)} - {None}:
@@ -91,8 +99,9 @@ def claim(
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError as error:
                 raise UserError(f"{output or checkpoints} is in use by a job that is still running.") from error
-        (partial := checkpoints / f"{JOB_FILE}.partial").write_text(json.dumps(job, indent=2))
-        partial.replace(record)
+        for record in records:
+            (partial := record.with_suffix(".json.partial")).write_text(json.dumps(job, indent=2))
+            partial.replace(record)
         if output and recipe:
             (output / "config.yaml").write_bytes(recipe.encode())
         return stack.pop_all()
