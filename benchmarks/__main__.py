@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import workloads
+from benchmarks import operations, workloads
 
 ROOT = Path(__file__).resolve().parent.parent
 REQUIREMENTS = {
@@ -52,7 +52,10 @@ def compare(name, work, model, args):
         seconds = result["seconds"]
         results[contender] = statistics.median(seconds[work.warmup :]) if work.warmup else sum(seconds)
         unit = "a step" if work.warmup else f"for {work.steps} steps"
-        ratio = "" if contender == "ours" else f"  {results[contender] / results['ours']:.2f}x ours"
+        ratio = f"  {results[contender] / results['ours']:.2f}x ours"
+        if contender == "ours":
+            needed = operations.per_step(work)
+            ratio = f"  {needed / results['ours'] / 1e9:.0f} GFLOP/s" if needed else ""
         print(
             f"{name:22} {contender:6} {results[contender]:8.3f} s {unit}{ratio}  "
             f"({result['version']}; first {seconds[0]:.1f} s, all {sum(seconds):.1f} s)",

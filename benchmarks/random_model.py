@@ -38,6 +38,8 @@ def write(folder, config, stop_rate=0.0):
         weight = np.ones(shape, np.float32) if "norm" in name else 0.02 * rng.standard_normal(shape, np.float32)
         if stop_rate and "embed_tokens" in name:
             weight[:, 0], weight[EOS, 0] = CONSTANT, 2 * CONSTANT
+        elif stop_rate and "lm_head" in name:
+            weight[:, 0], weight[EOS, 0] = 0, CONSTANT
         elif stop_rate and name.endswith(("o_proj.weight", "down_proj.weight")):
             weight[0] = 0
         elif stop_rate and name == "model.norm.weight":

@@ -119,15 +119,22 @@ def _suite(grpo, sft, dpo, rare_stop):
     long = replace(grpo, micro=_both(1, 1), steps=4)
     real = {"rows": 32, "steps": 12, "warmup": 4}
     files = replace(grpo, model="qwen3-0.6b", steps=4, warmup=1)
+    ragged = {
+        "prompt": GSM8K_QUESTIONS,
+        "completion": 4 * rare_stop,
+        "stop_rate": 1 / rare_stop,
+        "steps": 10,
+        "warmup": 4,
+    }
+    ppo = replace(grpo, task="ppo", model=f"{grpo.model}-untied", rows=8 * grpo.rows, micro={"tunix": 4}, steps=10)
     return {
         "grpo": grpo,
-        "grpo-ragged": replace(
-            grpo, prompt=GSM8K_QUESTIONS, completion=4 * rare_stop, stop_rate=1 / rare_stop, steps=10, warmup=4
-        ),
+        "grpo-ragged": replace(grpo, **ragged),
         "grpo-long-prompts": replace(long, rows=grpo.rows // 4, prompt=2048),
         "grpo-long-completions": replace(long, rows=grpo.rows // 4, group=2, completion=4096, steps=3),
         "grpo-lora": replace(grpo, lora_rank=16),
-        "ppo": replace(grpo, task="ppo", model=f"{grpo.model}-untied", rows=8 * grpo.rows, micro={"tunix": 4}),
+        "ppo": ppo,
+        "ppo-ragged": replace(ppo, **ragged),
         "sft": sft,
         "sft-real": replace(sft, prompt=DOLLY_PROMPTS, completion=DOLLY_ANSWERS, **real),
         "dpo": dpo,

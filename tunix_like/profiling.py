@@ -85,16 +85,20 @@ class Profile:
 
     def _device_spans(self) -> list[Span]:
         origin, spans = 0.0, []
+        programs: dict[Any, list[float]] = collections.defaultdict(list)
         for plane in jax.profiler.ProfileData.from_file(str(self._file("*.xplane.pb"))).planes:
-            on_device = plane.name.startswith("/device:")
             for line in plane.lines:
-                # A GPU has a line a stream, and a TPU one for its operations. A CPU's run on the host's threads.
-                operations = on_device and line.name.startswith(("Stream", "XLA Ops"))
+                # A GPU has a line a stream, and a TPU one for its operations. A CPU's run on the host's threads,
+                # where some show only their start and their end, so there a program counts from first to last.
+                operations = plane.name.startswith("/device:") and line.name.startswith(("Stream", "XLA Ops"))
                 for event in line.events:
                     if event.name == MARK:
                         origin = event.start_ns
-                    elif operations or (jax.default_backend() == "cpu" and "hlo_op" in dict(event.stats)):
+                    elif operations:
                         spans.append((event.start_ns, event.end_ns))
+                    elif jax.default_backend() == "cpu" and "hlo_op" in (stats := dict(event.stats)):
+                        programs[stats["run_id"]] += event.start_ns, event.end_ns
+        spans += [(min(times), max(times)) for times in programs.values()]
         return [(self.began + (start - origin) / 1e9, self.began + (end - origin) / 1e9) for start, end in spans]
 
     def _covered(self, spans: Iterable[Span]) -> float:

@@ -121,3 +121,9 @@ def test_a_run_with_a_constant_reward_is_told_so(loaded, capsys):
     )
     learner.train(tiny.prompts(4))
     assert capsys.readouterr().err.count("Advice: 100% of the groups have equal rewards") == 1
+
+
+def test_a_steps_logged_samples_hold_its_best_and_its_worst(loaded):
+    learner = tiny.rl_learner(loaded, rewards=lambda completions: [0] * 30 + [5, -5])
+    learner.step(tiny.prompts(4))
+    assert [sample["reward"] for sample in learner.samples] == [0] * 14 + [5, -5]

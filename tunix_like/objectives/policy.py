@@ -33,7 +33,7 @@ def bounded_exp(x: Tokens) -> Tokens:
 def kl_k3(log_probs: Tokens, ref_log_probs: Tokens) -> Tokens:
     """exp(d) - d - 1 with d = ref - policy: an estimate of KL(policy || reference) that is never negative."""
     gap = ref_log_probs - log_probs
-    return bounded_exp(gap) - gap - 1
+    return jnp.maximum(bounded_exp(gap) - gap - 1, 0)  # rounding could take it below
 
 
 def importance_weights(old_log_probs: Tokens, sampler_log_probs: Tokens, cap: float) -> Tokens:

@@ -25,7 +25,15 @@ def describe(graphs: Sequence[Graph], tally: Tally) -> None:
         tally.add("truncated_share", [step.completion.finish_reason == "length" for step in steps])
         tally.add("tokens", lengths, np.sum)
         tally.add("equal_reward_share", [not informative(group) for group in graph.groups() if len(group) > 1])
-        tally.samples += map(_record, steps[: max(SAMPLES_LOGGED - len(tally.samples), 0)])
+    tally.samples += map(_record, _worth_logging(graphs)[: max(SAMPLES_LOGGED - len(tally.samples), 0)])
+
+
+def _worth_logging(graphs: Sequence[Graph]) -> list[Node]:
+    """The first steps, with the best and the worst of all among them."""
+    steps = [step for graph in graphs for step in graph.steps()]
+    rewards = {i: step.total_reward for i, step in enumerate(steps) if step.total_reward is not None}
+    extremes = [pick(rewards, key=rewards.__getitem__) for pick in (min, max) if rewards]
+    return [steps[i] for i in sorted(list(dict.fromkeys([*extremes, *range(len(steps))]))[:SAMPLES_LOGGED])]
 
 
 def informative(group: Sequence[Node]) -> bool:
