@@ -75,8 +75,8 @@ def main():
     parser.add_argument("models", nargs="+", help="hub ids or folders; only the config is read")
     names = parser.parse_args().models
     runtime.prepare()
-    square = jnp.ones((4096, 4096), jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16)
-    flops, long = 2 * 4096**3 / seconds(lambda: square @ square), jnp.ones((2**15, 4096))
+    square = jnp.ones((2048, 2048)) if jax.default_backend() == "cpu" else jnp.ones((8192, 8192), jnp.bfloat16)
+    flops, long = 2 * len(square) ** 3 / seconds(lambda: square @ square, 30), jnp.ones((2**15, 4096))
     bandwidth = long.nbytes / seconds(lambda: long @ long[0])
     print(f"Measured limits: {flops / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.0f} GB/s")
     with tempfile.TemporaryDirectory() as scratch:

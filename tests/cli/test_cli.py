@@ -61,14 +61,12 @@ def test_grpo_trains_and_its_config_reruns_the_job(folder, tmp_path, capsys):
         (["--data", "rows.jsonl", "--columns", '{"prompt": "qeury"}'], "no column 'qeury'. There are: query, answer"),
         (["--model", "untemplated"], "no chat template"),
         (["--keep_best"], "--eval_data"),
-        (["--checkpoint_dir", "gs://bucket/run"], "pip install gcsfs"),
     ],
 )
 def test_a_mistake_is_one_line(folder, tmp_path, monkeypatch, capsys, flags, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "rows.jsonl").write_text('{"query": "1 + 1", "answer": 2}')
     tiny.write_tokenizer(shutil.copytree(folder, tmp_path / "untemplated"), eos_token="<|im_end|>")
-    monkeypatch.setitem(sys.modules, "gcsfs", None)  # so that nothing can reach for a bucket
     (tmp_path / "typo.yaml").write_text("betta: 0\n")
     with pytest.raises(SystemExit) as stopped:
         main(

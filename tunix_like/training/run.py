@@ -1,7 +1,6 @@
 """What a training run shows and leaves behind: progress, logs, checkpoints, the export and the report."""
 
 import contextlib
-import importlib.util
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -94,9 +93,6 @@ class Run:
 
         given, stack = self._config.checkpoint_dir or f"{self.folder}/checkpoints", self._stack
         place = epath.Path(given if "://" in given else Path(given).expanduser().resolve())
-        require(
-            "://" not in given or importlib.util.find_spec("gcsfs"), f"{given} needs the gcs extra: pip install gcsfs"
-        )
         hosts.on_first(lambda: bool(stack.enter_context(run_folder.claim(self.folder, place, self._job, self._recipe))))
         hosts.gather(
             lambda: require(place.exists(), f"Every host must see {place}. Give a shared or gs:// checkpoint_dir.")
