@@ -22,6 +22,7 @@ def family(request):
     return families.folder(request.param)
 
 
+@pytest.mark.parity
 def test_cached_decoding_equals_the_full_pass_with_shared_prompts_and_across_turns(family):
     loaded = tiny.load(family)
     prompts = ["ab" * 25, "c"] * 2
@@ -40,6 +41,7 @@ def test_load_then_export_returns_the_same_tensors(family, tmp_path):
     )
 
 
+@pytest.mark.parity
 @pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_5_text", "gemma4_text"])
 def test_the_gradient_does_not_depend_on_the_mesh_or_on_micro_batches(name):
     def gradient(mesh, **options):
@@ -53,6 +55,7 @@ def test_the_gradient_does_not_depend_on_the_mesh_or_on_micro_batches(name):
     )
 
 
+@pytest.mark.parity
 @pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_5_text", "gemma4_text"])
 def test_ppo_runs_with_lora_in_bfloat16(name):
     loaded = tiny.load(families.folder(name), lora=tl.LoRAConfig(rank=2), compute_dtype="bfloat16")
