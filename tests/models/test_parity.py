@@ -9,6 +9,7 @@ import tunix_like as tl
 from tests import tiny
 from tunix_like import sharding
 from tunix_like.models.load import build
+from tunix_like.models.rope import rotate
 from tunix_like.shapes import pad
 
 torch = pytest.importorskip("torch")
@@ -70,7 +71,7 @@ def test_llama3_rotations_at_large_positions(shared, name):
     positions, half = np.array([8191, 100_000]), len(rope.frequencies)
     cos, sin = (x[0, :, :half] for x in theirs(torch.zeros(1), torch.tensor(positions[None])))
     unit = np.tile(np.repeat(np.float32([1, 0]), half), (2, 1, 1))
-    np.testing.assert_allclose(rope.rotate(unit, positions)[:, 0], np.concatenate([cos, sin], -1), atol=1e-2)
+    np.testing.assert_allclose(rotate(unit, rope.turns(positions))[:, 0], np.concatenate([cos, sin], -1), atol=1e-2)
 
 
 def test_sft_loss_on_smollm2():
