@@ -16,7 +16,7 @@ import numpy as np
 
 import tunix_like as tl
 from benchmarks import random_model, workloads
-from tunix_like import runtime, sharding
+from tunix_like.devices import sharding, startup
 from tunix_like.models import folder as files
 from tunix_like.models.decoder import Decoder, variables
 from tunix_like.models.load import build
@@ -74,7 +74,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.families", description=__doc__)
     parser.add_argument("models", nargs="+", help="hub ids or folders; only the config is read")
     names = parser.parse_args().models
-    runtime.prepare()
+    startup.prepare()
     square = jnp.ones((2048, 2048)) if jax.default_backend() == "cpu" else jnp.ones((8192, 8192), jnp.bfloat16)
     flops, long = 2 * len(square) ** 3 / seconds(lambda: square @ square, 30), jnp.ones((2**15, 4096))
     bandwidth = long.nbytes / seconds(lambda: long @ long[0])

@@ -8,7 +8,7 @@ import numpy as np
 import tokenizers
 
 from benchmarks.workloads import CONFIGS, EOS, FIRST_WORD, PAD
-from tunix_like import sharding
+from tunix_like.devices import sharding
 from tunix_like.models import tensors
 from tunix_like.models.decoder import variables
 from tunix_like.models.load import build

@@ -5,7 +5,7 @@ import numpy as np
 from jax.sharding import AbstractDevice, AbstractMesh
 
 import tunix_like as tl
-from tunix_like import sharding
+from tunix_like.devices import sharding
 from tunix_like.generate import cache, capacity, programs
 from tunix_like.kernels.sampling import Sampling
 from tunix_like.models.decoder import variables

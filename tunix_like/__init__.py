@@ -5,4 +5,8 @@ Names are imported when they are first used, so that the command line starts wit
 
 import lazy_loader
 
+from tunix_like.devices import environment
+
+environment.set_defaults()
+
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -26,13 +26,13 @@ from .config.supervised import RewardConfig as RewardConfig
 from .config.supervised import SFTConfig as SFTConfig
 from .config.supervised import SimPOConfig as SimPOConfig
 from .config.training import TrainingConfig as TrainingConfig
+from .devices.hosts import initialize as initialize
 from .errors import UserError as UserError
 from .generate.protocol import Request as Request
 from .generate.protocol import RolloutEngine as RolloutEngine
 from .generate.protocol import Sample as Sample
 from .generate.sampler import Completion as Completion
 from .generate.sampler import Sampler as Sampler
-from .hosts import initialize as initialize
 from .learners.dapo import DAPOLearner as DAPOLearner
 from .learners.distill import DistillLearner as DistillLearner
 from .learners.grpo import CISPOLearner as CISPOLearner

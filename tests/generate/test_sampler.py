@@ -6,7 +6,7 @@ import scipy.stats
 
 import tunix_like as tl
 from tests import tiny
-from tunix_like import runtime
+from tunix_like.devices import memory
 from tunix_like.generate import cache, programs
 
 # With this many stop ids, completions end at very different lengths.
@@ -51,11 +51,11 @@ def test_samples_do_not_depend_on_the_mesh(loaded, mesh):
 
 def test_more_requests_than_fit_in_memory(loaded, monkeypatch):
     expected = tokens(generate(loaded))
-    monkeypatch.setattr(runtime, "spare_bytes", lambda mesh: 3 * 10**6)
+    monkeypatch.setattr(memory, "spare_bytes", lambda mesh: 3 * 10**6)
     calls = spy(monkeypatch, programs, "decode")
     assert tokens(generate(loaded)) == expected
     assert max(len(call[3].token) for call in calls) < len(PROMPTS) / 2
-    monkeypatch.setattr(runtime, "spare_bytes", lambda mesh: 10**4)
+    monkeypatch.setattr(memory, "spare_bytes", lambda mesh: 10**4)
     with pytest.raises(tl.UserError, match="Lower max_tokens_to_generate"):
         generate(loaded)
 

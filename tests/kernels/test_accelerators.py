@@ -4,7 +4,7 @@ import pytest
 
 import tunix_like as tl
 from tests import lowering, tiny
-from tunix_like import runtime, sharding
+from tunix_like.devices import memory, sharding
 from tunix_like.generate import capacity
 from tunix_like.kernels import cudnn
 from tunix_like.training import budget
@@ -39,14 +39,14 @@ def test_a_gpu_gets_cudnn_in_training_and_in_decoding(folder, monkeypatch, sizes
 def test_the_grpo_workload_is_planned_within_16_gib(shared):
     model = lowering.abstract_model(shared / "hf/Qwen3-0.6B", "NVIDIA H100", "gpu", tiny.ONE_DEVICE)
     count = sum(x.size for x in jax.tree.leaves(model))
-    spare = int(runtime.USABLE_SHARE * 16 * 2**30) - count * (4 + 8 + 2 + 2)  # weights, moments, cast and reference
+    spare = int(memory.USABLE_SHARE * 16 * 2**30) - count * (4 + 8 + 2 + 2)  # weights, moments, cast and reference
     sizes = capacity.choose(model, [(256, 8)] * 32, tl.RolloutConfig(), spare)
     allowed = budget.choose(model, tl.TrainingConfig(), spare - 4 * count, np.full(256, 512), training=True)
     assert 32 <= sizes.slots < 256 and allowed.recompute and allowed.limit >= 256 + 8 * 256
 
 
 def test_a_job_that_cannot_fit_says_what_needs_how_much(loaded, monkeypatch):
-    monkeypatch.setattr(runtime, "spare_bytes", lambda mesh: 1000)
+    monkeypatch.setattr(memory, "spare_bytes", lambda mesh: 1000)
     with pytest.raises(tl.UserError, match=r"GiB for optimizer state, .* for gradients, but has .* Use LoRA"):
         tiny.rl_learner(loaded).train(tiny.prompts(1))
     with pytest.raises(tl.UserError, match=r"GiB for the weights.*quantised base"):

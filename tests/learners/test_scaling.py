@@ -8,8 +8,8 @@ import tunix_like as tl
 from tests import tiny
 from tests.learners.test_rl_family import ROWS
 from tests.learners.test_supervised import LEARNERS, PAIRS
-from tunix_like import runtime
 from tunix_like.cli.main import main
+from tunix_like.devices import memory
 
 MESHES = [{"fsdp": 8}, {"tp": 8}, {"fsdp": 4, "tp": 2}]
 # The other algorithms run the same programs as these, with another loss.
@@ -42,7 +42,7 @@ def test_every_learner_gives_the_one_device_losses(name, mesh):
 
 def test_bytes_on_a_device_fall_with_the_shard_count():
     def held(mesh):
-        return runtime.device_bytes(tl.SFTLearner(*tiny.load(mesh=mesh)).trainer.arrays())
+        return memory.device_bytes(tl.SFTLearner(*tiny.load(mesh=mesh)).trainer.arrays())
 
     whole = held(tiny.ONE_DEVICE)
     assert all(held(mesh) < 1.1 * whole / np.prod(list(mesh.values())) for mesh in [{"fsdp": 2}, *MESHES])

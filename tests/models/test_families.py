@@ -11,7 +11,7 @@ from tests.learners.test_supervised import PAIRS
 from tests.models import families
 from tests.models.test_load_export import stored
 from tests.rl.test_episodes import Chatty, watched
-from tunix_like import sharding
+from tunix_like.devices import sharding
 from tunix_like.generate import cache
 from tunix_like.kernels.experts import routed
 from tunix_like.models.families import common

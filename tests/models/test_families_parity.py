@@ -20,8 +20,8 @@ from tests.models.test_parity import (
     torch,
     transformers,
 )
-from tunix_like import sharding
 from tunix_like.data.examples import Example
+from tunix_like.devices import sharding
 from tunix_like.models.decoder import variables
 from tunix_like.models.load import build
 from tunix_like.models.modules import Constant

@@ -8,7 +8,7 @@ import safetensors.numpy
 
 import tunix_like as tl
 from tests import tiny
-from tunix_like import sharding
+from tunix_like.devices import sharding
 from tunix_like.models import tensors
 from tunix_like.models.decoder import variables
 from tunix_like.models.load import build

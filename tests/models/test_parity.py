@@ -7,7 +7,7 @@ import pytest
 
 import tunix_like as tl
 from tests import tiny
-from tunix_like import sharding
+from tunix_like.devices import sharding
 from tunix_like.models.load import build
 from tunix_like.models.rope import rotate
 from tunix_like.shapes import pad

@@ -6,7 +6,7 @@ import pytest
 
 import tunix_like as tl
 from tests import tiny
-from tunix_like import sharding
+from tunix_like.devices import sharding
 from tunix_like.models.snapshot import Binding
 from tunix_like.objectives import reduce
 from tunix_like.shapes import pad

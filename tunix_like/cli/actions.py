@@ -11,7 +11,6 @@ from typing import Any
 import jax
 
 import tunix_like as tl
-from tunix_like import sharding
 from tunix_like.cli.main import Job
 from tunix_like.config import inputs
 from tunix_like.config.checks import listed
@@ -22,6 +21,7 @@ from tunix_like.data.examples import Examples
 from tunix_like.data.order import row_at
 from tunix_like.data.rows import Rows
 from tunix_like.data.tasks import TASKS
+from tunix_like.devices import sharding
 from tunix_like.errors import require
 from tunix_like.models import folder as files
 from tunix_like.models.load import build

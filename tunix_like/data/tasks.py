@@ -7,9 +7,9 @@ import urllib.request
 from collections.abc import Callable
 from typing import Any, Literal
 
-from tunix_like import runtime
 from tunix_like.data.reader import read
 from tunix_like.data.rows import Located
+from tunix_like.devices import compilation_cache
 from tunix_like.errors import UserError, require
 
 Split = Literal["train", "test"]
@@ -47,7 +47,7 @@ def _check(split: str) -> None:
 
 
 def _download(url: str, name: str) -> os.PathLike[str]:
-    path = runtime.cache_folder() / name
+    path = compilation_cache.cache_folder() / name
     if not path.is_file():
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}")

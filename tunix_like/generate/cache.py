@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from tunix_like import sharding
+from tunix_like.devices import sharding
 from tunix_like.kernels.attention import causal_attention
 from tunix_like.kernels.cached_attention import Partial, cached_attention, merge, ring_positions
 from tunix_like.models.layout import Recurrence, Recurrent

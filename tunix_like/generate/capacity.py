@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 
-from tunix_like import sharding
 from tunix_like.config.rollout import RolloutConfig
+from tunix_like.devices import sharding
 from tunix_like.errors import require
 from tunix_like.generate import cache
 from tunix_like.kernels.cached_attention import KEY_BLOCK

@@ -4,9 +4,9 @@ import bisect
 import functools
 from collections.abc import Sequence
 
-from tunix_like import runtime
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.data.chat import ChatCodec
+from tunix_like.devices import memory
 from tunix_like.generate import capacity
 from tunix_like.generate.protocol import Request, Sample
 from tunix_like.generate.scheduler import Scheduler
@@ -28,7 +28,7 @@ class Engine:
     def open(self, demand: capacity.Demand, config: RolloutConfig, continuing: bool = False) -> Scheduler:
         """A scheduler with room for `demand`. With `continuing`, later prompts are expected to extend earlier ones."""
         assert self._model is not None, "update_weights comes first"
-        self.spare_bytes = self.spare_bytes or int(self.memory_share * runtime.spare_bytes(self._model.mesh))
+        self.spare_bytes = self.spare_bytes or int(self.memory_share * memory.spare_bytes(self._model.mesh))
         sizes = capacity.choose(self._model, demand, config, self.spare_bytes)
         find_stop = functools.partial(self._find_stop, config.stop_strings)
         return Scheduler(self._model, config, sizes, self.codec.token_count, find_stop, continuing)

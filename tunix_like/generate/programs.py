@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from tunix_like.devices.sharding import constrain, paced
 from tunix_like.generate.cache import Decode, Prefill, Seating, fork, placed
 from tunix_like.kernels.sampling import Sampling, sample
 from tunix_like.models.snapshot import Part, Snapshot
 from tunix_like.models.stream import Stream, through_layers
-from tunix_like.sharding import constrain, paced
 
 MAX_STEPS = 64
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import jax
 import numpy as np
 
-from tunix_like import sharding
 from tunix_like.config.rollout import RolloutConfig
+from tunix_like.devices import sharding
 from tunix_like.generate import cache, programs
 from tunix_like.generate.capacity import Capacity
 from tunix_like.generate.protocol import FinishReason, Request, Sample

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tunix_like import sharding
+from tunix_like.devices import sharding
 from tunix_like.kernels import cudnn
 from tunix_like.kernels.matmul import contract, contract_wide
 from tunix_like.kernels.rule import MASKED, Rule

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from tunix_like import sharding
+from tunix_like.devices import sharding
 from tunix_like.kernels import cudnn
 from tunix_like.kernels.matmul import contract_wide, project
 from tunix_like.kernels.rule import MASKED, Rule

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as fused
 from jaxtyping import Array, Float, Int
 
-from tunix_like import sharding
+from tunix_like.devices import sharding
 from tunix_like.kernels.rule import MASKED, Rule
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from tunix_like import sharding
+from tunix_like.devices import sharding
 from tunix_like.kernels.matmul import contract
 from tunix_like.shapes import bucket, floor_power_of_two
 

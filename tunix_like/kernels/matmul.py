@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tunix_like import sharding
+from tunix_like.devices import sharding
 
 
 def contract(subscripts: str, a: Array, b: Array) -> Array:

@@ -6,12 +6,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from tunix_like import hosts, registry
+from tunix_like import registry
 from tunix_like.config.checks import listed
 from tunix_like.config.rl import AlgorithmConfig
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.config.training import TrainingConfig
 from tunix_like.data.rows import Located, Rows
+from tunix_like.devices import hosts
 from tunix_like.errors import require
 from tunix_like.generate.protocol import derive_seed
 from tunix_like.objectives import policy, reduce

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tunix_like import hosts
 from tunix_like.config.supervised import SFTConfig
 from tunix_like.config.training import TrainingConfig
 from tunix_like.data.chat import ChatCodec
 from tunix_like.data.examples import Dropped, Example, Examples
 from tunix_like.data.rows import Located, blaming
+from tunix_like.devices import hosts
 from tunix_like.errors import require
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.folder import Tokenizer

@@ -11,13 +11,13 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from tunix_like.config.lora import LoRAConfig
+from tunix_like.devices.sharding import constrain
 from tunix_like.errors import require
 from tunix_like.kernels.matmul import contract_wide, project
 from tunix_like.models.layers import Layer
 from tunix_like.models.modules import Linear, RMSNorm, Tokens
 from tunix_like.models.spec import ModelSpec
 from tunix_like.models.stream import Stream
-from tunix_like.sharding import constrain
 
 
 @dataclass(frozen=True, eq=False)

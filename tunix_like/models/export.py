@@ -16,7 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tunix_like import hosts, profiling, sharding
+from tunix_like import profiling
+from tunix_like.devices import hosts, sharding
 from tunix_like.errors import require
 from tunix_like.models import folder as files
 from tunix_like.models import lora, tensors

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from tunix_like import sharding
+from tunix_like.devices import sharding
+from tunix_like.devices.sharding import constrain
 from tunix_like.kernels.experts import routed
 from tunix_like.kernels.matmul import contract_wide
 from tunix_like.models.layout import Layout
@@ -16,7 +17,6 @@ from tunix_like.models.mixers import Attention, GatedDelta
 from tunix_like.models.modules import Constant, Linear, RMSNorm, Tokens, Weight, parameter
 from tunix_like.models.spec import AttentionSpec, MLPSpec, ModelSpec
 from tunix_like.models.stream import Stream, wiring
-from tunix_like.sharding import constrain
 
 ACTIVATIONS: dict[str, Any] = {"silu": jax.nn.silu, "gelu_pytorch_tanh": jax.nn.gelu}
 

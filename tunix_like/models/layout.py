@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from tunix_like import sharding
+from tunix_like.devices import sharding
 from tunix_like.kernels.attention import causal_attention
 from tunix_like.kernels.tree_attention import Forest, tree_attention
 from tunix_like.kernels.view import View, collect, place, spread

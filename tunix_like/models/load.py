@@ -13,8 +13,9 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from tunix_like import profiling, registry, runtime, sharding
+from tunix_like import profiling, registry
 from tunix_like.config.lora import LoRAConfig
+from tunix_like.devices import memory, sharding, startup
 from tunix_like.errors import require
 from tunix_like.models import folder as files
 from tunix_like.models import lora as adapters
@@ -45,7 +46,7 @@ def load(
         attention: "plain" uses the reference attention in place of the accelerator's own kernels.
     """
     require(attention in ("fused", "plain"), f"attention must be fused or plain, but is {attention!r}.")
-    runtime.prepare()
+    startup.prepare()
     # The small files come first, so that a model that we can't run is refused before its weights download.
     folder, base, scoring = files.locate(name, files.SMALL_FILES), name, False
     is_adapter = (folder / adapters.CONFIG).is_file() and not (folder / "config.json").is_file()
@@ -132,7 +133,7 @@ def _check_room(model: Decoder, stored: tensors.StoredTensors, lora: LoRAConfig 
         shape = variable.get_value().shape
         size = (lora.base_bits + 0.5) / 8 if lora and lora.base_bits and path.startswith("layers.") else narrow
         needed += size * np.prod(sharding.named(model.mesh, variable.axes, shape).shard_shape(shape))
-    runtime.require_room(model.mesh, {"the weights": needed}, "Use more devices, or LoRA on a quantised base.")
+    memory.require_room(model.mesh, {"the weights": needed}, "Use more devices, or LoRA on a quantised base.")
 
 
 def _quantize(linear: Linear, bits: int, mesh: Mesh) -> None:

@@ -10,8 +10,8 @@ import safetensors
 import safetensors.numpy
 from flax import nnx
 
-from tunix_like import sharding
 from tunix_like.config.lora import LoRAConfig
+from tunix_like.devices import sharding
 from tunix_like.errors import require
 from tunix_like.models import tensors
 from tunix_like.models.decoder import Decoder, variables

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from tunix_like.devices.sharding import Axes
 from tunix_like.kernels.matmul import contract, project
 from tunix_like.models.quantize import dequantize
-from tunix_like.sharding import Axes
 
 Tokens = Float[Array, "t d"]
 

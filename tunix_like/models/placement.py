@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
-from tunix_like import runtime, sharding
+from tunix_like.devices import memory, sharding
 from tunix_like.models.decoder import Decoder, variables
 from tunix_like.models.snapshot import Binding, Part, Snapshot, Weights
 
@@ -31,7 +31,7 @@ def decoding_mesh(model: Decoder) -> Mesh:
     """
     data, fsdp, expert, tensor = model.mesh.devices.shape
     copy = sum(v.get_value().size for v in variables(model).values()) * model.compute_dtype.itemsize / tensor
-    if fsdp == 1 or model.source.lora or copy > COPY_SHARE * runtime.spare_bytes(model.mesh):
+    if fsdp == 1 or model.source.lora or copy > COPY_SHARE * memory.spare_bytes(model.mesh):
         return model.mesh
     return Mesh(model.mesh.devices.reshape(data * fsdp, 1, expert, tensor), sharding.MESH_AXES)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from tunix_like import sharding
+from tunix_like.devices import sharding
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.modules import Adapter, Linear
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
-from tunix_like import sharding
+from tunix_like.devices import sharding
 from tunix_like.errors import require
 from tunix_like.models.decoder import Decoder, variables
 from tunix_like.models.modules import Adapter, Constant

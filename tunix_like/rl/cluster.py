@@ -3,8 +3,8 @@
 import enum
 from collections.abc import Mapping
 
-from tunix_like import hosts, sharding
 from tunix_like.data.chat import ChatCodec
+from tunix_like.devices import hosts, sharding
 from tunix_like.errors import require
 from tunix_like.generate.engine import Engine
 from tunix_like.generate.protocol import RolloutEngine

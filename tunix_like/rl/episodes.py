@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from tunix_like import background, hosts
+from tunix_like import background
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.data.chat import Message
 from tunix_like.data.messages import conversation
 from tunix_like.data.rows import Located, Row, blaming
+from tunix_like.devices import hosts
 from tunix_like.errors import UserError, require
 from tunix_like.generate.protocol import Request, Sample, derive_seed
 from tunix_like.generate.server import Generate, serve

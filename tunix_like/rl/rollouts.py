@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tunix_like import hosts
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.data.rows import Located
+from tunix_like.devices import hosts
 from tunix_like.errors import require
 from tunix_like.generate.protocol import Request, check_samples, derive_seed
 from tunix_like.generate.sampler import Prompter

@@ -6,13 +6,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tunix_like import background, hosts
+from tunix_like import background
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.config.training import TrainingConfig
 from tunix_like.data.chat import ChatCodec, Prompt
 from tunix_like.data.columns import prompt_of
 from tunix_like.data.examples import Example
 from tunix_like.data.rows import Located, Row, blaming
+from tunix_like.devices import hosts
 from tunix_like.errors import require
 from tunix_like.generate.engine import Engine
 from tunix_like.generate.protocol import Request, check_samples, derive_seed

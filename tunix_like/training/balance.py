@@ -6,7 +6,7 @@ The load is the whole batch's, found by a forward pass. With that fixed, the los
 import numpy as np
 from jaxtyping import Array, Float
 
-from tunix_like import sharding
+from tunix_like.devices import sharding
 from tunix_like.models.snapshot import Snapshot
 from tunix_like.training import passes
 from tunix_like.training.packing import Plan

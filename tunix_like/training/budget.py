@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tunix_like import sharding
 from tunix_like.config.training import TrainingConfig
+from tunix_like.devices import sharding
 from tunix_like.errors import require
 from tunix_like.kernels.attention import QUERY_BLOCK
 from tunix_like.models.snapshot import Snapshot

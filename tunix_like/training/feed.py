@@ -7,9 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from tunix_like import hosts
 from tunix_like.data.order import Order
 from tunix_like.data.rows import Located
+from tunix_like.devices import hosts
 from tunix_like.training.metrics import Tally
 
 

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from tunix_like import hosts
 from tunix_like.config.training import TrainingConfig
 from tunix_like.data.order import Order, row_at
 from tunix_like.data.rows import Located, Row, Rows, as_rows
+from tunix_like.devices import hosts
 from tunix_like.errors import require
 from tunix_like.models.folder import Tokenizer
 from tunix_like.models.snapshot import Binding

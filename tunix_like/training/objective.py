@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from tunix_like import sharding
+from tunix_like.devices import sharding
 from tunix_like.shapes import bucket
 from tunix_like.training.packing import Plan
 from tunix_like.training.readouts import Outputs

@@ -10,8 +10,8 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from tunix_like import sharding
 from tunix_like.config.training import TrainingConfig
+from tunix_like.devices import sharding
 from tunix_like.errors import require
 from tunix_like.models.snapshot import Weights
 

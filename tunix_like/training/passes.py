@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tunix_like import sharding
+from tunix_like.devices import sharding
 from tunix_like.kernels import remat
 from tunix_like.models.decoder import Ends
 from tunix_like.models.layers import Layer

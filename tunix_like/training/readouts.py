@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from jaxtyping import Array, Float, Int
 
-from tunix_like import sharding
+from tunix_like.devices import sharding
 from tunix_like.kernels.head import token_log_probs
 from tunix_like.models.decoder import Ends
 from tunix_like.training.packing import MicroBatch

@@ -8,9 +8,9 @@ from typing import Any, Protocol, Self
 
 from etils import epath
 
-from tunix_like import hosts
 from tunix_like.config.checks import listed
 from tunix_like.config.training import TrainingConfig
+from tunix_like.devices import hosts
 from tunix_like.errors import UserError, require
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.export import export

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from tunix_like import sharding
+from tunix_like.devices import sharding
 from tunix_like.errors import UserError, require
 from tunix_like.models.snapshot import Snapshot, Weights
 

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from tunix_like import hosts, runtime, sharding
 from tunix_like.config.training import TrainingConfig
 from tunix_like.data.examples import Example
+from tunix_like.devices import hosts, memory, sharding
 from tunix_like.errors import require
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.snapshot import Binding, Snapshot
@@ -37,7 +37,7 @@ class Planner:
 
     def plan(self, model: Snapshot, sequences: Sequences, training: bool = False) -> packing.Plan:
         if self.spare_bytes is None:
-            self.spare_bytes = runtime.spare_bytes(model.mesh)
+            self.spare_bytes = memory.spare_bytes(model.mesh)
         allowed = budget.choose(model, self.config, self.spare_bytes, sequences.lengths, training)
         setting = allowed, model.spec, sharding.platform(model.mesh)
         return packing.pack(

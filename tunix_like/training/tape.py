@@ -13,9 +13,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from tunix_like.devices.sharding import constrain, paced
 from tunix_like.kernels import remat
 from tunix_like.models.snapshot import Part, Weights
-from tunix_like.sharding import constrain, paced
 
 # (module, what flows through the model, inputs without a gradient) -> outputs
 Stage = Callable[[Any, Any, Any], Any]

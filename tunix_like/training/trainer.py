@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from tunix_like import runtime, sharding
 from tunix_like.config.training import TrainingConfig
+from tunix_like.devices import memory, sharding
 from tunix_like.errors import require
 from tunix_like.models.snapshot import Binding
 from tunix_like.training import balance, passes, scoring, tape
@@ -46,7 +46,7 @@ class Trainer:
     def _check_room(self) -> None:
         model = self.binding.snapshot()
         weights = jax.tree.leaves(model.trained)
-        held, count = runtime.device_bytes(weights), sum(runtime.device_bytes(w) // w.dtype.itemsize for w in weights)
+        held, count = memory.device_bytes(weights), sum(memory.device_bytes(w) // w.dtype.itemsize for w in weights)
         state = (
             jax.tree.leaves(jax.eval_shape(self.config.optimizer.init, model.trained))
             if isinstance(self.config.optimizer, optax.GradientTransformation)
@@ -58,7 +58,7 @@ class Trainer:
             "gradients": 4 * count,
             "weights in the compute type": model.compute_dtype.itemsize % 4 * count,
         }
-        runtime.require_room(
+        memory.require_room(
             self.mesh, needs, "Use LoRA (--lora.rank 16), a quantised base (--lora.base_bits 4), or more devices."
         )
 
@@ -81,8 +81,8 @@ class Trainer:
         self.start()
         model = self.binding.for_inference()
         if self.planner.spare_bytes is None:
-            gradients = runtime.device_bytes(self.binding.snapshot().trained)
-            self.planner.spare_bytes = int(self.memory_share * (runtime.spare_bytes(self.mesh) - gradients))
+            gradients = memory.device_bytes(self.binding.snapshot().trained)
+            self.planner.spare_bytes = int(self.memory_share * (memory.spare_bytes(self.mesh) - gradients))
         return self.planner.plan(model, sequences, training=True)
 
     def score(self, sequences: Sequences, readout: Readout) -> dict[str, np.ndarray]:
