@@ -4,6 +4,9 @@ Every host runs the same loop on the same batches, so all agree on each shape an
 such as reading and scoring, is shared out, and its results are exchanged.
 """
 
+import math
+import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +14,7 @@ import cloudpickle
 import jax
 import numpy as np
 from jax._src import clusters
+from jax._src.clusters import cloud_tpu_cluster
 from jax.experimental import multihost_utils
 
 from tunix_like.errors import UserError, require
@@ -19,6 +23,8 @@ from tunix_like.shapes import bucket
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+SECONDS_TO_FIND_COORDINATOR = 300
+
 
 def initialize(coordinator: str | None = None, num_processes: int | None = None, process_id: int | None = None) -> None:
     """Joins the job's other processes, before any other use of JAX. On TPU VMs and under Slurm, `load` does it."""
@@ -26,10 +32,89 @@ def initialize(coordinator: str | None = None, num_processes: int | None = None,
     require(all(given) or not any(given), "Give coordinator, num_processes and process_id together.")
     if jax.distributed.is_initialized():
         return
-    # JAX's own detectors. Its public call can't be tried blindly: it fails on a lone machine, and in Colab.
-    detectors = clusters.SlurmCluster, clusters.GkeTpuCluster, clusters.GceTpuCluster
-    if any(given) or any(cluster.is_env_present() and cluster.get_process_count() > 1 for cluster in detectors):
-        jax.distributed.initialize(coordinator, num_processes, process_id)
+    # JAX's own call can't be tried blindly: it fails on a lone machine, and in Colab.
+    if any(given) or (clusters.SlurmCluster.is_env_present() and clusters.SlurmCluster.get_process_count() > 1):
+        jax.distributed.initialize(coordinator, num_processes, process_id, local_device_ids=_slurm_gpus())
+    elif clusters.GkeTpuCluster.is_env_present():
+        _join_listed_tpu_hosts()
+    elif _tpu_vm_count() > 1:
+        jax.distributed.initialize()
+
+
+def _slurm_gpus() -> list[int] | None:
+    """The visible GPUs that this Slurm task should use. To JAX, an empty list means all, and None its own choice.
+
+    That choice is one GPU for each task, however many the task was given.
+    """
+    launched_by_srun = clusters.SlurmCluster.is_env_present() and not clusters.OmpiCluster.is_env_present()
+    if not launched_by_srun or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    tasks_per_node = _slurm_tasks_per_node()
+    if max(tasks_per_node) == 1:
+        return []
+
+    is_uniform = len(set(tasks_per_node)) == 1
+    tasks = tasks_per_node[0 if is_uniform else int(os.environ["SLURM_NODEID"])]
+    on_node = int(os.environ.get("SLURM_GPUS_ON_NODE", tasks))
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = len(listed.split(",")) if listed else on_node
+    # With --gpus-per-task or --gpu-bind, a task sees only GPUs that are its own.
+    if visible < max(tasks, on_node) or os.environ.get("SLURM_GPUS_PER_TASK") == str(visible):
+        return []
+
+    # Every process needs the same number of devices.
+    share = visible // tasks if is_uniform and visible % tasks == 0 else 1
+    first = int(os.environ["SLURM_LOCALID"]) * share
+    return list(range(first, first + share))
+
+
+def _slurm_tasks_per_node() -> list[int]:
+    """The number of tasks on each node. Slurm writes [4, 4, 4, 2] as "4(x3),2"."""
+    if "SLURM_STEP_TASKS_PER_NODE" not in os.environ:  # a container may be given only some of the variables
+        node_count = int(os.environ.get("SLURM_STEP_NUM_NODES", 1))
+        return [math.ceil(clusters.SlurmCluster.get_process_count() / node_count)] * node_count
+    counts = []
+    for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"]):
+        counts += [int(tasks)] * int(nodes or 1)
+    return counts
+
+
+def _join_listed_tpu_hosts() -> None:
+    """Joins the TPU hosts that the environment lists, as it does on GKE and in Colab.
+
+    JAX asks the metadata server for each variable that is not set, even under TPU_SKIP_MDS_QUERY.
+    """
+    workers = clusters.GkeTpuCluster._get_worker_list_in_slice()
+    slices = int(os.environ.get("MEGASCALE_NUM_SLICES") or 1)
+    if len(workers) * slices == 1:
+        return
+    if "TPU_SKIP_MDS_QUERY" not in os.environ:
+        jax.distributed.initialize()
+        return
+
+    require(
+        os.environ.get("TPU_WORKER_ID", "").isdigit(),
+        f"This job has {len(workers) * slices} TPU hosts, but TPU_WORKER_ID does not say which one this is. "
+        "Set it, or give coordinator, num_processes and process_id.",
+    )
+    slice_id = int(os.environ.get("MEGASCALE_SLICE_ID") or 0)
+    process_id = slice_id * len(workers) + int(os.environ["TPU_WORKER_ID"])
+    coordinator = os.environ.get("JAX_COORDINATOR_ADDRESS")
+    if not coordinator:
+        first_host = (os.environ.get("MEGASCALE_COORDINATOR_ADDRESS") or workers[0]).partition(":")[0]
+        # A pod's name resolves only once the pod is up.
+        clusters.GkeTpuCluster.wait_for_coordinator(first_host, SECONDS_TO_FIND_COORDINATOR)
+        coordinator = f"{first_host}:{os.environ.get('JAX_COORDINATOR_PORT') or cloud_tpu_cluster.coordinator_port}"
+    jax.distributed.initialize(coordinator, len(workers) * slices, process_id)
+
+
+def _tpu_vm_count() -> int:
+    """The number of TPU VMs in this job, by the metadata server. Only a TPU VM without TPU_SKIP_MDS_QUERY asks it."""
+    try:
+        present = clusters.GceTpuCluster.is_env_present()
+    except OSError:  # a container that can't reach the server
+        return 1
+    return clusters.GceTpuCluster.get_process_count() if present else 1
 
 
 def several() -> bool:
