@@ -1,15 +1,26 @@
+import contextlib
+import errno
+import itertools
 import json
+import os
 import resource
 import signal
 import socket
+import threading
+import time
 
+import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
+from etils import epath
+from orbax.checkpoint import future
 
 import tunix_like as tl
 from tests import jobs, tiny
 from tests.learners.test_rl_family import ROWS
 from tests.learners.test_supervised import PAIRS
+from tunix_like.training.checkpoints import Checkpoints
 
 
 def sft(output, mesh=tiny.ONE_DEVICE, rows=PAIRS, model=None, **options):
@@ -19,6 +30,10 @@ def sft(output, mesh=tiny.ONE_DEVICE, rows=PAIRS, model=None, **options):
     )
     tl.SFTLearner(*loaded, training_config=config).train(rows)
     return tiny.weights(loaded[0])
+
+
+def saved_steps(output):
+    return sorted(int(path.name) for path in (output / "checkpoints").iterdir() if path.name.isdigit())
 
 
 def contents(folder):
@@ -144,7 +159,146 @@ def test_a_signal_or_a_failing_reward_saves_before_the_run_stops_and_a_live_fold
 
     with pytest.raises(raised):
         (learner := make(loaded)).train(ROWS)
-    assert (tmp_path / "checkpoints" / str(3 if number else 2)).is_dir()
+    assert saved_steps(tmp_path) == [2]
+
+
+def signal_in_update(learner, step):
+    """Has SIGTERM arrive in the middle of that step's update."""
+    update = learner.trainer.step
+
+    def signalled(*arguments):
+        if learner.steps_done + 1 == step:
+            signal.raise_signal(signal.SIGTERM)
+        return update(*arguments)
+
+    learner.trainer.step = signalled
+
+
+def signal_in_evaluation(learner, step):
+    """Has SIGTERM arrive after the first batch of that step's evaluation."""
+    evaluate = learner.trainer.evaluate
+
+    def signalled(*arguments):
+        metrics = evaluate(*arguments)
+        if learner.steps_done == step:
+            signal.raise_signal(signal.SIGTERM)
+            pytest.fail("The evaluation went on after the signal.")
+        return metrics
+
+    learner.trainer.evaluate = signalled
+
+
+@pytest.mark.parametrize("step", [2, 4])
+@pytest.mark.parametrize("arrange_signal", [signal_in_update, signal_in_evaluation])
+def test_a_signal_does_not_wait_for_an_evaluation_which_is_made_up_for_once(tmp_path, arrange_signal, step):
+    def make(output):
+        options = {"batch_size": 3, "learning_rate": 1e-3, "max_steps": 4, "eval_every": 2, "keep_best": True}
+        return tl.SFTLearner(*tiny.load(), training_config=tiny.training(output_dir=output, **options))
+
+    def evaluations(output):
+        lines = map(json.loads, (output / "eval.jsonl").read_text().splitlines())
+        return [(line["step"], line["eval/loss"]) for line in lines]
+
+    broken, unbroken = tmp_path / "broken", tmp_path / "unbroken"
+    make(unbroken).train(PAIRS, PAIRS)
+    learner = make(broken)
+    arrange_signal(learner, step)
+    with pytest.raises(SystemExit, match="143"):
+        learner.train(PAIRS, PAIRS)
+    assert saved_steps(broken) == [step]
+    assert evaluations(broken) == evaluations(unbroken)[: step // 2]
+
+    for _ in range(2):
+        make(broken).train(PAIRS, PAIRS)
+        assert evaluations(broken) == evaluations(unbroken)
+        assert jobs.outcome(broken) == jobs.outcome(unbroken)
+
+
+def test_a_rollout_that_a_signal_cuts_short_leaves_no_trace_in_the_resumed_run(tmp_path):
+    def make(output, steps):
+        options = {"output_dir": output, "max_steps": steps, "batch_size": 4, "learning_rate": 1e-2}
+        return tiny.rl_learner(tiny.load(), config=tl.GRPOConfig(beta=0.1), **options)
+
+    def shapes(output):
+        state = json.loads((output / "checkpoints/2/state/metadata").read_text())
+        return [plan["shapes"] for plan in state["plans"]]
+
+    def signalled(sequences, temperature):
+        if learner.steps_done == 2:
+            learner.reference.planner.book.layers.wasted += 1  # as planning a batch may
+            with contextlib.suppress(Exception):
+                signal.raise_signal(signal.SIGTERM)
+            pytest.fail("The rollout went on after the signal.")
+        return log_probs(sequences, temperature)
+
+    learner = make(tmp_path / "broken", 4)
+    log_probs, learner.reference.log_probs = learner.reference.log_probs, signalled
+    with pytest.raises(SystemExit):
+        learner.train(ROWS)
+    make(tmp_path / "short", 2).train(ROWS)
+    assert shapes(tmp_path / "broken") == shapes(tmp_path / "short")
+
+    for name in ("broken", "unbroken"):
+        make(tmp_path / name, 4).train(ROWS)
+    assert jobs.outcome(tmp_path / "broken") == jobs.outcome(tmp_path / "unbroken")
+
+
+def test_an_async_run_is_saved_while_its_rollout_is_still_under_way(loaded, tmp_path):
+    def reward(completions):
+        if next(calls) == 2:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+            deadline = time.monotonic() + 60
+            while not saved_steps(tmp_path) and time.monotonic() < deadline:
+                time.sleep(0.01)
+            saved_during_rollout.extend(saved_steps(tmp_path))
+        return tiny.share_of_letters(completions)
+
+    calls, saved_during_rollout = itertools.count(), []
+    config = tl.GRPOConfig(max_staleness=1)
+    with pytest.raises(SystemExit):
+        tiny.rl_learner(loaded, config=config, rewards=reward, output_dir=tmp_path, max_steps=3).train(ROWS)
+    assert saved_during_rollout in ([1], [2])
+
+
+def test_a_save_may_take_far_longer_than_orbax_allows_by_default(tmp_path, monkeypatch):
+    wait, limits = future.ChainedFuture.result, []
+
+    def recording(self, timeout=None):
+        limits.append(timeout)
+        return wait(self, timeout)
+
+    monkeypatch.setattr(future.ChainedFuture, "result", recording)
+    with contextlib.closing(Checkpoints(epath.Path(tmp_path))) as checkpoints:
+        checkpoints.save(1, {"weight": jnp.ones(3)}, {})
+    assert min(limit for limit in limits if limit) > 12 * 60 * 60
+
+
+@pytest.mark.parametrize(
+    ("failure", "cause", "is_full"),
+    [
+        (OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), "No space left on device", True),
+        (OSError(errno.EDQUOT, os.strerror(errno.EDQUOT)), "quota exceeded", True),
+        (ValueError("Failed writing: No space left on device [os_error_code='28']"), "left on device. ", True),
+        (ValueError("Failed writing [OS error 28: No space left on device] [source locations='x']"), "device].", True),
+        (ValueError("RESOURCE_EXHAUSTED: Too many requests [http_response_code='429']"), "many requests. ", False),
+        (PermissionError(errno.EACCES, os.strerror(errno.EACCES)), "Permission denied", False),
+        (TimeoutError(), "TimeoutError", False),
+    ],
+)
+def test_a_failed_save_names_its_cause_and_asks_for_room_only_on_a_full_disk(
+    tmp_path, monkeypatch, failure, cause, is_full
+):
+    def fail(*_, **__):
+        raise RuntimeError("The commit failed.") from failure
+
+    with contextlib.closing(Checkpoints(epath.Path(tmp_path))) as checkpoints:
+        monkeypatch.setattr(ocp.CheckpointManager, "save", fail)
+        with pytest.raises(tl.UserError) as raised:
+            checkpoints.save(1, {"weight": jnp.ones(3)}, {})
+    message = str(raised.value)
+    assert cause in message
+    assert ("Make room" in message) == is_full
+    assert "The one before it" not in message
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_good(tmp_path):
@@ -152,7 +306,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
     try:
-        with pytest.raises(tl.UserError, match=r"could not be written.*The one before it is intact"):
+        with pytest.raises(tl.UserError, match=r"could not be written.*File too large.*The one before it is intact"):
             sft(tmp_path / "a", max_steps=4)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -1,7 +1,10 @@
 """Saves and restores a run with Orbax. A save is asynchronous, and counts only once it is complete."""
 
 import contextlib
+import errno
 import logging
+import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +16,8 @@ from tunix_like.errors import UserError, require
 
 FORMAT_VERSION = 1
 KEPT = 2
+# Orbax gives a save up after 20 minutes, which a large model on slow storage needs more than.
+SECONDS_TO_SAVE = 24 * 60 * 60
 
 
 class Checkpoints:
@@ -20,10 +25,18 @@ class Checkpoints:
         self.folder = folder
         # Orbax reports routine things as warnings, and a failed save once more than we do.
         logging.getLogger("absl").setLevel(logging.CRITICAL)
-        options = ocp.CheckpointManagerOptions(max_to_keep=KEPT, cleanup_tmp_directories=True)
-        # Trained floats hardly compress, and trying takes longer than writing them.
-        handlers = {"arrays": ocp.PyTreeCheckpointHandler(use_compression=False), "state": ocp.JsonCheckpointHandler()}
-        self._manager = ocp.CheckpointManager(folder, options=options, item_handlers=handlers)
+        logging.getLogger("asyncio").addFilter(_is_not_a_failed_write)
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=KEPT,
+            cleanup_tmp_directories=True,
+            async_options=ocp.AsyncOptions(timeout_secs=SECONDS_TO_SAVE),
+        )
+        handlers = ocp.handlers.create_default_handler_registry(
+            # Trained floats hardly compress, and trying takes longer than writing them.
+            arrays=ocp.PyTreeCheckpointHandler(use_compression=False),
+            state=ocp.JsonCheckpointHandler(),
+        )
+        self._manager = ocp.CheckpointManager(folder, options=options, handler_registry=handlers)
         self.latest: int = self._manager.latest_step() or 0
 
     def save(self, step: int, arrays: dict[str, Any], state: dict[str, Any]) -> None:
@@ -75,12 +88,28 @@ class Checkpoints:
     def _explaining(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # a full disk comes as an OSError, or as a ValueError from TensorStore
-            reason = str(error).partition(" [")[0]
+        except Exception as error:  # Orbax and TensorStore raise plain ones
+            reason = _reason(error)
+            is_full = any(os.strerror(code) in reason for code in (errno.ENOSPC, errno.EDQUOT))
+            intact = " The one before it is intact." if self._manager.latest_step() else ""
+            advice = "Make room" if is_full else "Put that right"
             raise UserError(
-                f"A checkpoint could not be written to {self.folder}: {reason}. The one before it is intact. "
-                "Make room, and run the same command again."
+                f"A checkpoint could not be written to {self.folder}: {reason}.{intact} "
+                f"{advice}, and run the same command again."
             ) from error
+
+
+def _is_not_a_failed_write(record: logging.LogRecord) -> bool:
+    """After a failed save, asyncio would log a traceback for each array's write, and bury our own error."""
+    return ".orbax-checkpoint-tmp" not in record.getMessage()
+
+
+def _reason(error: BaseException) -> str:
+    """What went wrong, followed by its causes."""
+    # TensorStore ends its messages with fields for debugging, such as [source locations='...'].
+    message = re.split(r" \[[\w ]+='", str(error))[0].strip().rstrip(".")
+    reason = f"{type(error).__name__}: {message}" if message else type(error).__name__
+    return f"{reason}, caused by {_reason(error.__cause__)}" if error.__cause__ else reason
 
 
 def _flat(arrays: Any) -> dict[str, jax.Array]:

@@ -1,8 +1,25 @@
-"""Lets SIGTERM and Ctrl-C wait for the end of a step, so that the run can be saved first."""
+"""Holds SIGTERM and Ctrl-C back until the run can be saved, and cuts short the work that a save need not wait for."""
 
+import contextvars
 import signal
 import threading
-from typing import Any, NoReturn, Self
+from collections.abc import Callable
+from typing import Any, NoReturn, Self, TypeVar
+
+from tunix_like.devices import hosts
+
+Result = TypeVar("Result")
+
+# Set while `Interrupts.abandon_on_signal` runs its work.
+_watching: contextvars.ContextVar["Interrupts | None"] = contextvars.ContextVar("watching", default=None)
+
+
+class Interrupted(BaseException):
+    """A signal cut some work short. It is no `Exception`, so that a reward function's own handlers let it through."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.number = number
 
 
 class Interrupts:
@@ -11,6 +28,7 @@ class Interrupts:
     def __init__(self) -> None:
         self.received = 0
         self._previous: dict[signal.Signals, Any] = {}
+        self._raise_at_once = False
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -23,10 +41,37 @@ class Interrupts:
         if self.received and not failure:  # it came after the last step
             stop(self.received)
 
+    def abandon_on_signal(self, work: Callable[[], Result]) -> Result:
+        """Runs `work`, which must leave the weights alone. A signal before or during it raises `Interrupted`.
+
+        One host leaves the work at once. Several must leave it at the same place, or the others would wait in a
+        collective, so they do at its start or where it calls `poll`.
+        """
+        context = contextvars.copy_context()
+        context.run(_watching.set, self)
+        try:
+            self._raise_at_once = not hosts.several()
+            context.run(poll)
+            return context.run(work)
+        finally:
+            self._raise_at_once = False
+
     def _note(self, number: int, _: Any) -> None:
         if self.received and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.received = self.received or number
+        if self._raise_at_once:
+            self._raise_at_once = False
+            raise Interrupted(self.received)
+
+
+def poll() -> None:
+    """Within `abandon_on_signal`, raises `Interrupted` if any host has had a signal. All hosts call it together."""
+    watching = _watching.get()
+    if watching is None:
+        return
+    if number := max(hosts.gather(lambda: watching.received)):
+        raise Interrupted(number)
 
 
 def stop(number: int) -> NoReturn:

@@ -13,7 +13,7 @@ from tunix_like.devices import hosts
 from tunix_like.errors import require
 from tunix_like.models.folder import Tokenizer
 from tunix_like.models.snapshot import Binding
-from tunix_like.training import run_folder
+from tunix_like.training import interrupts, run_folder
 from tunix_like.training.callbacks import Callback
 from tunix_like.training.drops import Drops
 from tunix_like.training.feed import Feed, Work
@@ -104,6 +104,7 @@ class Learner(abc.ABC):
         """Metrics over held-out rows, each counted once. The model does not change."""
         indexed, tally, size = as_rows(rows), Tally(), self._eval_batch_size
         for start in range(0, len(indexed), size):
+            interrupts.poll()
             self._evaluate([row_at(indexed, i) for i in range(start, min(start + size, len(indexed)))], start, tally)
         Drops().add(tally).require_use()
         self.samples = tally.samples
@@ -157,14 +158,16 @@ class Learner(abc.ABC):
         def evaluate_if_due() -> Metrics:
             due = over() or self.steps_done % (self.training_config.eval_every or total) == 0
             if held_out and due and run.evaluated_at != self.steps_done:
-                return run.evaluated(self.evaluate(held_out), self.samples)
+                results = run.interruptible(lambda: self.evaluate(held_out))
+                return run.evaluated(results, self.samples)
             return {}
 
-        evaluate_if_due()  # before training, or where a run was saved because its evaluation failed
+        with run.saving_on_failure():
+            evaluate_if_due()  # before training, or where a run was saved without its evaluation
         while not over():
             began = time.perf_counter()
             with run.saving_on_failure():
-                work = feed.next(self.steps_done, total)
+                work = run.interruptible(lambda: feed.next(self.steps_done, total))
             metrics, self.rows_done = self._finish(work, began), feed.position
             with run.saving_on_failure():
                 run.stepped(metrics, work.tally)

@@ -1,10 +1,11 @@
 """What a training run shows and leaves behind: progress, logs, checkpoints, the export and the report."""
 
 import contextlib
+import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
 from etils import epath
 
@@ -22,6 +23,8 @@ from tunix_like.training.callbacks import Best, Callback, Profiler, WeightsAndBi
 from tunix_like.training.drops import Drops
 from tunix_like.training.metrics import Metrics, RunLog, Tally
 from tunix_like.training.progress import Progress
+
+Result = TypeVar("Result")
 
 SECONDS_BETWEEN_CHECKPOINTS = 300
 
@@ -60,10 +63,12 @@ class Run:
         self.folder = Path(self._config.output_dir).expanduser().resolve() if self._config.output_dir else None
         self.stopped = False  # by a callback
         self._log: RunLog | None = None
+        self._last_logged_evaluation: int | None = None
         self._checkpoints: Any = None
         self._unlogged: Metrics = {}
         self._best: Best | None = None
         self._wandb_id: str | None = None
+        self._state_before_work: dict[str, Any] | None = None
         self._saved_at = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -76,6 +81,8 @@ class Run:
             self._stack.callback(self._progress.close)
             if self.folder and hosts.is_first():
                 self._log = RunLog(self.folder, learner.steps_done, learner._settings())
+                # A checkpoint from before its step's evaluation has that made up for each time that it is resumed.
+                self._last_logged_evaluation = _last_step(self.folder / "eval.jsonl")
                 self._stack.callback(self._report)
                 self._stack.callback(self._log.close)
             self._callbacks[:0] = self._built_in_callbacks(saved)
@@ -128,12 +135,31 @@ class Run:
 
     @contextlib.contextmanager
     def saving_on_failure(self) -> Iterator[None]:
-        """For work between updates, where a row, a reward or a callback may fail while the weights are whole."""
+        """For work between updates, where a row, a reward or a callback may fail while the weights are whole.
+
+        It also saves and stops the run when a signal has cut `interruptible` work short.
+        """
         try:
             yield
+        except interrupts.Interrupted as interruption:
+            self._save_now()
+            interrupts.stop(interruption.number)
         except Exception:
             self._save_now()
             raise
+
+    def interruptible(self, work: Callable[[], Result]) -> Result:
+        """Runs a rollout or an evaluation, which a signal's save does not wait for. Use it in `saving_on_failure`.
+
+        The resumed run does the work again. Planning a batch changes the shapes of later ones, and with them the bits
+        of their results, so it is the state from before the work that is saved.
+        """
+        if not self._checkpoints:
+            return work()
+        self._state_before_work = self._learner._state()
+        result = self._interrupts.abandon_on_signal(work)
+        self._state_before_work = None
+        return result
 
     def stepped(self, metrics: Metrics, tally: Tally) -> None:
         step = self._learner.steps_done
@@ -148,7 +174,7 @@ class Run:
     def evaluated(self, results: Metrics, samples: list[dict[str, Any]]) -> Metrics:
         step, metrics = self._learner.steps_done, {f"eval/{name}": value for name, value in results.items()}
         self._progress.evaluation(step, metrics)
-        if self._log:
+        if self._log and step != self._last_logged_evaluation:
             self._log.metrics(step, metrics, "eval.jsonl")
             self._log.append("samples.jsonl", step, [{**sample, "held_out": True} for sample in samples])
         self._unlogged = self._unlogged and self._unlogged | metrics
@@ -184,7 +210,8 @@ class Run:
 
     def _save(self) -> None:
         own = {"best": self._best and self._best.state, "wandb_id": self._wandb_id, "evaluated_at": self.evaluated_at}
-        self._checkpoints.save(self._learner.steps_done, self._learner._arrays(), self._learner._state() | own)
+        state = self._state_before_work or self._learner._state()
+        self._checkpoints.save(self._learner.steps_done, self._learner._arrays(), state | own)
         self._saved_at = time.monotonic()
 
     def finish(self) -> None:
@@ -210,3 +237,8 @@ class Run:
             write_report([self.folder], self.folder / "report.html")
         except (OSError, UserError) as error:
             self._progress.say(f"The report was not written: {error}")
+
+
+def _last_step(log: Path) -> int | None:
+    lines = log.read_bytes().splitlines() if log.is_file() else []
+    return json.loads(lines[-1])["step"] if lines else None
