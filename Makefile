@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test lint parity interfaces bench
+.PHONY: demo test lint parity interfaces dry-runs bench accelerator
 
 demo: $(VENV)/.has-test
 	$(VENV)/bin/python -m examples.demo $(ARGS)
@@ -22,6 +22,13 @@ parity: $(VENV)-comet/.ready
 # An environment apart, because the notebooks install the package. The report's test needs Chromium.
 interfaces:
 	$(MAKE) VENV=$(VENV)-interfaces $(VENV)-interfaces/.has-interfaces test ARGS="-m interfaces --dist loadgroup $(ARGS)"
+
+dry-runs: $(VENV)/.has-dry-run
+	$(MAKE) test ARGS="-m dry_run $(ARGS)"
+
+# It installs nothing, so that it works without a network. PYTHON must have the package, with its test extra.
+accelerator:
+	$(PYTHON) -m benchmarks.accelerator $(ARGS)
 
 bench: $(VENV)/.has-test
 	$(VENV)/bin/python -m benchmarks $(ARGS)

@@ -16,7 +16,7 @@ import numpy as np
 
 import tunix_like as tl
 from benchmarks import random_model, workloads
-from tunix_like.devices import sharding, startup
+from tunix_like.devices import arrays, sharding, startup
 from tunix_like.models import folder as files
 from tunix_like.models.decoder import Decoder, variables
 from tunix_like.models.load import build
@@ -34,7 +34,7 @@ def seconds(run, repeats=2):
 
 
 def shortened(name):
-    whole = build(files.locate(name, files.SMALL_FILES), sharding.make_mesh({"fsdp": 1}))
+    whole = build(files.locate(name, files.SMALL_FILES), sharding.make_mesh({"fsdp": 1}), attention="fused")
     layers = list(dict.fromkeys(dataclasses.replace(layer, lender=None) for layer in whole.spec.layers))
     for i, layer in enumerate(layers):
         if getattr(layer.mixer, "borrows", False):
@@ -44,7 +44,7 @@ def shortened(name):
     model, rng = Decoder(spec, whole.source, whole.mesh, whole.compute_dtype), np.random.default_rng(0)
     for path, variable in variables(model).items():
         noise = (rng.random(variable.get_value().shape, np.float32) - 0.5) / 16
-        variable.set_value(sharding.put(noise + ("norm" in path or "scalar" in path), model.mesh))
+        variable.set_value(arrays.put(noise + ("norm" in path or "scalar" in path), model.mesh))
     return model
 
 

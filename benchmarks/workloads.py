@@ -34,6 +34,7 @@ CONFIGS = {
     "small": _qwen3(4, 16384, 256, 768, 4, 2, 64),
     "qwen3-0.6b": _qwen3(28, 151936, 1024, 3072, 16, 8, 128),
     "qwen3-1.7b": _qwen3(28, 151936, 2048, 6144, 16, 8, 128),
+    "qwen3-4b": _qwen3(36, 151936, 2560, 9728, 32, 8, 128),
     "qwen3-8b": _qwen3(36, 151936, 4096, 12288, 32, 8, 128, tied=False),
 }
 # Tunix makes its critic by replacing a head, so PPO runs on models that have one.

@@ -1,4 +1,6 @@
-"""Lowers the real training and decoding programs for an accelerator that is not here."""
+"""Lowers the real training and decoding programs for a TPU. A dry run would compile them too, but needs libtpu."""
+
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -7,21 +9,31 @@ from jax.sharding import AbstractDevice, AbstractMesh
 import tunix_like as tl
 from tunix_like.devices import sharding
 from tunix_like.generate import cache, capacity, programs
+from tunix_like.kernels.rule import Kernel
 from tunix_like.kernels.sampling import Sampling
-from tunix_like.models.decoder import variables
+from tunix_like.models.decoder import Decoder, variables
 from tunix_like.models.load import build
 from tunix_like.models.snapshot import Binding
-from tunix_like.training import passes, scoring, tape
+from tunix_like.training import passes, tape
+from tunix_like.training.planner import Planner
 from tunix_like.training.readouts import LogProbsAndEntropy
 from tunix_like.training.trie import Sequences
 
 
-def abstract_model(folder, kind, platform, sizes, attention="fused"):
-    """With shapes for weights, in bfloat16. Without a `kind` of device, it is on the real mesh."""
-    mesh = sharding.make_mesh(sizes)
-    if kind:
-        mesh = AbstractMesh(mesh.axis_sizes, mesh.axis_names, abstract_device=AbstractDevice(kind, 1, platform))
-    model = build(folder, mesh, "bfloat16", attention=attention)
+def abstract_model(folder, kind, sizes, kernels=frozenset({Kernel.SPLASH, Kernel.PALLAS_DECODE})):
+    """With shapes for weights, in bfloat16."""
+    real = sharding.make_mesh(sizes)
+    mesh = AbstractMesh(
+        real.axis_sizes, real.axis_names, real.axis_types, abstract_device=AbstractDevice(kind, 1, "tpu")
+    )
+    plain = build(folder, real, "bfloat16")
+    layers = [
+        replace(layer, mixer=replace(layer.mixer, rule=replace(layer.mixer.rule, kernels=kernels)))
+        if hasattr(layer.mixer, "rule")
+        else layer
+        for layer in plain.spec.layers
+    ]
+    model = Decoder(replace(plain.spec, layers=tuple(layers)), plain.source, mesh, "bfloat16")
     for variable in variables(model).values():
         shape = variable.get_value().shape
         variable.set_value(
@@ -38,11 +50,8 @@ def _lower(fn, model, *arguments):
             np.shape(x), x.dtype, sharding=sharding.named(model.mesh, ["batch"][: x.ndim], x.shape)
         )
 
-    platform = sharding.platform(model.mesh).replace("gpu", "cuda")
     with jax.sharding.use_abstract_mesh(model.mesh.abstract_mesh):
-        return (
-            jax.jit(fn).trace(model, *jax.tree.map(shaped, arguments)).lower(lowering_platforms=(platform,)).as_text()
-        )
+        return jax.jit(fn).trace(model, *jax.tree.map(shaped, arguments)).lower(lowering_platforms=("tpu",)).as_text()
 
 
 def grpo_batch(rows=32, group=8, prompt=256, completion=256):
@@ -53,9 +62,9 @@ def grpo_batch(rows=32, group=8, prompt=256, completion=256):
 
 
 def training_step(model, spare_bytes=8 * 2**30):
-    planner = scoring.Planner(tl.TrainingConfig())
+    planner = Planner(tl.TrainingConfig(), training=True)
     planner.spare_bytes = spare_bytes
-    plan = planner.plan(model, grpo_batch(), training=True)
+    plan = planner.plan(model, grpo_batch())
 
     def step(model, micro):
         record, total = (
@@ -77,10 +86,10 @@ def sampling_step(model, spare_bytes=8 * 2**30):
     def step(model, tokens, layout, slots, seating, rules):
         prompts, own = cache.allocate_all(model, sizes)
         hidden = programs.prefill(model, tokens, layout, prompts)
-        return hidden, programs.decode(model, prompts, own, slots, seating, rules, 64, 0)
+        return hidden, programs.decode(model, prompts, own, slots, seating, rules, 64, 0, 0)
 
     tokens, zero = np.zeros(sizes.rows * 256, np.int32), np.int32(0)
-    slots = programs.Slots(per_slot, per_slot, per_slot > 0, np.zeros((sizes.slots, 2), np.uint32))
+    slots = programs.Slots(per_slot, per_slot, per_slot, per_slot > 0, np.zeros((sizes.slots, 2), np.uint32))
     seating = cache.Seating(per_row, np.zeros((sizes.rows, sizes.seats), np.int32), per_slot)
     rules = programs.Rules(
         Sampling(np.float32(1), zero, np.float32(0), model.spec.vocab_size - 5), np.zeros(8, np.int32), zero

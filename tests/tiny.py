@@ -11,8 +11,8 @@ import optax
 import tokenizers
 
 import tunix_like as tl
-from benchmarks.random_model import stored_shapes
 from tunix_like.devices import sharding
+from tunix_like.diagnostics.random_model import stored_shapes
 from tunix_like.models import tensors
 from tunix_like.models.decoder import variables
 from tunix_like.models.load import build

@@ -26,6 +26,7 @@ from .config.supervised import RewardConfig as RewardConfig
 from .config.supervised import SFTConfig as SFTConfig
 from .config.supervised import SimPOConfig as SimPOConfig
 from .config.training import TrainingConfig as TrainingConfig
+from .devices.dry_run import dry_run as dry_run
 from .devices.hosts import initialize as initialize
 from .errors import UserError as UserError
 from .generate.protocol import Request as Request

@@ -9,6 +9,10 @@ class UserError(ValueError):
     """Bad input or settings. The message says what was wrong, where, and what to do."""
 
 
+class OutOfMemory(UserError):
+    """A device could not allocate what a program needed."""
+
+
 def require(condition: object, message: str) -> None:
     """Raises `UserError(message)` unless `condition` is true."""
     if not condition:
@@ -24,12 +28,14 @@ def explaining_device_failures() -> Iterator[None]:
         raise
     except Exception as error:
         text = str(error).strip().partition("\n")[0][:300]
+        if "RESOURCE_EXHAUSTED" in str(error) and "vmem" not in str(error).lower():
+            raise OutOfMemory(
+                f"The device ran out of memory ({text}). Lower micro_batch_tokens or decode_batch_size, and see that "
+                "no other program uses the device. `--dry_run` shows what takes the memory."
+            ) from error
         if re.search("cudnn|mosaic|pallas|vmem", f"{type(error).__module__} {error}", re.IGNORECASE):
             raise UserError(
-                f'A fused attention kernel failed ({text}). Load the model with attention="plain" (--attention plain).'
-            ) from error
-        if "RESOURCE_EXHAUSTED" in text:
-            raise UserError(
-                f"The device ran out of memory ({text}). Lower micro_batch_tokens or decode_batch_size."
+                f'A fused attention kernel failed ({text}). Load the model with attention="plain" (--attention plain). '
+                "`tunix-like check` prints what a bug report needs."
             ) from error
         raise

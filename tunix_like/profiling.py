@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import contextvars
 import gzip
 import json
 import math
@@ -9,6 +10,7 @@ import os
 import resource
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -23,17 +25,27 @@ Span = tuple[float, float]  # in the seconds of `time.time`, as JAX reports its 
 
 MARK = "profile"
 _recording: list["Profile"] = []
+_phase = contextvars.ContextVar("phase", default="setup")
+
+
+def current_phase() -> str:
+    return _phase.get()
 
 
 @contextlib.contextmanager
 def phase(name: str, record: Callable[[float], None] = lambda seconds: None) -> Iterator[None]:
     """Marks a block, and gives its seconds to `record`."""
     began, clock = time.time(), time.perf_counter()
-    with jax.profiler.TraceAnnotation(name):
-        yield
+    token = _phase.set(name)
+    try:
+        with jax.profiler.TraceAnnotation(name):
+            yield
+    finally:
+        _phase.reset(token)
     record(time.perf_counter() - clock)
     for active in _recording:
         active.spans[name].append((began, time.time()))
+        active.threads[name].add(threading.get_ident())
 
 
 @dataclass(frozen=True)
@@ -60,6 +72,8 @@ class Profile:
 
     def __init__(self) -> None:
         self.spans: dict[str, list[Span]] = collections.defaultdict(list)
+        self.threads: dict[str, set[int]] = collections.defaultdict(set)  # that each phase ran on
+        self.compiling: dict[int, list[Span]] = collections.defaultdict(list)  # by thread
         self.began = self.ended = self.peak_memory = 0.0
         self.scratch = tempfile.TemporaryDirectory()
 
@@ -67,9 +81,10 @@ class Profile:
         busy, compiling = self._device_spans(), self.spans["compile"]
         wall, device = self.ended - self.began, self._covered(busy)
         accounted = self._covered(busy + [span for spans in self.spans.values() for span in spans])
-        phases = {
-            name: self._covered(spans + compiling) - self._covered(compiling) for name, spans in self.spans.items()
-        }
+        phases = {}
+        for name, threads in self.threads.items():
+            own_compiling = [span for thread in threads for span in self.compiling[thread]]
+            phases[name] = self._covered(self.spans[name] + own_compiling) - self._covered(own_compiling)
         phases["compile"] = self._covered(compiling)
         return Summary(wall, device, accounted - device, wall - accounted, phases, int(self.peak_memory))
 
@@ -120,6 +135,7 @@ def profile() -> Iterator[Profile]:
     def on_event(event: str, start_time: float, end_time: float, **_: Any) -> None:
         if event.startswith("/jax/core/compile/"):
             result.spans["compile"].append((start_time, end_time))
+            result.compiling[threading.get_ident()].append((start_time, end_time))
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax.profiler.trace(result.scratch.name, profiler_options=options))

@@ -72,7 +72,6 @@ def test_gpu_hosts_may_differ_in_size():
         (tpus(2), (1, 1, 1, 32), "tp is 32, but it must stay within a TPU slice.*divides 16"),
         (tpus(3), (1, 16, 1, 3), "tp is 3, .*divides 16"),
         (tpus(2)[:24], (1, 24, 1, 1), r"slices have \[16, 8\] devices"),
-        (gpus([0] * 8 + [1] * 8), (1, 1, 1, 16), "within a host.*divides 8"),
         (tpus(2), (1, 16, 1, 1), "needs 16 devices, and there are 32"),
     ],
 )

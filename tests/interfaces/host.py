@@ -12,7 +12,7 @@ from jax._src.lib import _jax
 
 import tunix_like as tl
 from tests import tiny
-from tunix_like.devices import sharding, startup
+from tunix_like.devices import arrays, sharding, startup
 
 
 def compile_a_program(keys):
@@ -21,7 +21,7 @@ def compile_a_program(keys):
         cache_key._hash_accelerator_config = cache_key._hash_devices
     startup.prepare()
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    x = sharding.put(jnp.arange(8.0), sharding.make_mesh(), "batch")
+    x = arrays.put(jnp.arange(8.0), sharding.make_mesh(), "batch")
     events = []
     jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
     assert float(jax.jit(lambda x: (x * x).sum())(x)) == 140

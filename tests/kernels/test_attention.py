@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tunix_like.devices import sharding
 from tunix_like.kernels import attention, cudnn, tpu
 from tunix_like.kernels.cached_attention import KEY_BLOCK, cached_attention, merge, plain_cached
 from tunix_like.kernels.rule import Rule
@@ -71,6 +72,21 @@ def test_two_merged_caches_equal_one(size):
     np.testing.assert_allclose(merge(first, second)[0], whole, atol=1e-5)
 
 
+@pytest.mark.parametrize(("queries", "size"), [(2, 384), (2, 48), (16, 256)])
+def test_the_way_that_a_gpu_reads_a_cache_without_cudnn_gives_the_same_result(monkeypatch, queries, size):
+    q, k, v = normal((3, 2, queries, 8), (3, 2, size, 8), (3, 2, size, 8))
+    filled = jnp.array([1, size // 2 + 1, size - 7])
+    scores = 0.3 * jnp.einsum("bkth,bksh->bkts", q, k, precision="highest")
+    scores = jnp.where(jnp.arange(size) < filled[:, None, None, None], scores, -jnp.inf)
+    monkeypatch.setattr(sharding, "platform", lambda: "gpu")
+    monkeypatch.setattr("tunix_like.kernels.cached_attention.LOOP_SECONDS", 0)
+    out, lse = jax.jit(lambda *inputs: plain_cached(*inputs, None, Rule(0.3)))(q, k, v, filled)
+    expected = jnp.einsum("bkts,bksh->bkth", jax.nn.softmax(scores), v, precision="highest")
+    np.testing.assert_allclose(out, expected, atol=1e-5)
+    np.testing.assert_allclose(lse, jax.nn.logsumexp(scores, -1), atol=1e-5)
+
+
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="a GPU reads a cache this small in one block")
 def test_blocks_past_the_filled_part_are_not_read():
     q, k, v = normal((1, 1, 2, 8), (1, 1, 512, 8), (1, 1, 512, 8))
     assert np.isfinite(
@@ -98,10 +114,10 @@ def test_cudnn_causal_attention_matches_the_plain_one(rule):
 
 
 @needs_gpu
-@pytest.mark.parametrize("queries", [1, 8])
+@pytest.mark.parametrize("queries", [1, 8, 24])
 def test_cudnn_cached_attention_matches_the_plain_one(queries):
     inputs = *normal((3, queries, 4, 64), (3, 2, 256, 64), (3, 2, 256, 64), dtype=jnp.bfloat16), jnp.array([1, 77, 256])
-    plain = cached_attention(*inputs, None, Rule(0.125, fused=False))
+    plain = cached_attention(*inputs, None, Rule(0.125))
     for got, expected in zip(cudnn.cached(*inputs, Rule(0.125)), plain, strict=True):
         np.testing.assert_allclose(np.float32(got), expected, atol=2e-2)
 

@@ -10,7 +10,10 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractDevice, AbstractMesh
 
+import tunix_like as tl
+from tests import lowering, tiny
 from tests.kernels.test_attention import assert_same_with_gradients, by_the_formula, normal
+from tunix_like.generate import capacity
 from tunix_like.kernels import remat, tpu
 from tunix_like.kernels.cached_attention import MOST_FUSED_QUERIES, plain_cached
 from tunix_like.kernels.rule import Rule
@@ -130,3 +133,31 @@ def test_decoding_matches_the_plain_kernel_in_groups_of_heads_and_at_any_cache_s
         np.testing.assert_allclose(ours, expected, atol=1e-5)
     shapes = decoding(heads, queries, size, 128, jnp.bfloat16)
     assert "tpu_custom_call" in lower_for_a_tpu(functools.partial(tpu.cached, rule=RULE), *shapes)
+
+
+@pytest.mark.parametrize("kind", ["TPU v5 lite", "TPU v6 lite"])
+def test_qwen3_8b_lowers_sharded_for_a_tpu_with_its_kernels(shared, kind):
+    model = lowering.abstract_model(shared / "hf/Qwen3-8B", kind, {"fsdp": 4, "tp": 2})
+    training, sampling = lowering.training_step(model), lowering.sampling_step(model)
+    assert all(f"splash_mha_{part}" in training for part in ("fwd", "dq", "dkv")) and "tpu_custom_call" in training
+    assert "splash_mha_fwd" in sampling and 'kernel_name = "cached_attention"' in sampling
+
+
+@pytest.mark.smoke
+def test_a_model_without_kernels_lowers_without_them(folder):
+    model = lowering.abstract_model(folder, "TPU v6 lite", {"fsdp": 4, "tp": 2}, kernels=frozenset())
+    assert "tpu_custom_call" not in lowering.training_step(model) + lowering.sampling_step(model)
+
+
+def test_the_cache_of_narrow_heads_is_planned_with_its_padding():
+    def planned(head_dim):
+        model = lowering.abstract_model(tiny.folder(head_dim=head_dim), "TPU v5 lite", tiny.ONE_DEVICE)
+        return capacity.cache_bytes(model, capacity.choose(model, [(256, 8)] * 4, tl.RolloutConfig(), 2**33))
+
+    layers, kv_heads, rows_and_slots, width, lanes = 2, 2, 4 + 32, 256, 128
+    assert planned(64) == planned(128) == layers * 2 * kv_heads * rows_and_slots * width * lanes * 2
+
+
+def test_a_decoded_token_is_written_with_every_axis_indexed_but_the_last(folder):
+    text = lowering.sampling_step(lowering.abstract_model(folder, "TPU v5 lite", tiny.ONE_DEVICE))
+    assert "inserted_window_dims = [0, 1, 2]" in text and "inserted_window_dims = [0, 2]" not in text

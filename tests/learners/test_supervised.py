@@ -81,7 +81,7 @@ def test_dpo_starts_at_ln_2_and_scores_each_reference_row_once(loaded, monkeypat
     monkeypatch.setattr(
         scoring,
         "score",
-        lambda model, plan, readout: scored.append((plan.index >= 0).any(1).sum()) or real(model, plan, readout),
+        lambda model, planner, rows, readout: scored.append(len(rows.lengths)) or real(model, planner, rows, readout),
     )
     history = tl.DPOLearner(*loaded, training_config=tiny.training(batch_size=4, num_epochs=3)).train(PAIRS)
     assert history[0]["loss"] == pytest.approx(np.log(2), abs=1e-6)

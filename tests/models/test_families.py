@@ -100,7 +100,7 @@ def test_the_work_of_experts_follows_the_active_ones(monkeypatch):
 
 @pytest.mark.parametrize("name", [name for name in templates.MODELS if name != "Qwen3-8B"])  # that one has its own test
 def test_every_real_config_lowers_for_a_sharded_tpu_mesh(shared, name):
-    model = lowering.abstract_model(shared / "hf" / name, "TPU v6 lite", "tpu", {"fsdp": 2, "expert": 2, "tp": 2})
+    model = lowering.abstract_model(shared / "hf" / name, "TPU v6 lite", {"fsdp": 2, "expert": 2, "tp": 2})
     assert "splash_mha_dkv" in lowering.training_step(model, 2**35) and "cached_attention" in lowering.sampling_step(
         model, 2**35
     )

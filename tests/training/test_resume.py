@@ -223,16 +223,16 @@ def test_a_rollout_that_a_signal_cuts_short_leaves_no_trace_in_the_resumed_run(t
         state = json.loads((output / "checkpoints/2/state/metadata").read_text())
         return [plan["shapes"] for plan in state["plans"]]
 
-    def signalled(sequences, temperature):
+    def signalled(steps):
         if learner.steps_done == 2:
             learner.reference.planner.book.layers.wasted += 1  # as planning a batch may
             with contextlib.suppress(Exception):
                 signal.raise_signal(signal.SIGTERM)
             pytest.fail("The rollout went on after the signal.")
-        return log_probs(sequences, temperature)
+        return collate(steps)
 
     learner = make(tmp_path / "broken", 4)
-    log_probs, learner.reference.log_probs = learner.reference.log_probs, signalled
+    collate, learner.collate_fn = learner.collate_fn, signalled
     with pytest.raises(SystemExit):
         learner.train(ROWS)
     make(tmp_path / "short", 2).train(ROWS)

@@ -6,7 +6,7 @@ import pytest
 
 import tunix_like as tl
 from tests import tiny
-from tunix_like.devices import sharding
+from tunix_like.devices import arrays
 from tunix_like.models.snapshot import Binding
 from tunix_like.objectives import reduce
 from tunix_like.shapes import pad
@@ -163,7 +163,7 @@ def test_the_tape_keeps_no_copy_of_a_weight_and_little_when_recomputing(dtype):
     for recompute in (False, True):
         record = tape.Tape(recompute)
         with jax.set_mesh(model.mesh):
-            passes.forward(model, sharding.put(micro, model.mesh), LogProbs(), record.run)
+            passes.forward(model, arrays.put(micro, model.mesh), LogProbs(), record.run)
         kept[recompute] = jax.tree.leaves([pullback for pullback, _ in record._records])
     assert not {x.shape for x in kept[False]} & {w.shape for w in jax.tree.leaves(model) if w.ndim == 2}
     assert sum(x.size for x in kept[True]) < 0.001 * sum(x.size for x in kept[False])

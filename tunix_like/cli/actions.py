@@ -21,7 +21,7 @@ from tunix_like.data.examples import Examples
 from tunix_like.data.order import row_at
 from tunix_like.data.rows import Rows
 from tunix_like.data.tasks import TASKS
-from tunix_like.devices import sharding
+from tunix_like.devices import sharding, simulation
 from tunix_like.errors import require
 from tunix_like.models import folder as files
 from tunix_like.models.load import build
@@ -73,12 +73,19 @@ def _reward_fns(job: Job) -> list[functions.RewardFn]:
 
 
 def run(job: Job) -> None:
+    target = job[inputs.DryRunArguments].dry_run if inputs.DryRunArguments in job else None
+    if target is not None:
+        jax.config.update("jax_platforms", "cpu")  # a running job may hold this machine's own accelerator
     if inputs.ModelArguments in job:
         arguments = job[inputs.ModelArguments]
-        tl.initialize(arguments.coordinator, arguments.num_processes, arguments.process_id)
+        if target is None:
+            tl.initialize(arguments.coordinator, arguments.num_processes, arguments.process_id)
         for plugin in listed(arguments.plugins):
             functions.import_file(Path(plugin).expanduser().resolve())
     action = globals()[job.command.action]
+    if target is not None:
+        with tl.dry_run(target):
+            return action(job)
     if inputs.ProfileArguments not in job or not job[inputs.ProfileArguments].profile:
         return action(job)
     with tl.profile() as profile:
@@ -89,7 +96,9 @@ def run(job: Job) -> None:
 
 def train(job: Job) -> None:
     config, data, reward_fns = job[tl.TrainingConfig], job[inputs.TrainingData], _reward_fns(job)
-    require(config.output_dir, "Give --output_dir, the folder for the trained model and the logs.")
+    require(
+        config.output_dir or simulation.current(), "Give --output_dir, the folder for the trained model and the logs."
+    )
     rows, eval_rows = _rows(data.data, data), _rows(data.eval_data, data) if data.eval_data else None
     model, tokenizer = _load(job)
     named = {role: getattr(job[kind], flag) for role, (kind, flag) in OTHER_MODELS.items() if kind in job}
@@ -130,6 +139,13 @@ def evaluate(job: Job) -> None:
 def export(job: Job) -> None:
     arguments = job[inputs.ExportArguments]
     print(tl.export(*_load(job), arguments.output_dir, dtype=arguments.dtype, merge=arguments.merge))
+
+
+def check(job: Job) -> None:
+    from tunix_like.diagnostics import check  # it imports the learners, which most commands need only one of
+
+    if not check.check():
+        sys.exit(1)
 
 
 def report(job: Job) -> None:

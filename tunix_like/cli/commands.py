@@ -21,7 +21,8 @@ def _using_model(summary: str, action: str, *settings: type) -> Command:
 
 
 def _training(summary: str, learner: str, *settings: type) -> Command:
-    return Command(summary, "train", (inputs.ModelArguments, inputs.TrainingData, *settings, TrainingConfig), learner)
+    flags = (inputs.ModelArguments, inputs.TrainingData, *settings, TrainingConfig, inputs.DryRunArguments)
+    return Command(summary, "train", flags, learner)
 
 
 def _rl(summary: str, learner: str, config: type, *more: type) -> Command:
@@ -67,6 +68,7 @@ COMMANDS = {
         *(inputs.DataArguments, inputs.RewardArguments, inputs.EvalArguments, RolloutConfig),
     ),
     "export": _using_model("Merge an adapter, or change the weights' type.", "export", inputs.ExportArguments),
+    "check": Command("Test this machine's devices and kernels, for a bug report.", "check", ()),
     "report": Command("Write a page that shows or compares runs.", "report", (inputs.ReportArguments,), listed="runs"),
     "inspect": Command(
         "Show rows as the model will see them.",

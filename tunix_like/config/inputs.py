@@ -15,7 +15,7 @@ class ModelArguments:
         lora: Train adapters only. Any of its flags turns it on, such as --lora.rank 16.
         plugins: Python files to import first, for the names that they register.
         mesh: Sizes of the axes data, fsdp, expert and tp, as in {"fsdp": 4, "tp": 2}. The default is all FSDP.
-        compute_dtype: The default is bfloat16 on accelerators and float32 on a CPU.
+        compute_dtype: The default is bfloat16 on accelerators, float16 on a GPU without it, and float32 on a CPU.
         attention: "plain" uses the reference attention in place of the accelerator's own kernels.
         coordinator: HOST:PORT of process 0, to run on several hosts. TPU VMs and Slurm need none of these three.
         num_processes: In the whole job.
@@ -26,7 +26,7 @@ class ModelArguments:
     lora: LoRAConfig | None = None
     plugins: list[str] | str = field(default_factory=list)
     mesh: dict[str, int] | None = None
-    compute_dtype: Literal["float32", "bfloat16"] | None = None
+    compute_dtype: Literal["float32", "bfloat16", "float16"] | None = None
     attention: Literal["fused", "plain"] = "fused"
     coordinator: str | None = None
     num_processes: int | None = None
@@ -195,6 +195,18 @@ class ProfileArguments:
     """
 
     profile: bool = False
+
+
+@dataclass(slots=True, kw_only=True)
+class DryRunArguments:
+    """A dry run.
+
+    Args:
+        dry_run: Devices, such as h100:8 or t4. The job is compiled for them without its weights, and nothing is
+            trained. It prints whether the job fits and how fast it would run, and writes plan.json.
+    """
+
+    dry_run: str | None = None
 
 
 @dataclass(slots=True, kw_only=True)

@@ -6,7 +6,7 @@ import functools
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -22,6 +22,11 @@ FIXED_DATE = datetime.datetime(2024, 7, 26)
 # Unicode sets these code points aside for a program's internal use. Between them stands an escaped token's number.
 OPEN, CLOSE = "\ufdd0", "\ufdd1"
 ESCAPED = re.compile(f"{OPEN}([0-9]+){CLOSE}")
+
+
+class PromptText(NamedTuple):
+    text: str
+    is_rendered: bool  # by the chat template, so that it has its control tokens, and escapes for others
 
 
 class ChatCodec:
@@ -77,18 +82,39 @@ class ChatCodec:
 
     def encode_prompt(self, prompt: Prompt, tools: Sequence[Any] | None = None) -> list[int]:
         """A string as it is, after one BOS if the model uses one. Messages as the template renders them."""
+        return self.encode_prompts([self.prompt_text(prompt, tools)])[0]
+
+    def prompt_text(self, prompt: Prompt, tools: Sequence[Any] | None = None) -> PromptText:
+        """The first half of `encode_prompt`, which raises whatever is wrong with a prompt."""
         if isinstance(prompt, str):
             require(prompt, "The prompt is empty.")
-            ids = self.encode(prompt)
-            return ids if ids[:1] == self._opening else self._opening + ids
+            return PromptText(_whole(prompt), is_rendered=False)
         require(
             isinstance(prompt, list) and prompt,
             f"A prompt must be a string or a list of messages, but this one is {prompt!r:.80}.",
         )
-        return self.encode_rendered(self.render_prompt(prompt, tools))[0]
+        return PromptText(_whole(self.render_prompt(prompt, tools)), is_rendered=True)
+
+    def encode_prompts(self, prompts: Sequence[PromptText]) -> list[list[int]]:
+        """The second half of `encode_prompt`, for many prompts at once and on all cores."""
+        if not prompts:
+            return []
+        texts = [prompt.text for prompt in prompts]
+        encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        results = []
+        for prompt, ids in zip(prompts, encoded["input_ids"], strict=True):
+            if prompt.is_rendered:
+                results.append(self.encode_rendered(prompt.text)[0] if OPEN in prompt.text else ids)
+            else:
+                results.append(ids if ids[:1] == self._opening else self._opening + ids)
+        return results
 
     def decode(self, ids: Sequence[int], keep_control: bool = False) -> str:
         return self.tokenizer.backend_tokenizer.decode(list(ids), skip_special_tokens=not keep_control)
+
+    def decode_all(self, sequences: list[list[int]]) -> list[str]:
+        """As `decode`, for many sequences at once and on all cores."""
+        return self.tokenizer.backend_tokenizer.decode_batch(sequences, skip_special_tokens=True)
 
     def render_prompt(self, messages: Any, tools: Sequence[Any] | None = None, foreign: bool = False) -> str:
         """Ready for the assistant's turn. If the last message is the assistant's, it is the start of that turn."""

@@ -4,10 +4,12 @@ Every host runs the same loop on the same batches, so all agree on each shape an
 such as reading and scoring, is shared out, and its results are exchanged.
 """
 
+import contextvars
 import math
 import os
 import re
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -22,6 +24,8 @@ from tunix_like.shapes import bucket
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_in_background: contextvars.ContextVar[Future[Any] | None] = contextvars.ContextVar("in background", default=None)
 
 SECONDS_TO_FIND_COORDINATOR = 300
 
@@ -117,12 +121,35 @@ def _tpu_vm_count() -> int:
     return clusters.GceTpuCluster.get_process_count() if present else 1
 
 
+def count() -> int:
+    return jax.process_count()
+
+
 def several() -> bool:
-    return jax.process_count() > 1
+    return count() > 1
 
 
 def is_first() -> bool:
     return jax.process_index() == 0
+
+
+def launch_in_background(work: Callable[[], Result]) -> Future[Result]:
+    """Runs work that launches programs on a thread of its own.
+
+    Hosts must launch their programs in one order, so the caller's next exchange waits for the work to end.
+    """
+    worker = ThreadPoolExecutor(1, "launch")
+    future = worker.submit(work)
+    worker.shutdown(wait=False)
+    _in_background.set(future)
+    return future
+
+
+def wait_for_earlier_programs() -> None:
+    """Waits for what this thread launched in the background. Its result, or its failure, stays in its future."""
+    if future := _in_background.get():
+        wait([future])
+        _in_background.set(None)
 
 
 def gather(compute: Callable[[], Result]) -> list[Result]:
@@ -134,6 +161,7 @@ def gather(compute: Callable[[], Result]) -> list[Result]:
         payload = cloudpickle.dumps((None, compute()))
     except Exception as error:
         failure, payload = error, cloudpickle.dumps((f"Host {jax.process_index()} failed: {error}", None))
+    wait_for_earlier_programs()
     size = bucket(int(multihost_utils.process_allgather(np.int32(len(payload))).max()), least=1024)
     payloads = multihost_utils.process_allgather(np.frombuffer(payload.ljust(size), np.uint8))
     if failure:
@@ -151,15 +179,27 @@ def on_first(compute: Callable[[], Result]) -> Result:
     return results[0]
 
 
+def _shares(items: Sequence[Item]) -> list[Sequence[Item]]:
+    """A consecutive share for each host. The last ones may be smaller or empty."""
+    size = math.ceil(len(items) / count())
+    return [items[i * size : (i + 1) * size] for i in range(count())]
+
+
+def own_share(items: Sequence[Item]) -> Sequence[Item]:
+    return _shares(items)[jax.process_index()]
+
+
 def in_shares(items: Sequence[Item], work: Callable[[Sequence[Item]], Result]) -> list[tuple[Sequence[Item], Result]]:
     """Each host works on a consecutive share of `items`. Gives each share that is not empty, with its result."""
-    size = -(-len(items) // jax.process_count())
-    shares = [items[i * size : (i + 1) * size] for i in range(jax.process_count())]
-    results: list[Any] = gather(lambda: work(own) if len(own := shares[jax.process_index()]) else None)
+    shares, own = _shares(items), own_share(items)
+    results: list[Any] = gather(lambda: work(own) if len(own) else None)
     return [(share, result) for share, result in zip(shares, results, strict=True) if len(share)]
 
 
+def map_batches(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
+    """A result for each item, on every host. Each host gives `work` its whole share at once."""
+    return [result for _, results in in_shares(items, work) for result in results]
+
+
 def map_shared(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    return [
-        result for _, results in in_shares(items, lambda share: [work(item) for item in share]) for result in results
-    ]
+    return map_batches(lambda share: [work(item) for item in share], items)

@@ -2,10 +2,13 @@
 
 A prompt has one row, however many samples it has. Each sample has a slot of its own for what it generates. A decoded
 token attends to both, and the two results are merged. State is extended or copied, and never rewound.
+
+A sample's slot is on the same data shard as its prompt's row, and every index counts within its shard. So no
+gather here crosses devices.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -13,11 +16,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tunix_like.devices import sharding
+from tunix_like.devices.programs import program
 from tunix_like.kernels.attention import causal_attention
-from tunix_like.kernels.cached_attention import Partial, cached_attention, merge, ring_positions
+from tunix_like.kernels.cached_attention import cached_attention, merge, ring_positions
 from tunix_like.models.layout import Recurrence, Recurrent
 from tunix_like.models.snapshot import Snapshot
 from tunix_like.models.spec import AttentionSpec, DeltaSpec
+
+KV_CACHE = "KV cache"
 
 
 class KeyValues(NamedTuple):
@@ -36,10 +42,13 @@ class Sizes(Protocol):
     def slot_width(self) -> int: ...
 
 
+def _axes(state: Any) -> sharding.Axes:
+    """The logical axes of a layer's state."""
+    return ("batch", sharding.head_axis(state.keys.shape[1])) if isinstance(state, KeyValues) else ("batch",)
+
+
 def placed(state: Any) -> Any:
-    if isinstance(state, KeyValues):
-        return KeyValues(*(sharding.constrain(x, "batch", sharding.head_axis(x.shape[1])) for x in state))
-    return jax.tree.map(lambda x: sharding.constrain(x, "batch"), state)
+    return jax.tree.map(lambda x: sharding.constrain(x, *_axes(state)), state)
 
 
 def empty(spec: AttentionSpec | DeltaSpec, rows: int, width: int, dtype: Any) -> Any:
@@ -52,8 +61,7 @@ def empty(spec: AttentionSpec | DeltaSpec, rows: int, width: int, dtype: Any) ->
     return KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
 
-@sharding.paced
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@program(static=("spec", "rows", "width", "dtype"), holds=KV_CACHE)
 def _allocate(spec: AttentionSpec | DeltaSpec, rows: int, width: int, dtype: Any) -> Any:
     return placed(empty(spec, rows, width, dtype))
 
@@ -67,19 +75,12 @@ def allocate_all(model: Snapshot, sizes: Sizes) -> tuple[list[Any], list[Any]]:
     return layers(sizes.rows, sizes.row_width), layers(sizes.slots, sizes.slot_width)
 
 
-@sharding.paced
-@jax.jit
+@program(holds=KV_CACHE)
 def keep_rows(state: Any, rows: Int[Array, " kept"]) -> Any:
-    return placed(jax.tree.map(lambda x: x[rows], state))
+    def local(state: Any, rows: Array) -> Any:
+        return jax.tree.map(lambda x: x[rows], state)
 
-
-def _read(q: Array, cache: KeyValues, filled: Array, bounds: Array | None, spec: AttentionSpec) -> Partial:
-    heads = sharding.head_axis(spec.kv_heads)
-    queries, stored = ("batch", None, heads), ("batch", heads)
-    attend: Callable[..., Partial] = functools.partial(cached_attention, rule=spec.rule)
-    return sharding.per_shard(attend, [queries, stored, stored, ("batch",), ("batch",)], queries)(
-        q, *cache, filled, bounds
-    )
+    return sharding.per_shard(local, [_axes(state), ("batch",)], _axes(state))(state, rows)
 
 
 def _reach(positions: Array, spec: AttentionSpec) -> Array:
@@ -88,7 +89,7 @@ def _reach(positions: Array, spec: AttentionSpec) -> Array:
 
 
 class Prefill(NamedTuple):
-    """Runs of tokens padded to one width, each bound for a row. A row past the last one is dropped."""
+    """Runs of tokens padded to one width, each bound for a row. A row past the shard's last one is dropped."""
 
     positions: Int[Array, " t"]
     rows: Int[Array, " prompts"]
@@ -99,9 +100,15 @@ class Prefill(NamedTuple):
         return x.reshape(len(self.rows), -1, *x.shape[1:])
 
     def remember(self, k: Array, v: Array, spec: AttentionSpec, state: KeyValues) -> tuple[Any, KeyValues]:
-        new, start = KeyValues(*(self._runs(x).swapaxes(1, 2) for x in (k, v))), self._runs(self.positions)[:, 0]
-        old = None if self.sources is None else KeyValues(*(x[self.sources] for x in state))
-        size = state.keys.shape[2]
+        new = KeyValues(*(self._runs(x).swapaxes(1, 2) for x in (k, v)))
+        old = None if self.sources is None else keep_rows(state, self.sources)
+        axes = _axes(state)
+        return (old, new), sharding.per_shard(Prefill._write, [("batch",), axes, axes, axes], axes)(
+            self, state, new, old
+        )
+
+    def _write(self, state: KeyValues, new: KeyValues, old: KeyValues | None) -> KeyValues:
+        start, size = self._runs(self.positions)[:, 0], state.keys.shape[2]
         offsets = (ring_positions(start + self.lengths, jnp.arange(size), size) - start[:, None])[:, None, :, None]
 
         def write(whole: Array, run: Array, before: Array | int) -> Array:
@@ -110,25 +117,32 @@ class Prefill(NamedTuple):
             ring = jnp.where(offsets >= 0, jnp.take_along_axis(run, offsets, 2, mode="clip"), before)
             return whole.at[self.rows].set(ring, mode="drop")
 
-        return (old, new), placed(KeyValues(*map(write, state, new, old or (0, 0))))
+        return KeyValues(*map(write, state, new, old or (0, 0)))
 
     def attend(self, q: Array, memory: tuple[KeyValues | None, KeyValues], spec: AttentionSpec) -> Array:
-        (old, new), runs, positions = memory, self._runs(q), self._runs(self.positions)
+        heads = _axes(memory[1])
+        local = functools.partial(Prefill._attend, spec=spec)
+        return sharding.per_shard(local, [("batch",), heads, heads], heads)(self, q, memory)
+
+    def _attend(self, q: Array, memory: tuple[KeyValues | None, KeyValues], spec: AttentionSpec) -> Array:
+        old, new = memory
+        runs, positions, rule = self._runs(q), self._runs(self.positions), spec.rule
         if old is None:
-            axes = ("batch", None, sharding.head_axis(spec.kv_heads))
-            attend = sharding.per_shard(functools.partial(causal_attention, rule=spec.rule), [axes] * 3, axes)
-            return attend(runs, *(x.swapaxes(1, 2) for x in new)).reshape(q.shape)
-        earlier = _read(runs, old, positions[:, 0], _reach(positions, spec) if spec.rule.window else None, spec)
-        within = _read(runs, new, self.lengths, _reach(positions - positions[:, :1], spec), spec)
+            return causal_attention(runs, new.keys.swapaxes(1, 2), new.values.swapaxes(1, 2), rule).reshape(q.shape)
+        earlier = cached_attention(runs, *old, positions[:, 0], _reach(positions, spec) if rule.window else None, rule)
+        within = cached_attention(runs, *new, self.lengths, _reach(positions - positions[:, :1], spec), rule)
         return merge(earlier, within)[0].reshape(q.shape).astype(q.dtype)
 
     def recur(self, fn: Recurrence, inputs: list[Array], spec: DeltaSpec, state: Recurrent) -> tuple[Array, Recurrent]:
+        def write(state: Recurrent, rows: Array, after: Recurrent) -> Recurrent:
+            return jax.tree.map(lambda whole, new: whole.at[rows].set(new, mode="drop"), state, after)
+
         before = Recurrent.zeros(spec, len(self.rows), inputs[0].dtype)
         if self.sources is not None:
             before = _where(self._runs(self.positions)[:, 0] > 0, keep_rows(state, self.sources), before)
         out, after = fn([self._runs(x) for x in inputs], self.lengths, before)
-        written = jax.tree.map(lambda whole, new: whole.at[self.rows].set(new, mode="drop"), state, after)
-        return out.reshape(-1, *out.shape[2:]), placed(written)
+        written = sharding.per_shard(write, [("batch",)] * 3, ("batch",))(state, self.rows, after)
+        return out.reshape(-1, *out.shape[2:]), written
 
 
 def _where(rows: Array, a: Recurrent, b: Recurrent) -> Recurrent:
@@ -157,21 +171,28 @@ class Decode(NamedTuple):
 
     def remember(self, k: Array, v: Array, spec: AttentionSpec, state: Sequence[KeyValues]) -> tuple[Any, KeyValues]:
         def append(old: Array, new: Array, filled: Array) -> Array:
-            index = jnp.arange(len(old)), slice(None), jnp.maximum(filled - 1, 0) % old.shape[2]
+            slots, heads, size, _ = old.shape
+            # The heads are indexed too. A slice of them would make a TPU transpose the cache for each token.
+            index = jnp.arange(slots)[:, None], jnp.arange(heads), (jnp.maximum(filled - 1, 0) % size)[:, None]
             return old.at[index].set(new, indices_are_sorted=True, unique_indices=True, mode="promise_in_bounds")
 
-        (prompts, own), heads = state, ("batch", sharding.head_axis(spec.kv_heads))
-        write = sharding.per_shard(append, [heads, heads, ("batch",)], heads)
+        prompts, own = state
+        write = sharding.per_shard(append, [_axes(own), _axes(own), ("batch",)], _axes(own))
         own = KeyValues(write(own.keys, k, self.filled), write(own.values, v, self.filled))
         return (prompts, own), own
 
     def attend(self, q: Array, memory: tuple[KeyValues, KeyValues], spec: AttentionSpec) -> Array:
+        heads = _axes(memory[1])
+        local = functools.partial(Decode._attend, spec=spec)
+        return sharding.per_shard(local, [("batch",), heads, heads], heads)(self, q, memory)
+
+    def _attend(self, q: Array, memory: tuple[KeyValues, KeyValues], spec: AttentionSpec) -> Array:
         prompts, own = memory
-        recent = _read(q[:, None], own, self.filled, None, spec)
+        recent = cached_attention(q[:, None], *own, self.filled, None, spec.rule)
         # A slot's ring holds just what its window sees. The prompt falls out of the window bit by bit.
         slides = spec.rule.window and spec.rule.window < prompts.keys.shape[2] + own.keys.shape[2]
         bounds = _reach(self.positions[self.seating.slot], spec) if slides else None
-        shared = _read(q[self.seating.slot], prompts, self.seating.prompt_length, bounds, spec)
+        shared = cached_attention(q[self.seating.slot], *prompts, self.seating.prompt_length, bounds, spec.rule)
         by_slot = [x.reshape(-1, *x.shape[2:])[self.seating.seat] for x in shared]
         return merge((by_slot[0], by_slot[1]), (recent[0][:, 0], recent[1][:, 0]))[0].astype(q.dtype)
 

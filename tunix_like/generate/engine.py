@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.data.chat import ChatCodec
-from tunix_like.devices import memory
+from tunix_like.devices import memory, simulation
+from tunix_like.errors import UserError
 from tunix_like.generate import capacity
 from tunix_like.generate.protocol import Request, Sample
 from tunix_like.generate.scheduler import Scheduler
@@ -21,6 +22,7 @@ class Engine:
         self._model: Snapshot | None = None
         self.memory_share = 1.0  # less where training goes on beside sampling
         self.spare_bytes: int | None = None  # measured once, so that a run batches alike throughout
+        self._has_run_out = False
 
     def update_weights(self, weights: Snapshot) -> None:
         self._model = weights
@@ -29,19 +31,37 @@ class Engine:
         """A scheduler with room for `demand`. With `continuing`, later prompts are expected to extend earlier ones."""
         assert self._model is not None, "update_weights comes first"
         self.spare_bytes = self.spare_bytes or int(self.memory_share * memory.spare_bytes(self._model.mesh))
-        sizes = capacity.choose(self._model, demand, config, self.spare_bytes)
+        sizes = capacity.choose(self._model, demand, config, self.spare_bytes, self._has_run_out)
+        memory.record_plan(self._model.mesh, capacity.device_bytes(self._model, sizes))
+        simulation.record_choice({"completions": sizes.slots, "prompts": sizes.rows})
         find_stop = functools.partial(self._find_stop, config.stop_strings)
         return Scheduler(self._model, config, sizes, self.codec.token_count, find_stop, continuing)
+
+    def advance(self, scheduler: Scheduler, demand: capacity.Demand) -> None:
+        """Advances a scheduler that was opened for `demand`. If memory runs out, it starts over with smaller caches."""
+
+        def shrink() -> bool:
+            spare_bytes = int(memory.SHRINK_SHARE * capacity.device_bytes(scheduler.model, scheduler.capacity))
+            try:
+                sizes = capacity.choose(scheduler.model, demand, scheduler.config, spare_bytes, has_run_out=True)
+            except UserError:  # not even one completion would fit
+                return False
+            self.spare_bytes, self._has_run_out = spare_bytes, True
+            scheduler.restart(sizes)
+            return True
+
+        memory.retrying(scheduler.advance, shrink, "Sampling goes on with fewer completions at once.")
 
     def generate(self, requests: Sequence[Request], config: RolloutConfig) -> list[list[Sample]]:
         if not requests:
             return []
-        scheduler = self.open([(len(request.prompt), len(request.seeds)) for request in requests], config)
+        demand = [(len(request.prompt), len(request.seeds)) for request in requests]
+        scheduler = self.open(demand, config)
         # Prompts of like length wait together, so that they are prefilled with little padding.
         order = sorted(range(len(requests)), key=lambda i: -len(requests[i].prompt))
         drafts = {i: scheduler.submit(requests[i]) for i in order}
         while scheduler.busy:
-            scheduler.advance()
+            self.advance(scheduler, demand)
         return [[draft.sample() for draft in drafts[i]] for i in range(len(requests))]
 
     def _find_stop(self, stop_strings: list[str], tokens: list[int], checked: int) -> int | None:

@@ -1,5 +1,6 @@
 """What a learner needs of a rollout engine: weights and token ids in; ids, log-probs and a finish reason out."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -46,9 +47,12 @@ def derive_seed(*path: int) -> int:
 def check_samples(requests: Sequence[Request], samples: Sequence[Sequence[Sample]]) -> Sequence[Sequence[Sample]]:
     require(
         [len(drawn) for drawn in samples] == [len(request.seeds) for request in requests]
-        and all(
-            len(s.tokens) == len(s.log_probs) and np.isfinite(s.log_probs).all() for drawn in samples for s in drawn
-        ),
+        and all(len(sample.tokens) == len(sample.log_probs) for drawn in samples for sample in drawn),
         "The rollout engine must return a sample for each seed of each request, with a finite log-prob for each token.",
+    )
+    require(
+        all(math.isfinite(sum(sample.log_probs)) for drawn in samples for sample in drawn),
+        "The rollout engine must return a finite log-prob for each token, and did not. If the model computes in "
+        'float16, it may overflow that: use compute_dtype="float32" (--compute_dtype float32).',
     )
     return samples

@@ -26,6 +26,10 @@ class Completion(Sample):
 
     text: str
 
+    @classmethod
+    def of(cls, sample: Sample, text: str) -> "Completion":
+        return cls(sample.tokens, sample.log_probs, sample.finish_reason, text)
+
 
 class PromptTooLong(UserError):
     pass
@@ -41,7 +45,10 @@ class Prompter:
         self.config = dataclasses.replace(config, stop_token_ids=sorted({*config.stop_token_ids, *self._end_ids}))
 
     def encode(self, prompt: Prompt, tools: Sequence[Any] | None = None) -> list[int]:
-        ids, config = self.codec.encode_prompt(prompt, tools), self.config
+        return self._checked(self.codec.encode_prompt(prompt, tools))
+
+    def _checked(self, ids: list[int]) -> list[int]:
+        config = self.config
         require(ids, "The prompt has no tokens.")
         if len(ids) > (config.max_prompt_length or len(ids)):
             raise PromptTooLong(
@@ -57,17 +64,32 @@ class Prompter:
         )
         return ids
 
-    def encode_row(self, row: Located) -> list[int]:
-        with blaming(row.where):
-            return self.encode(prompt_of(row), row.get("tools"))
+    def encode_rows(self, rows: Sequence[Located]) -> list[list[int]]:
+        """The prompt of each row. An error names the row."""
+        texts = []
+        for row in rows:
+            with blaming(row.where):
+                texts.append(self.codec.prompt_text(prompt_of(row), row.get("tools")))
+        prompts = self.codec.encode_prompts(texts)
+        for row, ids in zip(rows, prompts, strict=True):
+            with blaming(row.where):
+                self._checked(ids)
+        return prompts
 
     def without_end(self, tokens: list[int]) -> list[int]:
         return tokens[:-1] if tokens and tokens[-1] in self._end_ids else tokens
 
     def complete(self, sample: Sample) -> Completion:
-        text = self.codec.decode(self.without_end(sample.tokens))
+        return Completion.of(sample, self._cut_at_stop(self.codec.decode(self.without_end(sample.tokens))))
+
+    def texts(self, samples: Sequence[Sample]) -> list[str]:
+        """The text that `complete` would give each sample."""
+        decoded = self.codec.decode_all([self.without_end(sample.tokens) for sample in samples])
+        return [self._cut_at_stop(text) for text in decoded]
+
+    def _cut_at_stop(self, text: str) -> str:
         ends = [text.index(stop) + len(stop) for stop in self.config.stop_strings if stop in text]
-        return Completion(sample.tokens, sample.log_probs, sample.finish_reason, text[: min(ends, default=None)])
+        return text[: min(ends, default=None)]
 
 
 class Sampler:
@@ -104,4 +126,5 @@ class Sampler:
         )
         results = zip(places.values(), engine.generate(requests, prompter.config), strict=True)
         samples = {i: sample for at, drawn in results for i, sample in zip(at, drawn, strict=True)}
-        return [prompter.complete(samples[i]) for i in range(len(samples))]
+        in_order = [samples[i] for i in range(len(samples))]
+        return list(map(Completion.of, in_order, prompter.texts(in_order)))

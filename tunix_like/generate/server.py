@@ -40,9 +40,9 @@ def serve(
     try:
         while not outcome.done():
             asked = _drain(inbox, wait=not running)
-            if scheduler:
+            if scheduler and isinstance(engine, Engine):
                 running += [(scheduler.submit(request), answer) for request, answer in asked]
-                scheduler.advance()
+                engine.advance(scheduler, demand)
                 for drafts, answer in running:
                     if all(draft.finish_reason for draft in drafts):
                         answer.set_result([draft.sample() for draft in drafts])

@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tunix_like.devices import sharding
 from tunix_like.kernels import cudnn
 from tunix_like.kernels.matmul import contract, contract_wide
-from tunix_like.kernels.rule import MASKED, Rule
+from tunix_like.kernels.rule import MASKED, Kernel, Rule
 
 MAX_BANDS = 4
 MIN_BAND = 64
@@ -20,11 +19,11 @@ def causal_attention(
     q: Float[Array, "b t n h"], k: Float[Array, "b t k h"], v: Float[Array, "b t k h"], rule: Rule
 ) -> Float[Array, "b t n h"]:
     """Each query attends to the keys at and before its own position. Padding on the right needs no mask."""
-    if rule.fused and sharding.platform() == "tpu":
+    if Kernel.SPLASH in rule.kernels:
         from tunix_like.kernels import tpu  # Pallas is slow to import
 
         return tpu.causal(q, k, v, rule)
-    return (cudnn.causal if cudnn.supports(q, rule) else plain_causal)(q, k, v, rule)
+    return (cudnn.causal if Kernel.CUDNN_CAUSAL in rule.kernels else plain_causal)(q, k, v, rule)
 
 
 def plain_causal(q: Array, k: Array, v: Array, rule: Rule) -> Array:

@@ -1,36 +1,47 @@
 """cuDNN's fused attention, for NVIDIA GPUs."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-
-# `jax.nn.dot_product_attention` rounds the log-sum-exp to bf16, which is too coarse to merge two caches with.
-from jax._src.cudnn import fused_attention_stablehlo as fused
 from jaxtyping import Array, Float, Int
 
-from tunix_like.devices import sharding
+from tunix_like.devices import cudnn_calls
 from tunix_like.kernels.rule import MASKED, Rule
 
-
-def compute_capability() -> float:
-    """0 for a GPU that is not NVIDIA's."""
-    device = jax.local_devices()[0]
-    return float(device.compute_capability) if "cuda" in device.client.platform_version else 0.0
+MOST_FOLDED_QUERIES = 16
 
 
-def supports(q: jax.Array, rule: Rule) -> bool:
-    if not rule.fused or rule.soft_cap or sharding.platform() != "gpu" or q.dtype != jnp.bfloat16:
+def supports(compute_capability: float, head_dim: int, dtype: Any, rule: Rule) -> bool:
+    if compute_capability < 8 or rule.soft_cap or dtype == jnp.float32:
         return False
-    capability, head_dim = compute_capability(), q.shape[-1]
-    return capability >= 8 and head_dim % 8 == 0 and head_dim <= (256 if capability == 9 else 128)
+    widest_head = 256 if compute_capability == 9 else 128
+    return head_dim % 8 == 0 and head_dim <= widest_head
 
 
+def _window(q: Array, rule: Rule) -> int | None:
+    return rule.window if rule.window and rule.window < q.shape[1] else None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def causal(
     q: Float[Array, "b t n h"], k: Float[Array, "b t k h"], v: Float[Array, "b t k h"], rule: Rule
 ) -> Float[Array, "b t n h"]:
-    window = (rule.window - 1, 0) if rule.window and rule.window < q.shape[1] else None
-    return jax.nn.dot_product_attention(
-        q, k, v, scale=rule.scale, is_causal=True, local_window_size=window, implementation="cudnn"
-    )
+    return _causal_forward(q, k, v, rule)[0]
+
+
+def _causal_forward(q: Array, k: Array, v: Array, rule: Rule) -> tuple[Array, tuple[Array, ...]]:
+    out, lse = cudnn_calls.causal_forward(q, k, v, rule.scale, _window(q, rule))
+    return out, (q, k, v, out, lse)
+
+
+def _causal_backward(rule: Rule, saved: tuple[Array, ...], grad: Array) -> tuple[Array, ...]:
+    q, k, v, out, lse = saved
+    return cudnn_calls.causal_backward(q, k, v, out, lse, grad, rule.scale, _window(q, rule))
+
+
+causal.defvjp(_causal_forward, _causal_backward)
 
 
 def cached(
@@ -40,15 +51,14 @@ def cached(
     filled: Int[Array, " b"],
     rule: Rule,
 ) -> tuple[Float[Array, "b t n h"], Float[Array, "b t n"]]:
-    out, lse = fused.dot_product_attention(
-        q.swapaxes(1, 2),
-        k,
-        v,
-        q_seqlen=jnp.full_like(filled, q.shape[1]),
-        kv_seqlen=jnp.maximum(filled, 1),  # the statistics of an empty row are undefined
-        scale=rule.scale,
-        mask_type=fused.MaskType.PADDING,
-        qkv_layout="BNTH",
-        return_residual=True,
-    )
+    lengths = jnp.maximum(filled, 1)  # the statistics of an empty row are undefined
+    (rows, count, heads, dim), kv_heads = q.shape, k.shape[1]
+    if count * heads // kv_heads <= MOST_FOLDED_QUERIES:
+        # cuDNN's kernel for one query reads a key head once for all of its query heads. So a few queries are passed
+        # as further heads, which takes a third less time than its general kernel does.
+        folded = q.swapaxes(1, 2).reshape(rows, heads * count, 1, dim)
+        out, lse = cudnn_calls.padded_forward(folded, k, v, lengths, rule.scale)
+        out, lse = out.reshape(rows, heads, count, dim), lse.reshape(rows, heads, count)
+    else:
+        out, lse = cudnn_calls.padded_forward(q.swapaxes(1, 2), k, v, lengths, rule.scale)
     return out.swapaxes(1, 2), jnp.where(filled[:, None, None] > 0, lse.swapaxes(1, 2), MASKED)

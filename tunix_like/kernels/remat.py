@@ -8,15 +8,13 @@ from typing import Any
 
 import jax
 
-KEPT = "kept"  # the name under which a kernel offers its results
+KEPT = "kept"  # the name under which a linear layer or a kernel offers its results
 
 
 def _worth_keeping(primitive: Any, *args: Any, **params: Any) -> bool:
-    is_product = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
-    is_fused = "attention" in primitive.name or params.get("name") == KEPT
-    return is_fused or is_product(primitive, *args, **params)
+    return "attention" in primitive.name or params.get("name") == KEPT
 
 
 everything = functools.partial(jax.checkpoint, prevent_cse=False)
-# All but products with weights, and the results of fused attention.
+# All but the results of linear layers and of fused attention.
 cheap_parts = functools.partial(everything, policy=_worth_keeping)

@@ -48,7 +48,8 @@ def sample(
         kept = _truncate(weigh(real), how)
         return draw(in_blocks(kept).sum(-1), lambda weights: weights, kept)
 
-    totals = jnp.exp((in_blocks(real) - top[..., None]) * scale).sum(-1)
+    # Without the barrier, XLA would find the sum of these by reading the logits a third time.
+    totals = jax.lax.optimization_barrier(jnp.exp((in_blocks(real) - top[..., None]) * scale).sum(-1))
     truncating = (how.top_k > 0) | ((how.top_p > 0) & (how.top_p < 1))
     tokens = jax.lax.switch(
         jnp.where(how.temperature > 0, 1 + truncating, 0),

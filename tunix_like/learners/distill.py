@@ -11,6 +11,7 @@ from tunix_like.config.supervised import DistillConfig, Divergence
 from tunix_like.config.training import TrainingConfig
 from tunix_like.data.examples import Example
 from tunix_like.data.rows import Located, Rows
+from tunix_like.devices import hosts
 from tunix_like.errors import require
 from tunix_like.generate.engine import Engine
 from tunix_like.generate.protocol import Request, derive_seed
@@ -108,10 +109,13 @@ class DistillLearner(SFTLearner):
         return examples, [self.algo_config.alpha] * len(examples)
 
     def _check(self, rows: Sequence[Located]) -> None:
-        for row in rows if self.algo_config.on_policy_share else ():
-            self._prompter.encode_row(row)
+        if self.algo_config.on_policy_share:
+            self._prompter.encode_rows(rows)
         if self.algo_config.on_policy_share < 1:
             super()._check(rows)
+
+    def _keeps(self, row: Located) -> bool:
+        return self.algo_config.on_policy_share == 1 or super()._keeps(row)
 
     def _prepare(self, work: Work) -> Batch | None:
         return self._mixed(work.rows, (0, work.step), work.tally)
@@ -125,7 +129,8 @@ class DistillLearner(SFTLearner):
         encoded = self._encode_all([row for i, row in enumerate(rows) if i not in own], tally)
         if own:
             with tally.phase("rollout"):
-                requests = [Request(self._prompter.encode_row(rows[i]), [seeds[i]]) for i in own]
+                prompts = hosts.map_batches(self._prompter.encode_rows, [rows[i] for i in own])
+                requests = [Request(ids, [seeds[i]]) for ids, i in zip(prompts, own, strict=True)]
                 self._engine.update_weights(self.trainer.binding.for_inference())
                 samples = self._engine.generate(requests, self._prompter.config)
             encoded += [([Example.after(r.prompt, s[0].tokens)], [1.0]) for r, s in zip(requests, samples, strict=True)]

@@ -1,6 +1,9 @@
 """The one RL loop: sample, score, assign credit, update. A subclass may replace any public stage."""
 
-from collections.abc import Sequence
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,6 +17,7 @@ from tunix_like.config.training import TrainingConfig
 from tunix_like.data.rows import Located, Rows
 from tunix_like.devices import hosts
 from tunix_like.errors import require
+from tunix_like.generate.engine import Engine
 from tunix_like.generate.protocol import derive_seed
 from tunix_like.objectives import policy, reduce
 from tunix_like.rewards import functions
@@ -21,6 +25,7 @@ from tunix_like.rewards.functions import RewardFn, name_of
 from tunix_like.rl import losses, summary
 from tunix_like.rl.batch import Array, RolloutBatch
 from tunix_like.rl.cluster import RLCluster
+from tunix_like.rl.early_reference import EarlyReference
 from tunix_like.rl.graph import Graph, Node
 from tunix_like.rl.rollouts import Draw, RolloutSource, SingleTurn
 from tunix_like.training import run_folder
@@ -30,6 +35,8 @@ from tunix_like.training.metrics import Tally
 from tunix_like.training.objective import Objective
 from tunix_like.training.readouts import LogProbs, LogProbsAndEntropy
 from tunix_like.training.reference import Reference
+from tunix_like.training.reward_model import RewardModel
+from tunix_like.training.trie import Sequences
 
 TRAINING, EVALUATION, MINI_BATCHES = range(3)
 
@@ -132,6 +139,14 @@ class RLLearner(Learner):
     def _check(self, rows: Sequence[Located]) -> None:
         self.rollouts.check(rows)
 
+    def _start_rehearsal(self) -> list[Any]:
+        require(
+            isinstance(self.rollouts, SingleTurn) and isinstance(self.rl_cluster.rollout_engine, Engine),
+            "A dry run has no real text to give an environment or a tree, and no weights for an engine of your own. "
+            "Leave those out, and set max_tokens_to_generate to the length of a whole episode.",
+        )
+        return [self.rl_cluster.rollout_weights(lasting=True) for _ in range(self._lookahead)]
+
     def _job(self, rows: Rows) -> dict[str, Any]:
         options = [functions.options_of(fn) for fn in self.reward_manager.reward_fns]  # one may be a service's key
         return super()._job(rows) | {"reward options": run_folder.digest(options)}
@@ -157,9 +172,19 @@ class RLLearner(Learner):
         """The scored rollouts of one step."""
         return self._sample(work, work.rows, 0)
 
+    def _seeds(self, step: int, attempt: int, indices: Iterable[int]) -> list[int]:
+        return [derive_seed(self.training_config.seed, TRAINING, step, attempt, i) for i in indices]
+
+    def _preview(self, step: int, rows: dict[int, Located]) -> None:
+        self.rollouts.preview(list(rows.values()), self._seeds(step, 0, rows), self._count)
+
     def _sample(self, work: Work, rows: Sequence[Located], attempt: int) -> list[Graph]:
-        seeds = [derive_seed(self.training_config.seed, TRAINING, work.step, attempt, i) for i in range(len(rows))]
-        graphs = self.rollouts.collect(Draw(rows, seeds, self._count, work.weights, work.version, work.tally))
+        draw = Draw(
+            rows, self._seeds(work.step, attempt, range(len(rows))), self._count, work.weights, work.version, work.tally
+        )
+        if self._early_reference:
+            draw = dataclasses.replace(draw, on_sampled=self._early_reference.start)
+        graphs = self.rollouts.collect(draw)
         summary.describe(graphs, work.tally)
         return graphs
 
@@ -170,14 +195,31 @@ class RLLearner(Learner):
         summary.describe(self.rollouts.collect(draw), tally)
 
     def _prepare(self, work: Work) -> RolloutBatch | None:
-        steps = [step for graph in self._collect(work) for step in self.flatten(graph)]
-        if not steps or not (batch := self.collate_fn(steps)).response_mask.any():
-            work.tally.add("loss", 0.0)
-            return None
-        if self.reference is not None:
-            with work.tally.phase("reference"):
-                batch.ref_log_probs = self.reference.log_probs(batch.sequences(), self._temperature)
+        with self._early_reference or contextlib.nullcontext():
+            steps = [step for graph in self._collect(work) for step in self.flatten(graph)]
+            if not steps or not (batch := self.collate_fn(steps)).response_mask.any():
+                work.tally.add("loss", 0.0)
+                return None
+            if self.reference is not None:
+                with work.tally.phase("reference"):
+                    early = self._early_reference and self._early_reference.log_probs(batch.sequences())
+                    batch.ref_log_probs = self._reference_log_probs(batch.sequences()) if early is None else early
         return batch
+
+    def _reference_log_probs(self, sequences: Sequences) -> np.ndarray:
+        assert self.reference
+        if self._lookahead or self.algo_config.num_mini_batches > 1:  # the next update is not on this very batch
+            return self.reference.log_probs(sequences, self._temperature)
+        return self.reference.log_probs_for(self.trainer, sequences, self._temperature)
+
+    @functools.cached_property
+    def _early_reference(self) -> EarlyReference | None:
+        """It serves where every sample will be trained on as it is, and nothing else wants the devices meanwhile."""
+        keeps_all = not (self.algo_config.mask_truncated or any(map(self._replaces, ("_collect", "flatten"))))
+        scores_on_device = any(isinstance(fn, RewardModel) for fn in self.reward_manager.reward_fns)
+        if self.reference and keeps_all and not (self._lookahead or scores_on_device):
+            return EarlyReference(self._reference_log_probs)
+        return None
 
     def _learn(self, batch: RolloutBatch, rate: float, tally: Tally) -> None:
         config = self.algo_config

@@ -87,6 +87,9 @@ class SupervisedLearner(Learner):
         for row in rows:
             self._try_encoding(row)
 
+    def _keeps(self, row: Located) -> bool:
+        return not isinstance(self._try_encoding(row), str)
+
     def _try_encoding(self, row: Located) -> tuple[list[Example], list[Any]] | str:
         """The row's encoding, or the reason to drop it."""
         try:

@@ -33,6 +33,7 @@ class Source:
     lora: LoRAConfig | None = None
     prefix: str = "model."  # of the text model's tensors
     untouched: Mapping[str, Callable[[], Any]] = field(default_factory=dict)  # readers of the other tensors
+    failed_kernels: tuple[str, ...] = ()  # a note on each that the reference stands in for
 
     def stored_name(self, path: str) -> str:
         """The checkpoint's name for one of the decoder's variables. Load and export both go by it."""
@@ -63,7 +64,9 @@ class Ends(nnx.Module):
 
     def embed(self, tokens: Int[Array, " t"]) -> Stream:
         def look_up(table: Linear, scale: float) -> Array:
-            return table.weight[...].at[tokens].get(mode="promise_in_bounds").astype(self.compute_dtype) * scale
+            # Each device looks up its own slice of the features, and they then exchange those for whole tokens.
+            rows = constrain(table.weight[...].at[tokens].get(mode="promise_in_bounds"), "replica", "embed")
+            return rows.astype(self.compute_dtype) * scale
 
         spec = self.spec
         stream = {"x": look_up(self.embed_tokens, spec.embedding_scale)}

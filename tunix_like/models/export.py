@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tunix_like import profiling
-from tunix_like.devices import hosts, sharding
+from tunix_like.devices import arrays, hosts, sharding, simulation
 from tunix_like.errors import require
 from tunix_like.models import folder as files
 from tunix_like.models import lora, tensors
@@ -38,6 +38,8 @@ def export(
             changed is float32, and any other keeps the type that it was stored in.
         merge: For a LoRA model. If false, the adapter alone is written, in float32 and in PEFT's format.
     """
+    require(not simulation.current(), "A model from a dry run has no weights to read or export.")
+    sharding.require_present(model.mesh)
     target, source = Path(folder).expanduser(), model.source
     require(dtype in (None, "float32", "bfloat16", "float16", *tensors.DTYPES.values()), f"Unknown dtype {dtype}.")
     require(merge or (source.lora and not dtype), "merge=False needs a model with LoRA, and takes no dtype.")
@@ -88,7 +90,7 @@ class _Weights:
             self._places |= {name: (path, i if len(names) > 1 else None) for i, name in enumerate(names)}
             self.sizes |= dict.fromkeys(names, math.prod(shape) // len(names) * jnp.dtype(dtype or "float32").itemsize)
         self.widest = jnp.dtype(dtype or jnp.bfloat16)
-        self._on_host = functools.lru_cache(1)(lambda path: sharding.fetch(self._variables[path].get_value()))
+        self._on_host = functools.lru_cache(1)(lambda path: arrays.fetch_weight(self._variables[path].get_value()))
 
     def fetch(self, name: str) -> np.ndarray:
         if name in self._model.source.untouched:
@@ -106,11 +108,11 @@ class _Weights:
         path, expert = self._places[name]
         linear = self._linears.get(path.removesuffix(".weight"))
         if linear and linear.scales is not None:
-            value = sharding.fetch(linear.matrix(jnp.float32))
+            value = arrays.fetch_weight(linear.matrix(jnp.float32))
         else:
             value = self._unrounded(name, self._on_host(path) if expert is None else self._on_host(path)[expert])
         if linear and linear.lora_A is not None:
-            down, up = (sharding.fetch(factor.get_value()) for factor in (linear.lora_A, linear.lora_B))
+            down, up = (arrays.fetch_weight(factor.get_value()) for factor in (linear.lora_A, linear.lora_B))
             return value + linear.lora_scale * up @ down
         return value
 

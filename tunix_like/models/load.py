@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 import re
 from pathlib import Path
@@ -15,16 +16,19 @@ from jax.sharding import Mesh
 
 from tunix_like import profiling, registry
 from tunix_like.config.lora import LoRAConfig
-from tunix_like.devices import memory, sharding, startup
+from tunix_like.devices import arrays, chips, memory, sharding, simulation, startup
+from tunix_like.devices.programs import program
 from tunix_like.errors import require
 from tunix_like.models import folder as files
+from tunix_like.models import fused_kernels, score_head, tensors
 from tunix_like.models import lora as adapters
-from tunix_like.models import score_head, tensors
 from tunix_like.models.decoder import Decoder, Source, variables
 from tunix_like.models.modules import Linear
 from tunix_like.models.quantize import quantize
+from tunix_like.models.spec import ModelSpec
 
 TEXT_PREFIXES = ("model.", "model.language_model.", "language_model.model.")
+COMPUTE_DTYPES = ("bfloat16", "float16", "float32")
 
 
 @profiling.phase("load")
@@ -42,11 +46,13 @@ def load(
         name: A hub id or a folder: a language model, a classifier with one label, or a PEFT adapter for either.
         mesh: A `Mesh`, or axis sizes such as `{"fsdp": 4, "tp": 2}`. The default is FSDP over all devices.
         lora: Adds adapters, and freezes everything else.
-        compute_dtype: "bfloat16" or "float32". The default is bfloat16 on accelerators and float32 on a CPU.
+        compute_dtype: "bfloat16", "float16" or "float32". The default is bfloat16 on accelerators, float16 on a GPU
+            without it, and float32 on a CPU.
         attention: "plain" uses the reference attention in place of the accelerator's own kernels.
     """
     require(attention in ("fused", "plain"), f"attention must be fused or plain, but is {attention!r}.")
-    startup.prepare()
+    if not simulation.current():
+        startup.prepare()
     # The small files come first, so that a model that we can't run is refused before its weights download.
     folder, base, scoring = files.locate(name, files.SMALL_FILES), name, False
     is_adapter = (folder / adapters.CONFIG).is_file() and not (folder / "config.json").is_file()
@@ -55,13 +61,16 @@ def load(
         base, lora, scoring = adapters.read_config(files.locate(name, [adapters.WEIGHTS]))
     model = build(
         files.locate(base, files.SMALL_FILES) if is_adapter else folder,
-        sharding.make_mesh(mesh),
+        None if mesh is None else sharding.make_mesh(mesh),
         compute_dtype,
         base,
         attention,
     )
     tokenizer = files.load_tokenizer(folder if (folder / "tokenizer.json").is_file() else model.source.folder)
-    _fill(model, files.locate(base, ["model*.safetensors"]), lora)
+    require(
+        not (lora and lora.base_bits and model.spec.expert_layers), "Experts can't be quantised. Leave out base_bits."
+    )
+    _fill(model, _assumed_tensors(model) if simulation.current() else _stored_tensors(model, base), lora)
     if scoring:
         score_head.attach(model, tokenizer.pad_token_id)
     if lora:
@@ -72,15 +81,13 @@ def load(
 
 
 def build(
-    folder: Path, mesh: Mesh, compute_dtype: Any = None, name: str | os.PathLike[str] = "", attention: str = "fused"
+    folder: Path,
+    mesh: Mesh | None,
+    compute_dtype: Any = None,
+    name: str | os.PathLike[str] = "",
+    attention: str = "plain",
 ) -> Decoder:
     """The model that a folder's config describes, with shapes in place of weights."""
-    if compute_dtype is None:
-        compute_dtype = jnp.float32 if sharding.platform(mesh) == "cpu" else jnp.bfloat16
-    require(
-        compute_dtype in ("float32", "bfloat16", jnp.float32, jnp.bfloat16),
-        f"compute_dtype must be float32 or bfloat16, but is {compute_dtype}.",
-    )
     stored = files.read_json(folder / "config.json")
     config = files.complete_config(stored)
     generation_path = folder / "generation_config.json"
@@ -91,27 +98,69 @@ def build(
     spec = registry.families[stored["model_type"]](
         text | {"tie_word_embeddings": config.get("tie_word_embeddings", text.get("tie_word_embeddings"))}
     )
+    mesh = mesh or _default_mesh(spec)
     for mlp in spec.expert_layers:
         require(
             mlp.experts % mesh.shape["expert"] == 0 and mlp.width % mesh.shape["tp"] == 0,
             f"Choose a mesh whose expert axis divides the {mlp.experts} experts, and whose tp divides {mlp.width}.",
         )
-    source = Source(known_as, folder, stored, generation, stops, {})
-    model = Decoder(spec if attention == "fused" else spec.with_plain_attention(), source, mesh, compute_dtype)
+    dtype = _compute_dtype(compute_dtype, spec, mesh)
+    spec, failed_kernels = fused_kernels.choose(spec, mesh, dtype) if attention == "fused" else (spec, ())
+    source = Source(known_as, folder, stored, generation, stops, {}, failed_kernels=failed_kernels)
+    model = Decoder(spec, source, mesh, dtype)
     if score_head.is_classifier(stored):
         require(len(config["id2label"]) == 1, f"{folder} is a classifier with several labels. A reward model has one.")
         score_head.attach(model, None)
     return model
 
 
-def _fill(model: Decoder, folder: Path, lora: LoRAConfig | None) -> None:
+def _default_mesh(spec: ModelSpec) -> Mesh:
+    """FSDP over as many devices as divide the model's width. Over any others it would shard nothing."""
+    count = len(sharding.all_devices())
+    fsdp = math.gcd(count, spec.dim)
+    return sharding.make_mesh({"data": count // fsdp, "fsdp": fsdp})
+
+
+def _compute_dtype(given: Any, spec: ModelSpec, mesh: Mesh) -> np.dtype:
+    if given is None:
+        device = mesh.devices.flat[0]
+        if 0 < chips.compute_capability(device) < 8:  # such as a T4, which has no bfloat16
+            return jnp.dtype("float32" if spec.overflows_float16 else "float16")
+        return jnp.dtype("float32" if device.platform == "cpu" else "bfloat16")
+    require(
+        any(given in (name, getattr(jnp, name)) for name in COMPUTE_DTYPES),
+        f"compute_dtype must be float32, bfloat16 or float16, but is {given}.",
+    )
+    require(
+        jnp.dtype(given) != jnp.float16 or not spec.overflows_float16,
+        "This family's activations overflow float16. Use bfloat16 or float32 as the compute_dtype.",
+    )
+    return jnp.dtype(given)
+
+
+def _stored_tensors(model: Decoder, name: str | os.PathLike[str]) -> tensors.StoredTensors:
+    folder = files.locate(name, ["model*.safetensors"])
     paths = tensors.weight_files(folder)
     require(paths, f"{folder} has no {tensors.SINGLE} or {tensors.INDEX}. Only safetensors weights can be loaded.")
-    stored, linears = tensors.StoredTensors(paths), adapters.linears(model)
-    require(
-        not (lora and lora.base_bits and model.spec.expert_layers), "Experts can't be quantised. Leave out base_bits."
-    )
+    stored = tensors.StoredTensors(paths)
     _match_names(model, stored)
+    return stored
+
+
+def _assumed_tensors(model: Decoder) -> tensors.AssumedTensors:
+    """A dry run opens no weights. It takes them to have the type that the config names."""
+    config = model.source.config
+    dtype = jnp.dtype(config.get("dtype") or config.get("torch_dtype") or "bfloat16")
+    return tensors.AssumedTensors(dict.fromkeys(_wanted_names(model, model.source), dtype))
+
+
+def _wanted_names(model: Decoder, source: Source) -> set[str]:
+    shapes = {path: variable.get_value().shape for path, variable in variables(model).items()}
+    return {name for path, shape in shapes.items() for name in source.stored_names(path, shape)}
+
+
+def _fill(model: Decoder, stored: tensors.Tensors, lora: LoRAConfig | None) -> None:
+    linears = adapters.linears(model)
     _check_room(model, stored, lora)
     for path, variable in variables(model).items():
         shape = variable.get_value().shape
@@ -126,21 +175,27 @@ def _fill(model: Decoder, folder: Path, lora: LoRAConfig | None) -> None:
             _quantize(linear, lora.base_bits, model.mesh)
 
 
-def _check_room(model: Decoder, stored: tensors.StoredTensors, lora: LoRAConfig | None) -> None:
+def _check_room(model: Decoder, stored: tensors.Tensors, lora: LoRAConfig | None) -> None:
     narrow = model.compute_dtype.itemsize if lora or model.compute_dtype in stored.dtypes.values() else 4
     needed = 0.0
     for path, variable in variables(model).items():
         shape = variable.get_value().shape
         size = (lora.base_bits + 0.5) / 8 if lora and lora.base_bits and path.startswith("layers.") else narrow
         needed += size * np.prod(sharding.named(model.mesh, variable.axes, shape).shard_shape(shape))
-    memory.require_room(model.mesh, {"the weights": needed}, "Use more devices, or LoRA on a quantised base.")
+    memory.require_room(
+        model.mesh, {"the weights": needed}, "Use more devices, or LoRA on a quantised base (--lora.base_bits 4)."
+    )
+
+
+@program(static=("bits", "axes"), holds=arrays.WEIGHTS)
+def _quantized(weight: jax.Array, bits: int, axes: sharding.Axes) -> list[jax.Array]:
+    return [sharding.constrain(x, *axes) for x in quantize(weight, bits)]
 
 
 def _quantize(linear: Linear, bits: int, mesh: Mesh) -> None:
     axes = linear.weight.axes
-    codes, scales = (
-        jax.device_put(x, sharding.named(mesh, axes, x.shape)) for x in quantize(linear.weight.get_value(), bits)
-    )
+    with sharding.using(mesh):
+        codes, scales = _quantized(linear.weight.get_value(), bits, axes)
     linear.weight.set_value(codes)
     linear.scales = nnx.data(nnx.Param(scales, axes=axes))
 
@@ -149,7 +204,7 @@ def _match_names(model: Decoder, stored: tensors.StoredTensors) -> None:
     """Finds the text model in the checkpoint, and sets aside what else belongs there, such as a vision tower."""
     prefix = next((one for one in TEXT_PREFIXES if f"{one}embed_tokens.weight" in stored.dtypes), "model.")
     source = dataclasses.replace(model.source, prefix=prefix)
-    wanted = {name for path, v in variables(model).items() for name in source.stored_names(path, v.get_value().shape)}
+    wanted = _wanted_names(model, source)
     missing, head = sorted(wanted - set(stored.dtypes)), source.stored_name("ends.lm_head.weight")
     require(not missing, f"{source.folder} lacks {len(missing)} weights that its config needs, such as {missing[:1]}.")
     extra = {name for name in stored.dtypes if name not in wanted and not name.endswith("rotary_emb.inv_freq")}

@@ -11,7 +11,7 @@ import safetensors.numpy
 from flax import nnx
 
 from tunix_like.config.lora import LoRAConfig
-from tunix_like.devices import sharding
+from tunix_like.devices import arrays
 from tunix_like.errors import require
 from tunix_like.models import tensors
 from tunix_like.models.decoder import Decoder, variables
@@ -47,7 +47,7 @@ def attach(model: Decoder, config: LoRAConfig) -> None:
 
 
 def _adapter(value: np.ndarray, model: Decoder, *axes: str | None) -> Any:
-    return nnx.data(Adapter(sharding.put(value.astype(np.float32), model.mesh, *axes), axes=axes))
+    return nnx.data(Adapter(arrays.put(value.astype(np.float32), model.mesh, *axes, holds=arrays.WEIGHTS), axes=axes))
 
 
 def _module_name(model: Decoder, path: str) -> str:
@@ -77,7 +77,9 @@ def write(model: Decoder, config: LoRAConfig, folder: Path) -> None:
         "target_modules": adapted,
         "modules_to_save": ["score"] if scoring else None,
     }
-    weights = {name: np.array(sharding.fetch(v.get_value()), order="C") for name, v in peft_variables(model).items()}
+    weights = {
+        name: np.array(arrays.fetch_weight(v.get_value()), order="C") for name, v in peft_variables(model).items()
+    }
     (folder / CONFIG).write_text(json.dumps(peft, indent=2))
     # PEFT's config has no place for how the base was quantised.
     safetensors.numpy.save_file(weights, folder / WEIGHTS, {"format": "pt", "base_bits": str(config.base_bits or "")})

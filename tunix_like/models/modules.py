@@ -6,9 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
-from tunix_like.devices.sharding import Axes
+from tunix_like.devices.sharding import Axes, constrain
+from tunix_like.kernels import remat
 from tunix_like.kernels.matmul import contract, project
 from tunix_like.models.quantize import dequantize
 
@@ -56,11 +58,20 @@ class Linear(nnx.Module):
         return weight.astype(dtype) if self.scales is None else dequantize(weight, self.scales.get_value(), dtype)
 
     def __call__(self, x: Float[Array, "t i"]) -> Float[Array, "t o"]:
+        if self.weight.axes[1] == "embed":
+            x = constrain(x, "batch")  # or XLA would shard it, and its gradient, as FSDP shards the weight
         y = project(x, self.matrix(x.dtype))
         if self.lora_A is not None:
-            low = contract("ti,ri->tr", x, self.lora_A[...].astype(x.dtype)) * self.lora_scale
-            y = y + contract("tr,or->to", low, self.lora_B[...].astype(x.dtype))
+            low = checkpoint_name(contract("ti,ri->tr", x, self.lora_A[...].astype(x.dtype)), remat.KEPT)
+            y = y + contract("tr,or->to", low * self.lora_scale, self.lora_B[...].astype(x.dtype))
+        y = checkpoint_name(y, remat.KEPT)  # the sum, and not its two terms
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+    def expand(self, dtype: Any) -> None:
+        """Replaces the codes of a quantised weight by the matrix that they stand for."""
+        if self.scales is not None:
+            self.weight.set_value(jax.lax.optimization_barrier(self.matrix(dtype)))
+            self.scales = None
 
 
 def normalize(x: Array, eps: float) -> Array:

@@ -1,10 +1,8 @@
 """Frozen weights in 8 or 4 bits, with a scale for each block of 64 inputs."""
 
-import functools
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -17,7 +15,6 @@ def _level(code: Array) -> Array:
     return u * (0.62 + 0.38 * u**4)
 
 
-@functools.partial(jax.jit, static_argnames="bits")
 def quantize(weight: Float[Array, "o i"], bits: int) -> tuple[Array, Float[Array, "o blocks"]]:
     """int8 codes, or two 4-bit codes in each uint8, and the scales."""
     blocks = weight.astype(jnp.float32).reshape(len(weight), -1, math.gcd(weight.shape[1], BLOCK))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from tunix_like.devices import sharding
+from tunix_like.devices import arrays
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.modules import Adapter, Linear
 
@@ -18,7 +18,9 @@ def attach(model: Decoder, pad_token_id: int | None) -> None:
     if model.ends.score is not None:
         return
     head = Linear(model.spec.dim, 1, (None, None))
-    head.weight = Adapter(sharding.put(np.zeros(head.shape, np.float32), model.mesh), axes=(None, None))
+    head.weight = Adapter(
+        arrays.put(np.zeros(head.shape, np.float32), model.mesh, holds=arrays.WEIGHTS), axes=(None, None)
+    )
     model.ends.score, model.ends.lm_head = nnx.data(head), None
     config = dict(model.source.config)
     # transformers can't score a batch without a padding id.

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
-from tunix_like.devices import sharding
+from tunix_like.devices import arrays, sharding
+from tunix_like.devices.programs import program
 from tunix_like.errors import require
 from tunix_like.models.decoder import Decoder, variables
 from tunix_like.models.modules import Adapter, Constant
@@ -81,8 +82,7 @@ class Snapshot:
             return replace(self, ends=cast(self.ends), layers=tuple(map(cast, self.layers)))
 
 
-@sharding.paced
-@functools.partial(jax.jit, static_argnames="dtype")
+@program(static=("dtype",), holds=arrays.WEIGHT_COPIES)
 def _cast_matrices(weights: Weights, dtype: Any) -> Weights:
     return {name: jnp.array(w, dtype if w.ndim > 1 else w.dtype) for name, w in weights.items()}
 

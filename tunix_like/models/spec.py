@@ -1,6 +1,6 @@
 """A model's architecture as data. A family file translates `config.json` into these."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from tunix_like.kernels.rule import Rule
@@ -80,16 +80,9 @@ class ModelSpec:
     logit_cap: float | None = None
     layer_input_dim: int = 0  # of an embedding that each layer gets of its own
     layer_scales: bool = False
+    overflows_float16: bool = False  # its activations pass 65,504, so a GPU without bfloat16 runs it in float32
     unused_weights: str | None = None  # a regex for stored tensors that the text model ignores; they export unchanged
 
     @property
     def expert_layers(self) -> list[MLPSpec]:
         return [layer.mlp for layer in self.layers if layer.mlp.experts]
-
-    def with_plain_attention(self) -> "ModelSpec":
-        def plain(layer: LayerSpec) -> LayerSpec:
-            if not isinstance(layer.mixer, AttentionSpec):
-                return layer
-            return replace(layer, mixer=replace(layer.mixer, rule=replace(layer.mixer.rule, fused=False)))
-
-        return replace(self, layers=tuple(map(plain, self.layers)))

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from tunix_like.devices.programs import program
 from tunix_like.models.rope import Rope
 from tunix_like.models.spec import ModelSpec
 
@@ -32,7 +33,9 @@ def wiring(spec: ModelSpec, index: int) -> tuple[Names, Names]:
 
 
 # A program apart. Within a layer's, XLA computes the sines again for each head, and again for the gradient.
-_turns = jax.jit(Rope.turns, static_argnums=0)
+@program(static=("rope",))
+def _turns(rope: Rope, positions: jax.Array) -> jax.Array:
+    return rope.turns(positions)
 
 
 def through_layers(

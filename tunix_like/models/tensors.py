@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
+from jax.sharding import NamedSharding
 
+from tunix_like.devices import arrays, simulation
 from tunix_like.errors import UserError, require
 from tunix_like.models.folder import read_json
 
@@ -50,7 +53,7 @@ class StoredTensors:
     def host(self, name: str) -> np.ndarray:
         return self._files[name].get_tensor(name)
 
-    def read(self, names: list[str], shape: tuple[int, ...], placement: jax.sharding.Sharding, dtype: Any) -> jax.Array:
+    def read(self, names: list[str], shape: tuple[int, ...], placement: NamedSharding, dtype: Any) -> jax.Array:
         """One tensor, or several stacked. It reads only the slices that this process's devices hold."""
         stacked, tensors = len(names) > 1, [self._slices[name] for name in names]
         for name, tensor in zip(names, tensors, strict=True):
@@ -62,7 +65,22 @@ class StoredTensors:
             found = np.stack([tensor[index[1:]] for tensor in tensors[index[0]]]) if stacked else tensors[0][index]
             return found.astype(dtype, copy=False)
 
-        return jax.make_array_from_callback(shape, placement, piece)
+        return arrays.read_weight(shape, dtype, placement, piece)
+
+
+@dataclass
+class AssumedTensors:
+    """Stands for the tensors in a dry run, which never reads a slice."""
+
+    dtypes: dict[str, Any]
+
+    def read(self, names: list[str], shape: tuple[int, ...], placement: NamedSharding, dtype: Any) -> jax.Array:
+        dry_run = simulation.current()
+        assert dry_run
+        return dry_run.allocate(shape, dtype, placement, arrays.WEIGHTS)
+
+
+Tensors = StoredTensors | AssumedTensors
 
 
 def write(folder: Path, sizes: Mapping[str, int], fetch: Callable[[str], np.ndarray]) -> None:

@@ -14,6 +14,7 @@ from tunix_like.training.trie import Sequences
 
 # NumPy on the host, and JAX inside a loss.
 Array = Any
+TRACED_TYPES = (np.ndarray, np.generic, float, jax.Array, jax.ShapeDtypeStruct)
 
 
 @dataclass(kw_only=True)
@@ -74,7 +75,8 @@ class RolloutBatch:
 
     def take(self, rows: np.ndarray) -> Self:
         """The rows where `rows` is true. An array with a first axis of another length is kept whole."""
-        return jax.tree.map(lambda x: x[rows] if np.shape(x)[:1] == rows.shape else x, self)
+        index = slice(None) if rows.all() else rows  # a slice copies nothing
+        return jax.tree.map(lambda x: x[index] if np.shape(x)[:1] == rows.shape else x, self)
 
     def sequences(self, rows: np.ndarray | None = None) -> Sequences:
         """What a model is to score: all rows, or those where `rows` is true."""
@@ -91,7 +93,7 @@ def _register(cls: type[RolloutBatch]) -> None:
 
     def flatten(batch: RolloutBatch) -> tuple[list[Any], tuple]:
         values = batch.fields()
-        arrays = {name: x for name, x in values.items() if isinstance(x, np.ndarray | np.generic | jax.Array | float)}
+        arrays = {name: x for name, x in values.items() if isinstance(x, TRACED_TYPES)}
         rest = tuple(
             (name, x if isinstance(x, int | str) else None) for name, x in values.items() if name not in arrays
         )

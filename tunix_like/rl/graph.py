@@ -67,7 +67,9 @@ class Graph:
 
     def steps(self) -> list[Node]:
         """The nodes that end a sequence: the last turn of each episode, and every node of a search."""
-        return [node for node in self.walk() if not any(child.previous is node for child in node.children)]
+        nodes = list(self.walk())
+        continued = {node.previous for node in nodes}
+        return [node for node in nodes if node not in continued]
 
     def groups(self) -> list[list[Node]]:
         """The steps, in sets of those that are compared with each other."""

@@ -2,30 +2,39 @@
 
 import abc
 import dataclasses
+import functools
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tunix_like.config.rollout import RolloutConfig
+from tunix_like.data.chat import ChatCodec
 from tunix_like.data.rows import Located
-from tunix_like.devices import hosts
+from tunix_like.devices import hosts, simulation
 from tunix_like.errors import require
-from tunix_like.generate.protocol import Request, check_samples, derive_seed
-from tunix_like.generate.sampler import Prompter
+from tunix_like.generate.protocol import Request, Sample, check_samples, derive_seed
+from tunix_like.generate.sampler import Completion, Prompter
 from tunix_like.models.snapshot import Snapshot
 from tunix_like.rewards import functions
 from tunix_like.rewards.manager import AbstractRewardManager, SequenceRewardManager
 from tunix_like.rl.cluster import RLCluster
 from tunix_like.rl.graph import Graph, Node
 from tunix_like.training.metrics import Tally
+from tunix_like.training.reward_model import RewardModel
 
 # Reward functions can ask for these as they do for the data's own columns.
 SUPPLIED_COLUMNS = ("completion_ids", "finish_reason", "prefill")
 OPENED_THOUGHT = re.compile(r"<think>\s*$")
+
+
+@functools.lru_cache(maxsize=1)  # a prompt's samples come one after another
+def _opened_thought(codec: ChatCodec, last_ids: tuple[int, ...]) -> str:
+    opened = OPENED_THOUGHT.search(codec.decode(last_ids, keep_control=True))
+    return opened[0] if opened else ""
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,8 @@ class Draw:
     version: int
     tally: Tally
     greedy: bool = False
+    # A source that can may call this with the samples, before it decodes and scores them.
+    on_sampled: Callable[[Sequence[Request], Sequence[Sequence[Sample]]], None] = lambda requests, samples: None
 
 
 class RolloutSource(abc.ABC):
@@ -66,6 +77,10 @@ class RolloutSource(abc.ABC):
             for fn in self.rewards.reward_fns:
                 functions.check_columns(fn, {*self.supplied_columns, *(name for row in rows for name in row)})
 
+    def preview(self, rows: Sequence[Located], seeds: Sequence[int], count: int) -> None:
+        """Is told of this host's share of a coming draw, on another thread, during the update before it."""
+        return None
+
     def collect(self, draw: Draw) -> list[Graph]:
         RolloutSource.check(self, draw.rows)
         config = dataclasses.replace(self.prompter.config, temperature=0.0) if draw.greedy else self.prompter.config
@@ -77,12 +92,11 @@ class RolloutSource(abc.ABC):
         return graphs
 
     def _columns(self, step: Node) -> dict[str, Any]:
-        opened = OPENED_THOUGHT.search(self.prompter.codec.decode(step.context_ids[-16:], keep_control=True))
         done = step.completion
         return {
             "completion_ids": list(done.tokens),
             "finish_reason": done.finish_reason,
-            "prefill": opened[0] if opened else "",
+            "prefill": _opened_thought(self.prompter.codec, tuple(step.context_ids[-16:])),
         }
 
     def _score(self, graphs: Sequence[Graph], tally: Tally) -> None:
@@ -111,7 +125,10 @@ class RolloutSource(abc.ABC):
             for step in graph.steps()
         ]
         columns = {name: [row[name] for row in rows] for name in rows[0]}
-        result = self.rewards([step.turns[0].context for step in steps], [step.probe for step in steps], **columns)
+        prompts, completions = [step.turns[0].context for step in steps], [step.probe for step in steps]
+        if simulation.current():
+            return self._make_up_rewards(prompts, completions)
+        result = self.rewards(prompts, completions, **columns)
         culprit = f"The reward manager {type(self.rewards).__name__}"
         require(isinstance(result, dict) and "rewards" in result, f"{culprit} must return a dict with 'rewards'.")
         rewards = np.asarray(result["rewards"], np.float64)
@@ -122,34 +139,57 @@ class RolloutSource(abc.ABC):
         )
         return result | {"rewards": rewards}
 
+    def _make_up_rewards(self, prompts: list[Any], completions: list[str]) -> dict[str, Any]:
+        """A dry run's completions are noise, so the user's functions are not called. A reward model takes memory."""
+        for fn in self.rewards.reward_fns:
+            if isinstance(fn, RewardModel):
+                fn(prompts, completions)
+        return {"rewards": np.random.default_rng(0).random(len(completions))}
+
 
 class SingleTurn(RolloutSource):
+    _latest_requests: tuple[Any, list[Request]] = (None, [])  # with what they were made from
+
     def attach(self, cluster: RLCluster, config: RolloutConfig, rewards: AbstractRewardManager) -> None:
         require(rewards.can_score, "Give at least one reward.")
         super().attach(cluster, config, rewards)
 
     def check(self, rows: Sequence[Located]) -> None:
-        for row in rows:
-            self.prompter.encode_row(row)
+        self.prompter.encode_rows(rows)
         super().check(rows)
 
+    def preview(self, rows: Sequence[Located], seeds: Sequence[int], count: int) -> None:
+        self._requests(rows, seeds, count)
+
+    def _requests(self, rows: Sequence[Located], seeds: Sequence[int], count: int) -> list[Request]:
+        """The result is kept, so that a draw finds what its preview made."""
+        inputs = [(row.get("prompt"), row.get("tools")) for row in rows], seeds, count
+        made_from, requests = self._latest_requests
+        if made_from != inputs:
+            sample_seeds = [[derive_seed(seed, sample) for sample in range(count)] for seed in seeds]
+            requests = list(map(Request, self.prompter.encode_rows(rows), sample_seeds))
+            self._latest_requests = inputs, requests
+        return requests
+
     def _sample(self, draw: Draw, config: RolloutConfig) -> list[Graph]:
-        prompts = [self.prompter.encode_row(row) for row in draw.rows]
-        requests = [
-            Request(ids, [derive_seed(seed, i) for i in range(draw.count)])
-            for ids, seed in zip(prompts, draw.seeds, strict=True)
-        ]
-        samples = check_samples(requests, self.cluster.rollout_engine.generate(requests, config))
+        """Each host encodes its share of the prompts, and decodes its share of the samples."""
+
+        def requests_for(indices: Sequence[int]) -> list[Request]:
+            return self._requests([draw.rows[i] for i in indices], [draw.seeds[i] for i in indices], draw.count)
+
+        requests = hosts.map_batches(requests_for, range(len(draw.rows)))
+        groups = check_samples(requests, self.cluster.rollout_engine.generate(requests, config))
+        draw.on_sampled(requests, groups)
+        texts = iter(hosts.map_batches(self.prompter.texts, [sample for group in groups for sample in group]))
         graphs = []
-        for row, ids, seed, drawn in zip(draw.rows, prompts, draw.seeds, samples, strict=True):
+        for row, request, seed, group in zip(draw.rows, requests, draw.seeds, groups, strict=True):
             shared: dict[str, Any] = {
                 "context": row["prompt"],
-                "context_ids": ids,
+                "context_ids": request.prompt,
                 "version": draw.version,
                 "group": seed,
                 "tree": seed,
             }
-            graphs.append(
-                Graph(row=row, children=[Node(completion=self.prompter.complete(s), **shared) for s in drawn])
-            )
+            children = [Node(completion=Completion.of(sample, next(texts)), **shared) for sample in group]
+            graphs.append(Graph(row=row, children=children))
         return graphs

@@ -25,6 +25,7 @@ from tunix_like.rewards.functions import as_reward
 from tunix_like.rl.graph import Graph, Node
 from tunix_like.rl.rollouts import SUPPLIED_COLUMNS, Draw, RolloutSource
 from tunix_like.training import scoring
+from tunix_like.training.planner import Planner
 from tunix_like.training.readouts import LogProbs
 from tunix_like.training.trie import Sequences
 
@@ -96,7 +97,7 @@ class TreeSampler(RolloutSource):
         self.problem, self.tree_width, self.tree_depth, self.discount = problem, tree_width, tree_depth, discount
         self.target = target if callable(target) else _ModelTarget(*target, target_config or RolloutConfig())
         self.uses_reference, problem.log_probs = problem.uses_reference, self._log_probs
-        self._planners = {name: scoring.Planner(TrainingConfig()) for name in ("actor", "reference", "target")}
+        self._planners = {name: Planner(TrainingConfig()) for name in ("actor", "reference", "target")}
 
     def samples_per_state(self, num_generations: int) -> int:
         return self.tree_width
@@ -197,7 +198,7 @@ class TreeSampler(RolloutSource):
         sequences = Sequences.of(
             [[Example.after(codec.encode_prompt(p), codec.encode_text(t))] for p, t in zip(prompts, texts, strict=True)]
         )
-        found = scoring.score(weights, self._planners[model].plan(weights, sequences), LogProbs())["log_probs"]
+        found = scoring.score(weights, self._planners[model], sequences, LogProbs())["log_probs"]
         return [row[mask] for row, mask in zip(found, sequences.mask, strict=True)]
 
 

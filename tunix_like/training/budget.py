@@ -1,13 +1,17 @@
 """How much work goes into one micro-batch, from the model's size and the memory that is free."""
 
+import bisect
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from tunix_like.config.training import TrainingConfig
-from tunix_like.devices import sharding
-from tunix_like.errors import require
+from tunix_like.devices import memory, sharding
 from tunix_like.kernels.attention import QUERY_BLOCK
+from tunix_like.kernels.rule import Kernel
+from tunix_like.models import footprint
 from tunix_like.models.snapshot import Snapshot
 from tunix_like.models.spec import AttentionSpec, ModelSpec
 from tunix_like.shapes import floor_power_of_two
@@ -17,10 +21,14 @@ from tunix_like.shapes import floor_power_of_two
 PREFERRED_TOKENS = {"cpu": 1024, "gpu": 16384, "tpu": 8192}
 FEWEST_EFFICIENT_TOKENS = {"cpu": 256, "gpu": 2048, "tpu": 2048}
 LARGEST_CHUNK = {"cpu": 512, "gpu": 4096, "tpu": 2048}
+SMALLEST_CHUNK = 16
+MOST_TOKENS = 2**24
 # Padding and repeated prefixes may make the attention view this many times as large as the tokens in it.
 SLOTS_PER_TOKEN = 4
 # Shapes are rounded up, and one that is already compiled is used for less work than it could hold.
 PADDING_ALLOWANCE = 1.25
+# `peak_bytes` errs on the high side. A job whose smallest plan seems to be over by less than this is still tried.
+OVERESTIMATE = 1.3
 
 
 @dataclass(frozen=True)
@@ -34,43 +42,97 @@ class Budget:
     flat: bool = False  # whether attention needs no view
 
 
-def choose(model: Snapshot, config: TrainingConfig, spare_bytes: int, lengths: np.ndarray, training: bool) -> Budget:
-    """`lengths` are those of the batch's sequences."""
-    longest = int(lengths.max(initial=0))
-    spec, size = model.spec, model.compute_dtype.itemsize
-    platform, tensor = sharding.platform(model.mesh), sharding.shard_count(model.mesh, "heads")
-    logits = 4 * spec.vocab_size // tensor
-    chunk = min(LARGEST_CHUNK[platform], max(floor_power_of_two(spare_bytes / 16 / logits), 16))
+class Sizes(NamedTuple):
+    """What one data shard holds of a micro-batch, with its padding."""
 
-    # Bytes a token: each layer's products and attention output, and what one layer needs while it runs.
-    products, views = [], []
-    for layer in spec.layers:
-        projected, mixed = layer.mixer.widths
-        products.append(size * (2 * spec.dim + (projected + 2 * layer.mlp.width * layer.mlp.active) // tensor))
-        views.append(size * SLOTS_PER_TOKEN * mixed // tensor)
-    working = 4 * max(products) + 8 * max(views)
-    keeping = working + sum(products) + sum(views) + logits * (3 if spec.logit_cap else 1)
-    recomputing = working + len(spec.layers) * spec.dim * size if training else working
-    room = (spare_bytes - 3 * chunk * logits) / PADDING_ALLOWANCE
+    tokens: float
+    slots: float  # of the attention view
+    width: float  # of the longest sequence
+    pairs: float  # that are scored
+    chunk: float  # the most of those that the head scores at once
+
+
+def peak_bytes(model: Snapshot, sizes: Sizes, training: bool, recompute: bool) -> float:
+    """The memory that one micro-batch takes on a device at its peak, apart from the weights and their gradient."""
+    spec = model.spec
+    residual = sizes.tokens * spec.dim * model.compute_dtype.itemsize
+    layer = footprint.layer_scratch(model, sizes.tokens, sizes.slots, sizes.width, backward=training)
+    logits_kept = 3 if spec.logit_cap else 1  # the cap's gradient needs the values before and after it
+    chunk = footprint.logits(model, sizes.chunk)
+    head = 1.25 * chunk + footprint.gathered_head(model)
+    if not training:
+        return 3 * residual + max(layer, head)
+    if any(name.startswith(("embed_tokens", "lm_head")) for name in model.ends.trained):
+        head += footprint.head_matrix(model)
+    in_all_layers = footprint.kept_by_layers(model, sizes.tokens, sizes.slots)
+    if recompute:
+        kept = len(spec.layers) * residual
+        layer, head = layer + in_all_layers / len(spec.layers), head + logits_kept * chunk
+    else:
+        kept = in_all_layers
+        head += logits_kept * footprint.logits(model, sizes.pairs)
+    return kept + 4 * residual + max(layer, head)
+
+
+def gradient_bytes(model: Snapshot) -> int:
+    """The bytes that one device holds of the float32 gradient."""
+    return sum(4 * memory.device_bytes(w) // w.dtype.itemsize for w in jax.tree.leaves(model.trained))
+
+
+def choose(
+    model: Snapshot,
+    config: TrainingConfig,
+    spare_bytes: int,
+    lengths: np.ndarray,
+    training: bool,
+    has_run_out: bool = False,
+) -> Budget:
+    """Fits the micro-batches into `spare_bytes`.
+
+    Args:
+        lengths: Those of the batch's sequences.
+        has_run_out: Whether memory ran out before. The user's `micro_batch_tokens` is then only an upper bound.
+    """
+    longest, platform = int(lengths.max(initial=1)), sharding.platform(model.mesh)
+    affordable_chunk = floor_power_of_two(max(spare_bytes, 0) / 16 / footprint.logits(model, 1))
+    chunk = min(max(affordable_chunk, SMALLEST_CHUNK), LARGEST_CHUNK[platform])
+
+    def needed(tokens: int, recompute: bool) -> float:
+        padded = PADDING_ALLOWANCE * tokens
+        return peak_bytes(model, Sizes(padded, SLOTS_PER_TOKEN * padded, longest, padded, chunk), training, recompute)
 
     recompute = config.recompute
     if recompute is None:
-        recompute = room / keeping < max(longest, config.micro_batch_tokens or FEWEST_EFFICIENT_TOKENS[platform])
-    flat = platform == "cpu" and _is_faster_flat(spec, lengths)
-    if config.micro_batch_tokens:
+        wanted = max(longest, config.micro_batch_tokens or FEWEST_EFFICIENT_TOKENS[platform])
+        recompute = needed(wanted, recompute=False) > spare_bytes
+    flat = platform == "cpu" and _is_faster_flat(model.spec, lengths)
+    if config.micro_batch_tokens and not has_run_out:
         return Budget(config.micro_batch_tokens, config.micro_batch_tokens, chunk, recompute, flat)
-    per_token = keeping if training and not recompute else recomputing
-    require(
-        room >= longest * per_token,
-        f"A sequence of {longest} tokens needs {(spare_bytes - room + longest * per_token) / 2**30:.1f} GiB, "
-        f"and a device has {spare_bytes / 2**30:.1f} GiB left. Use shorter sequences, LoRA or more devices.",
+    _require_room_for_one(
+        model, longest, spare_bytes if has_run_out else OVERESTIMATE * spare_bytes, training, recompute
     )
-    limit = int(room / per_token)
+    sizes = range(1, MOST_TOKENS + 1)
+    limit = max(bisect.bisect_right(sizes, float(spare_bytes), key=lambda tokens: needed(tokens, recompute)), longest)
+    limit = min(limit, config.micro_batch_tokens or limit)
     return Budget(min(PREFERRED_TOKENS[platform], limit), limit, chunk, recompute, flat)
+
+
+def _require_room_for_one(model: Snapshot, longest: int, room: float, training: bool, recompute: bool) -> None:
+    def needed(length: float) -> float:
+        return peak_bytes(model, Sizes(length, length, length, length, SMALLEST_CHUNK), training, recompute)
+
+    least = needed(PADDING_ALLOWANCE * longest)
+    shorter = "shorter sequences, " if needed(1) < room / 2 else ""
+    memory.require_fit(
+        least <= room,
+        f"A sequence of {longest} tokens needs about {least / 2**30:.1f} GiB, which a device does not have left. "
+        f"Use {shorter}LoRA or more devices.",
+    )
 
 
 def _is_faster_flat(spec: ModelSpec, lengths: np.ndarray) -> bool:
     """On a CPU, a view's few large products win only on short sequences of like length."""
     longest = lengths.max(initial=0)
     even = longest <= QUERY_BLOCK and lengths.sum() >= 0.9 * longest * len(lengths)
-    return not even and all(isinstance(x.mixer, AttentionSpec) and x.mixer.rule.fused for x in spec.layers)
+    mixers = [layer.mixer for layer in spec.layers]
+    return not even and all(isinstance(mixer, AttentionSpec) and Kernel.TREE in mixer.rule.kernels for mixer in mixers)

@@ -28,7 +28,10 @@ class Work:
 
 
 class Feed:
-    """Keeps `lookahead` steps in preparation. At 0 there is no thread, and a step is prepared when it is asked for."""
+    """Keeps `lookahead` steps in preparation. At 0, a step is prepared when it is asked for.
+
+    A thread then reads this host's share of its rows during the update before it, and gives them to `preview`.
+    """
 
     def __init__(
         self,
@@ -39,12 +42,15 @@ class Feed:
         begin: Callable[[Work], None],
         prepare: Callable[[Work], Any],
         lookahead: int,
+        preview: Callable[[int, dict[int, Located]], None],
     ) -> None:
         self._order, self._position, self._end, self._batch_size = order, position, end, batch_size
         # Hosts must launch their programs in one order, which threads would not keep.
         self._begin, self._prepare, self._lookahead = begin, prepare, 0 if hosts.several() else lookahead
         self._workers, self._drawing = ThreadPoolExecutor(lookahead + 1, "prepare"), threading.RLock()
         self._pending: collections.deque[tuple[Work, Future[Work]]] = collections.deque()
+        self._preview = preview
+        self._read_ahead: Future[list[Located]] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -60,7 +66,11 @@ class Feed:
     def next(self, step: int, total_steps: int) -> Work:
         """The prepared work of `step`. A failure in preparing it is raised here."""
         if not self._lookahead:
-            return self._run(self._begun(step))
+            work = self._run(self._begun(step))
+            if step + 1 < total_steps:
+                positions = self._next_positions(self._batch_size)
+                self._read_ahead = self._workers.submit(self._read_and_preview, step + 1, positions)
+            return work
         for coming in range(step + len(self._pending), min(step + 1 + self._lookahead, total_steps)):
             if self._position != self._end:
                 work = self._begun(coming)
@@ -79,8 +89,21 @@ class Feed:
         work.batch, work.weights = self._prepare(work), None
         return work
 
+    def _next_positions(self, count: int) -> range:
+        end = self._position + count
+        return range(self._position, end if self._end is None else min(end, self._end))
+
+    def _read_and_preview(self, step: int, positions: range) -> list[Located]:
+        """This host's share of a step's rows."""
+        rows = [self._order.row(position) for position in hosts.own_share(positions)]
+        self._preview(step, dict(zip(hosts.own_share(range(len(positions))), rows, strict=True)))
+        return rows
+
     def _draw(self, count: int) -> list[Located]:
         with self._drawing:
-            start = self._position
-            self._position = start + count if self._end is None else min(start + count, self._end)
-            return hosts.map_shared(self._order.row, range(start, self._position))
+            positions = self._next_positions(count)
+            self._position = positions.stop
+            ahead, self._read_ahead = self._read_ahead, None
+            if ahead:
+                return hosts.map_batches(lambda _: ahead.result(), positions)
+            return hosts.map_shared(self._order.row, positions)

@@ -9,7 +9,7 @@ from typing import Any
 from tunix_like.config.training import TrainingConfig
 from tunix_like.data.order import Order, row_at
 from tunix_like.data.rows import Located, Row, Rows, as_rows
-from tunix_like.devices import hosts
+from tunix_like.devices import hosts, sharding, simulation
 from tunix_like.errors import require
 from tunix_like.models.folder import Tokenizer
 from tunix_like.models.snapshot import Binding
@@ -18,9 +18,10 @@ from tunix_like.training.callbacks import Callback
 from tunix_like.training.drops import Drops
 from tunix_like.training.feed import Feed, Work
 from tunix_like.training.metrics import Metrics, Tally
+from tunix_like.training.planner import Planner
 from tunix_like.training.reference import Reference
+from tunix_like.training.rehearsal import rehearse
 from tunix_like.training.run import Run
-from tunix_like.training.scoring import Planner
 from tunix_like.training.trainer import Trainer
 
 # Checking a row costs as much as tokenizing it. What this time does not reach is checked when it is used.
@@ -75,6 +76,18 @@ class Learner(abc.ABC):
     def _eval_batch_size(self) -> int:
         return self.training_config.batch_size
 
+    def _preview(self, step: int, rows: dict[int, Located]) -> None:
+        """Gets this host's rows of a step that can't be prepared ahead, by index, during the update before it."""
+        return None
+
+    def _keeps(self, row: Located) -> bool:
+        """Whether a step would use the row, and not drop it."""
+        return True
+
+    def _start_rehearsal(self) -> list[Any]:
+        """Refuses a dry run that can't be made. Returns the weights that steps in preparation would hold."""
+        return []
+
     def _begin(self, work: Work) -> None:
         """Gives `work` whatever it needs of the model as it is now. It runs between updates."""
         for trainer in self.trainers.values():
@@ -122,9 +135,10 @@ class Learner(abc.ABC):
 
         With an `output_dir`, also writes the logs and checkpoints there, and the trained model to its `model` folder.
         If the folder holds this job already, training goes on from its latest checkpoint. A `recipe`, the YAML that
-        reruns the job, is kept there as config.yaml.
+        reruns the job, is kept there as config.yaml. Within `dry_run`, it only writes plan.json, and takes no step.
         """
         config = self.training_config
+        sharding.require_present(self.model.mesh)
         order = Order(as_rows(rows), config.seed, config.shuffle)
         held_out = None if eval_rows is None else as_rows(eval_rows)
         require(
@@ -142,14 +156,19 @@ class Learner(abc.ABC):
             self._check_ahead(functools.partial(row_at, held_out), range(len(held_out)))
         for trainer in self.trainers.values():
             trainer.start()
+        if dry_run := simulation.current():
+            rehearse(dry_run, self, order, max(count, config.batch_size) if end is None else count, held_out)
+            return []
         with Run(self, self._job(order.rows), lambda: self._plan_steps(end), recipe, callbacks) as run:
             self.total_steps = self._plan_steps(end)
-            with Feed(
-                order, self.rows_done, end, config.batch_size, self._begin, self._prepare, self._lookahead
-            ) as feed:
+            with self._feed(order, end) as feed:
                 history = list(self._steps(run, feed, self.total_steps, end, held_out))
             run.finish()
         return history
+
+    def _feed(self, order: Order, end: int | None) -> Feed:
+        size = self.training_config.batch_size
+        return Feed(order, self.rows_done, end, size, self._begin, self._prepare, self._lookahead, self._preview)
 
     def _steps(self, run: Run, feed: Feed, total: int, end: int | None, held_out: Rows | None) -> Iterator[Metrics]:
         def over() -> bool:
@@ -201,7 +220,9 @@ class Learner(abc.ABC):
     def _settings(self) -> dict[str, Any]:
         lora = {f"lora.{name}": value for name, value in run_folder.settings(self.model.source.lora).items()}
         own = run_folder.settings(self.training_config, self.algo_config, self.rollout_config)
-        return {"learner": type(self).__name__, "model": self.model.source.name} | own | lora
+        source = self.model.source
+        machine = {"compute_dtype": self.model.compute_dtype.name, "failed_kernels": list(source.failed_kernels)}
+        return {"learner": type(self).__name__, "model": source.name} | own | lora | machine
 
     @property
     def _planners(self) -> list[Planner]:

@@ -4,7 +4,6 @@ The outputs of all chunks lie end to end in a pool, which fills as micro-batches
 arrays gathered from that pool, so it never knows how the batch was cut.
 """
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,13 +13,16 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from tunix_like.devices import sharding
+from tunix_like.devices import arrays, sharding
+from tunix_like.devices.programs import program
 from tunix_like.shapes import bucket
 from tunix_like.training.packing import Plan
 from tunix_like.training.readouts import Outputs
 
 # (outputs as [B, T] arrays, the learner's batch) -> (loss, metrics). A [B, T] metric is averaged over scored tokens.
 Loss = Callable[[Outputs, Any], tuple[Float[Array, ""], Mapping[str, Any]]]
+
+OUTPUTS = "batch"  # what a dry run counts the pool as
 
 
 class Objective:
@@ -45,7 +47,7 @@ class Objective:
         def differentiate(pool: Outputs, index: Array, batch: Any) -> tuple[Outputs, dict[str, Array]]:
             return jax.grad(value, has_aux=True)(pool, index, batch)
 
-        self.differentiate = jax.jit(differentiate)
+        self.differentiate = program(holds=OUTPUTS)(differentiate)
 
 
 def _average(x: Any, scored: Array) -> Array:
@@ -66,8 +68,8 @@ class Pool:
                 return x
             return np.pad(x, [(0, 0), (0, padded - width)] + [(0, 0)] * (x.ndim - 2), constant_values=value)
 
-        self._objective, self._plan, self._mesh = objective, plan, mesh
-        self._inputs = sharding.put((widen(plan.index, -1), jax.tree.map(widen, batch)), mesh)
+        self._objective, self._plan = objective, plan
+        self._inputs = arrays.put((widen(plan.index, -1), jax.tree.map(widen, batch)), mesh)
         self._size = bucket(max(plan.pool_size, rows * bucket(width, least=64)))
         self._outputs: Outputs = {}
         self._handed_out: Outputs = {}
@@ -75,53 +77,55 @@ class Pool:
     def store(self, start: int, chunks: list[Outputs]) -> int:
         """Writes chunks from `start` on, and returns where they end."""
         if not self._outputs:
-            self._outputs, self._handed_out = (
-                sharding.put({name: np.zeros(self._size, np.float32) for name in chunks[0]}, self._mesh)
-                for _ in range(2)
-            )
+            self._outputs, self._handed_out = _empty_pools(tuple(chunks[0]), self._size)
         for chunk in chunks:
             self._outputs = _write(self._outputs, chunk, np.int32(start))
             start += _length(chunk)
         return start
 
-    def gradients(self, start: int, chunks: list[Outputs]) -> list[Outputs]:
-        """The loss's gradient at the chunks that were stored from `start` on, with the pool as it now is."""
+    def gradients(self, start: int, chunks: list[Outputs], loss_scale: float) -> list[Outputs]:
+        """The scaled loss's gradient at the chunks that were stored from `start` on, with the pool as it now is."""
         grads, _ = self._objective.differentiate(self._outputs, *self._inputs)
         pieces = []
         for chunk in chunks:
-            piece, self._handed_out = _hand_out(grads, self._handed_out, np.int32(start), _length(chunk))
+            piece, self._handed_out = _hand_out(
+                grads, self._handed_out, np.int32(start), _length(chunk), np.float32(loss_scale)
+            )
             pieces.append(piece)
             start += _length(chunk)
         return pieces
 
     def outputs(self) -> dict[str, np.ndarray]:
-        return self._plan.unpack({name: sharding.fetch(x) for name, x in self._outputs.items()})
+        return self._plan.unpack(arrays.fetch(self._outputs))
 
     def finish(self) -> tuple[dict[str, float], bool]:
         """The metrics, and whether any gradient that was handed out has changed now that the pool is full."""
         grads, metrics = self._objective.differentiate(self._outputs, *self._inputs)
-        metrics, changed = jax.device_get((metrics, _differ(grads, self._handed_out)))
+        metrics, changed = arrays.fetch((metrics, _differ(grads, self._handed_out)))
         return {name: float(value) for name, value in metrics.items()}, bool(changed)
 
 
 def _length(chunk: Outputs) -> int:
-    return len(next(iter(chunk.values())))
+    return next(iter(chunk.values())).shape[0]
 
 
-@sharding.paced
-@jax.jit
+@program(static=("names", "size"), holds=OUTPUTS)
+def _empty_pools(names: tuple[str, ...], size: int) -> list[Outputs]:
+    return [{name: sharding.constrain(jnp.zeros(size, jnp.float32)) for name in names} for _ in range(2)]
+
+
+@program(holds=OUTPUTS)
 def _write(pool: Outputs, chunk: Outputs, start: Array) -> Outputs:
     return {name: sharding.constrain(jax.lax.dynamic_update_slice(x, chunk[name], [start])) for name, x in pool.items()}
 
 
-@sharding.paced
-@functools.partial(jax.jit, static_argnames="size")
-def _hand_out(grads: Outputs, handed_out: Outputs, start: Array, size: int) -> tuple[Outputs, Outputs]:
+@program(static=("size",), holds=OUTPUTS)
+def _hand_out(grads: Outputs, handed_out: Outputs, start: Array, size: int, scale: Array) -> tuple[Outputs, Outputs]:
     piece = {name: sharding.constrain(jax.lax.dynamic_slice(x, [start], [size]), "batch") for name, x in grads.items()}
-    return piece, _write(handed_out, piece, start)
+    return {name: scale * x for name, x in piece.items()}, _write(handed_out, piece, start)
 
 
-@jax.jit
+@program()
 def _differ(true: Outputs, used: Outputs) -> Array:
     # The margin is for a GPU, where a scatter-add may round differently each time. NaN counts as a difference.
     return ~jnp.array([jnp.abs(x - used[name]).max() <= 1e-6 * jnp.abs(x).max() for name, x in true.items()]).all()

@@ -11,7 +11,8 @@ import optax
 from jax.sharding import Mesh
 
 from tunix_like.config.training import TrainingConfig
-from tunix_like.devices import sharding
+from tunix_like.devices import arrays, sharding, simulation
+from tunix_like.devices.programs import program
 from tunix_like.errors import require
 from tunix_like.models.snapshot import Weights
 
@@ -24,47 +25,40 @@ def _adamw(weight_decay: float) -> optax.GradientTransformation:
     return optax.adamw(1.0, weight_decay=weight_decay, mask=functools.partial(jax.tree.map, lambda w: w.ndim > 1))
 
 
-def _placements(tree: Any) -> tuple:
-    return tuple(x.sharding for x in jax.tree.leaves(tree))
-
-
-def _placed(tree: Any, placements: tuple) -> Any:
-    return jax.lax.with_sharding_constraint(tree, jax.tree.unflatten(jax.tree.structure(tree), placements))
-
-
-@sharding.paced
-@functools.partial(jax.jit, static_argnames="placements")
+@program(static=("placements",), holds="gradients")
 def _zeros(weights: Weights, placements: tuple) -> Weights:
-    return _placed(jax.tree.map(jnp.zeros_like, weights), placements)
+    return arrays.constrain_all(jax.tree.map(jnp.zeros_like, weights), placements)
 
 
 def zeros_like(tree: Tree) -> Tree:
-    return {name: _zeros(weights, _placements(weights)) for name, weights in tree.items()}
+    return {name: _zeros(weights, arrays.placements_of(weights)) for name, weights in tree.items()}
 
 
-@sharding.paced
-@jax.jit
+@program(static=("placements",), holds=arrays.WEIGHTS)
+def in_float32(weights: Weights, placements: tuple) -> Weights:
+    return arrays.constrain_all({name: w.astype(jnp.float32) for name, w in weights.items()}, placements)
+
+
+@program()
 def _squared_norm(weights: Weights) -> jax.Array:
     return sum((jnp.square(w).sum() for w in weights.values()), jnp.float32(0))
 
 
 def global_norm(tree: Tree) -> float:
-    return math.sqrt(math.fsum(jax.device_get([_squared_norm(weights) for weights in tree.values()])))
+    return math.sqrt(math.fsum(arrays.fetch([_squared_norm(weights) for weights in tree.values()])))
 
 
-@sharding.paced
-@functools.partial(jax.jit, static_argnames=("rule", "placements"), donate_argnames=("weights", "state"))
+@program(static=("rule", "placements"), donate=("weights", "state"))
 def _update(
     rule: optax.GradientTransformation, placements: tuple, weights: Any, state: Any, grads: Any, scale: Any, rate: Any
 ) -> tuple[Any, Any]:
     updates, state = rule.update(optax.tree.scale(scale, grads), state, weights)
-    return _placed((optax.apply_updates(weights, optax.tree.scale(rate, updates)), state), placements)
+    return arrays.constrain_all((optax.apply_updates(weights, optax.tree.scale(rate, updates)), state), placements)
 
 
-@sharding.paced
-@functools.partial(jax.jit, static_argnames=("rule", "placements"))
+@program(static=("rule", "placements"), holds="optimizer state")
 def _init(rule: optax.GradientTransformation, placements: tuple, weights: Any) -> Any:
-    return _placed(rule.init(weights), placements)
+    return arrays.constrain_all(rule.init(weights), placements)
 
 
 class Optimizer:
@@ -91,7 +85,7 @@ class Optimizer:
             twins = (like[path[i:]] for i in range(len(path)) if path[i:] in like)
             return next((twin.sharding for twin in twins if twin.shape == leaf.shape), sharding.named(mesh))
 
-        shapes = jax.tree.leaves_with_path(jax.eval_shape(self.rule.init, weights))
+        shapes = jax.tree.leaves_with_path(jax.eval_shape(self.rule.init, simulation.shapes_of(weights)))
         return _init(self.rule, tuple(placement(*item) for item in shapes), weights)
 
     def rate(self, step: int, total_steps: int | None) -> float:
@@ -105,13 +99,13 @@ class Optimizer:
         done = min((step - config.warmup_steps) / max((total_steps or 0) - config.warmup_steps, 1), 1)
         return self.peak_rate * (1 - done if config.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2)
 
-    def update(self, weights: Tree, grads: Tree, grad_norm: float, rate: float) -> Tree:
-        """The new weights. The old ones are donated."""
+    def update(self, weights: Tree, grads: Tree, grad_norm: float, rate: float, loss_scale: float = 1) -> Tree:
+        """The new weights. The old ones are donated. `grads` are `loss_scale` times the gradient."""
         own, most = self.config.optimizer is None, self.config.max_grad_norm
-        scale = most / grad_norm if own and 0 < most < grad_norm else 1
+        scale = (most / grad_norm if own and 0 < most < grad_norm else 1) / loss_scale
         updated = []
         for i, (piece, grad) in enumerate(zip(self._pieces(weights), self._pieces(grads), strict=True)):
-            placements = _placements((piece, self.state[i]))
+            placements = arrays.placements_of((piece, self.state[i]))
             piece, self.state[i] = _update(
                 self.rule, placements, piece, self.state[i], grad, np.float32(scale), np.float32(rate if own else 1)
             )

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Int
 
+from tunix_like.devices import sharding
 from tunix_like.kernels.tree_attention import Forest
 from tunix_like.kernels.view import View
 from tunix_like.models.layout import Packed
 from tunix_like.shapes import HostArray, pad, round_up
 from tunix_like.training import trie
-from tunix_like.training.budget import SLOTS_PER_TOKEN, Budget
+from tunix_like.training.budget import SLOTS_PER_TOKEN, Budget, Sizes
 from tunix_like.training.shape_book import Shape
 from tunix_like.training.trie import Sequences, Trie
 
@@ -32,11 +34,19 @@ class MicroBatch(NamedTuple):
     layout: Packed
     chunks: list[Chunk]
 
+    def sizes(self, mesh: Mesh) -> Sizes:
+        """What it holds on each data shard of the mesh."""
+        shards, view = sharding.shard_count(mesh), self.layout.structure
+        tokens, chunks = len(self.tokens) // shards, [len(chunk.sources) // shards for chunk in self.chunks]
+        slots, width = (view.token.size // shards, view.token.shape[1]) if isinstance(view, View) else (tokens, 0)
+        return Sizes(tokens, slots, width, sum(chunks), chunks[0])
+
 
 @dataclass(frozen=True)
 class Plan:
     """Laid end to end, the outputs of all chunks form a pool, and `index` finds each scored place in it."""
 
+    sequences: Sequences
     micro_batches: list[MicroBatch]
     index: Int[np.ndarray, "b t"]  # -1 where nothing is scored
     pool_size: int
@@ -69,8 +79,15 @@ def pack(
     shards: int,
     fit: Callable[[Shape], Shape],
     cut: Callable[[int], list[int]],
+    launch: Callable[[MicroBatch], None] = lambda micro: None,
 ) -> Plan:
-    """`fit` gives the padded shape for what a micro-batch needs, and `cut` the chunks for its scored pairs."""
+    """Packs a batch.
+
+    Args:
+        fit: Gives the padded shape for what a micro-batch needs.
+        cut: Gives the sizes of the chunks for a micro-batch's scored pairs.
+        launch: Is called with each micro-batch as soon as it is packed.
+    """
     assert not sequences.mask[:, 0].any(), "the first token of a row has nothing to be predicted from"
     bins = _bins(_bundles(sequences, budget), budget, shards)
     index = np.full(sequences.mask.shape, -1, np.int32)
@@ -84,8 +101,9 @@ def pack(
             chunk, place = np.divmod(one.pairs, sizes[0])  # only the last chunk may be smaller
             index[one.cells] = pool_size + chunk * shards * sizes[0] + shard * sizes[chunk] + place
         micro_batches.append(_micro_batch(tries, shape, sizes))
+        launch(micro_batches[-1])
         pool_size += shards * int(sizes.sum())
-    return Plan(micro_batches, index, pool_size, budget.recompute)
+    return Plan(sequences, micro_batches, index, pool_size, budget.recompute)
 
 
 def _bundles(sequences: Sequences, budget: Budget) -> list[_Bundle]:
@@ -95,12 +113,13 @@ def _bundles(sequences: Sequences, budget: Budget) -> list[_Bundle]:
         groups.setdefault(int(sequences.group_ids[row]), []).append(row)
     bundles: list[_Bundle] = []
     for rows in groups.values():
-        for i, (row, context, shared) in enumerate(trie.in_prefix_order(sequences, rows)):
-            width = 0 if budget.flat else len(context)
-            if i and bundles[-1].has_room(1, len(context) - shared, width, budget.limit):
-                bundles[-1].add([row], len(context) - shared, width)
+        order = (values.tolist() for values in trie.in_prefix_order(sequences, rows))
+        for i, (row, length, shared) in enumerate(zip(*order, strict=True)):
+            width = 0 if budget.flat else length
+            if i and bundles[-1].has_room(1, length - shared, width, budget.limit):
+                bundles[-1].add([row], length - shared, width)
             else:
-                bundles.append(_Bundle([row], len(context), width))
+                bundles.append(_Bundle([row], length, width))
     return sorted(bundles, key=lambda bundle: (-bundle.width, -bundle.tokens))
 
 

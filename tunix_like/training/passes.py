@@ -1,6 +1,5 @@
 """The forward and backward pass over one micro-batch."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from tunix_like.devices import sharding
+from tunix_like.devices.programs import program
 from tunix_like.kernels import remat
 from tunix_like.models.decoder import Ends
 from tunix_like.models.layers import Layer
@@ -37,8 +37,7 @@ def _head(ends: Ends, taken: Stream, inputs: tuple[Readout, jax.Array, jax.Array
 
 
 # Programs of their own, so that the head's does not depend on the micro-batch's shape.
-@sharding.paced
-@jax.jit
+@program()
 def _pick(stream: Stream, sources: jax.Array) -> Stream:
     def local(stream: Stream, sources: jax.Array) -> Stream:
         return {name: x.at[sources].get(mode="promise_in_bounds") for name, x in stream.items()}
@@ -46,14 +45,18 @@ def _pick(stream: Stream, sources: jax.Array) -> Stream:
     return sharding.per_shard(local, [("batch",)] * 2, ("batch",))(stream, sources)
 
 
-@sharding.paced
-@functools.partial(jax.jit, donate_argnames="total")
+@program(donate=("total",))
 def _put_back(total: Stream | None, grads: Stream, sources: jax.Array, tokens: jax.Array) -> Stream:
     def local(total: Stream | None, grads: Stream, sources: jax.Array, tokens: jax.Array) -> Stream:
         total = total or {name: jnp.zeros((len(tokens), *x.shape[1:]), x.dtype) for name, x in grads.items()}
         return {name: x.at[sources].add(grads[name], mode="promise_in_bounds") for name, x in total.items()}
 
     return sharding.per_shard(local, [("batch",)] * 4, ("batch",))(total, grads, sources, tokens)
+
+
+@program()
+def _add(first: Any, second: Any) -> Any:
+    return jax.tree.map(jnp.add, first, second)
 
 
 def states(model: Snapshot, micro: MicroBatch, run: Runner = tape.run, table: Part | None = None) -> list[Stream]:
@@ -92,7 +95,7 @@ def backward(
         return found
 
     def add(name: str, grad: Any) -> None:
-        grads[name] = jax.tree.map(jnp.add, grads[name], grad) if name in grads else grad
+        grads[name] = _add(grads[name], grad) if name in grads else grad
 
     for chunk, dy in zip(reversed(micro.chunks), reversed(chunks), strict=True):
         grads = _put_back(grads, pull("ends", dy), chunk.sources, micro.tokens)

@@ -1,5 +1,6 @@
 """A frozen model that scores sequences for a loss to compare with."""
 
+import contextlib
 import hashlib
 from dataclasses import replace
 
@@ -7,11 +8,15 @@ import numpy as np
 from jaxtyping import Float
 
 from tunix_like.config.training import TrainingConfig
-from tunix_like.errors import require
+from tunix_like.devices import hosts, sharding
+from tunix_like.errors import OutOfMemory, require
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.snapshot import Binding, Snapshot
 from tunix_like.training import scoring
+from tunix_like.training.packing import MicroBatch
+from tunix_like.training.planner import Planner
 from tunix_like.training.readouts import LogProbs
+from tunix_like.training.trainer import Trainer
 from tunix_like.training.trie import Sequences
 
 
@@ -34,13 +39,26 @@ def reference_weights(trained: Binding, reference: Decoder | None) -> Snapshot:
 
 class Reference:
     def __init__(self, weights: Snapshot, config: TrainingConfig) -> None:
-        self.weights, self.planner = weights, scoring.Planner(config)
+        self.weights, self.planner = weights, Planner(config)
         self._totals: dict[bytes, float] = {}
 
     def log_probs(self, sequences: Sequences, temperature: float = 1.0) -> Float[np.ndarray, "b t"]:
-        return scoring.score(self.weights, self.planner.plan(self.weights, sequences), LogProbs(temperature))[
-            "log_probs"
-        ]
+        return scoring.score(self.weights, self.planner, sequences, LogProbs(temperature))["log_probs"]
+
+    def log_probs_for(self, trainer: Trainer, sequences: Sequences, temperature: float) -> Float[np.ndarray, "b t"]:
+        """As `log_probs`, for sequences that `trainer` is about to train on. They are packed once for both."""
+        model, chunks = self.weights, []
+        if model.mesh != trainer.mesh or model.spec != trainer.binding.model.spec:
+            return self.log_probs(sequences, temperature)
+
+        def launch(micro: MicroBatch) -> None:
+            chunks.extend(scoring.launch(model, micro, LogProbs(temperature)))
+
+        # If this runs out of memory, the reference's own planner takes over, and finds a plan that does not.
+        recoverable = () if hosts.several() else (OutOfMemory,)
+        with contextlib.suppress(*recoverable), sharding.using(model.mesh):
+            return scoring.collect(trainer.plan_ahead(sequences, launch), chunks)["log_probs"]
+        return self.log_probs(sequences, temperature)
 
     def totals(self, sequences: Sequences) -> Float[np.ndarray, " b"]:
         """Each row's summed log-probs. A row is computed once, however many epochs it comes in."""

@@ -14,6 +14,7 @@ from tunix_like.models import folder as files
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.snapshot import Binding
 from tunix_like.training import scoring
+from tunix_like.training.planner import Planner
 from tunix_like.training.readouts import Scores
 from tunix_like.training.trie import Sequences
 
@@ -33,7 +34,7 @@ class RewardModel:
 
     def __init__(self, model: Decoder, tokenizer: files.Tokenizer | None = None) -> None:
         require(model.ends.score is not None, "A reward model must be a sequence classifier, such as `reward` trains.")
-        self._binding, self.planner = Binding(model), scoring.Planner(TrainingConfig())
+        self._binding, self.planner = Binding(model), Planner(TrainingConfig())
         self.options = {"model": model.source.name}
         codec = ChatCodec(tokenizer or files.load_tokenizer(model.source.folder))
         self._examples = Examples(codec, model.spec.max_positions)
@@ -47,6 +48,5 @@ class RewardModel:
             )
             group = len(groups) - 1 if i and prompt == prompts[i - 1] else len(groups)
             groups.setdefault(group, []).append(example)
-        model = self._binding.for_inference()
-        plan = self.planner.plan(model, Sequences.of(list(groups.values())))
-        return scoring.score(model, plan, Scores())["scores"].sum(1).tolist()
+        sequences = Sequences.of(list(groups.values()))
+        return scoring.score(self._binding.for_inference(), self.planner, sequences, Scores())["scores"].sum(1).tolist()

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from tunix_like.devices import sharding
+from tunix_like.devices import arrays, sharding
+from tunix_like.devices.programs import program
 from tunix_like.errors import UserError, require
 from tunix_like.models.snapshot import Snapshot, Weights
 
@@ -28,6 +29,7 @@ FREE_TO_CHANGE = {
     *("output_dir", "checkpoint_dir", "checkpoint_every", "max_steps", "num_epochs", "eval_every"),
     *("keep_best", "patience", "best_metric"),
     *("micro_batch_tokens", "recompute", "decode_batch_size", "max_skipped_steps"),
+    *("compute_dtype", "failed_kernels"),
     *("model", "progress", "profile", "wandb_project"),  # a model is known by its weights, wherever they lie
 }
 
@@ -49,8 +51,7 @@ def _as_json(value: Any) -> str:
     )
 
 
-@sharding.paced
-@jax.jit
+@program()
 def _checksum(weights: Weights) -> jax.Array:
     bits = (jax.lax.bitcast_convert_type(w.astype(jnp.float32), jnp.uint32) for w in weights.values())
     return sum(((x ^ (x >> 16)).sum() for x in bits), jnp.uint32(0))
@@ -59,7 +60,7 @@ def _checksum(weights: Weights) -> jax.Array:
 def fingerprint(model: Snapshot) -> int:
     """A sum of the weights' bits. Being a sum of integers, it is the same on any mesh."""
     with sharding.using(model.mesh):
-        return sum(map(int, jax.device_get([_checksum(part.trained | part.frozen) for part in model.parts.values()])))
+        return sum(map(int, arrays.fetch([_checksum(part.trained | part.frozen) for part in model.parts.values()])))
 
 
 def claim(
@@ -78,7 +79,11 @@ def claim(
         changed = [
             f"{name} was {old!r} and is {job.get(name)!r}" for name, old in stored.items() if job.get(name) != old
         ]
-        require(not changed, f"{record.parent} holds another job: {'; '.join(changed[:3])}. Choose another folder.")
+        other_weights = any(text.startswith(("starting weights", "reference was", "teacher")) for text in changed)
+        hint = " Weights that were rounded to another compute_dtype count as other weights." if other_weights else ""
+        require(
+            not changed, f"{record.parent} holds another job: {'; '.join(changed[:3])}. Choose another folder.{hint}"
+        )
     taken = [str(checkpoints)] if saved and not records[0].exists() else []
     if output and not all(record.exists() for record in records):
         taken += [name for name in OUTPUTS if (output / name).exists()]

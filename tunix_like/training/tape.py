@@ -5,7 +5,6 @@ a new shape compiles in the time of a single layer, and still nothing is sliced 
 Calls are asynchronous, so the host stays ahead of the device.
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,7 +12,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tunix_like.devices.sharding import constrain, paced
+from tunix_like.devices.programs import program
+from tunix_like.devices.sharding import constrain
 from tunix_like.kernels import remat
 from tunix_like.models.snapshot import Part, Weights
 
@@ -21,8 +21,7 @@ from tunix_like.models.snapshot import Part, Weights
 Stage = Callable[[Any, Any, Any], Any]
 
 
-@paced
-@functools.partial(jax.jit, static_argnames="stage")
+@program(static=("stage",))
 def run(stage: Stage, part: Part, x: Any, inputs: Any) -> Any:
     return stage(part.module(), x, inputs)
 
@@ -37,8 +36,7 @@ class _Pullback:
     structure: Any = field(metadata={"static": True})
 
 
-@paced
-@functools.partial(jax.jit, static_argnames=("stage", "recompute"))
+@program(static=("stage", "recompute"))
 def _forward(stage: Stage, recompute: bool, part: Part, x: Any, inputs: Any) -> tuple[Any, _Pullback]:
     def apply(trained: Weights, x: Any) -> Any:
         return stage(replace(part, trained=trained).module(), x, inputs)
@@ -50,8 +48,7 @@ def _forward(stage: Stage, recompute: bool, part: Part, x: Any, inputs: Any) -> 
     return y, _Pullback(values, tuple(given.get(id(leaf)) for leaf in leaves), structure)
 
 
-@paced
-@functools.partial(jax.jit, donate_argnames="total")
+@program(donate=("total",))
 def _backward(pullback: _Pullback, arguments: tuple[Part, Any, Any], dy: Any, total: Weights) -> tuple[Any, Weights]:
     given = jax.tree.leaves(arguments)
     leaves = [value if i is None else given[i] for value, i in zip(pullback.values, pullback.arguments, strict=True)]

@@ -1,7 +1,9 @@
 """The one training step, which every learner uses."""
 
+import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,13 +12,15 @@ import numpy as np
 import optax
 
 from tunix_like.config.training import TrainingConfig
-from tunix_like.devices import memory, sharding
+from tunix_like.devices import arrays, memory, sharding, simulation
 from tunix_like.errors import require
 from tunix_like.models.snapshot import Binding
-from tunix_like.training import balance, passes, scoring, tape
+from tunix_like.training import balance, budget, passes, scoring, tape
+from tunix_like.training.loss_scale import LossScale
 from tunix_like.training.objective import Objective, Pool
-from tunix_like.training.optimizer import Optimizer, Tree, global_norm, zeros_like
-from tunix_like.training.packing import Plan
+from tunix_like.training.optimizer import Optimizer, Tree, global_norm, in_float32, zeros_like
+from tunix_like.training.packing import MicroBatch, Plan
+from tunix_like.training.planner import Planner
 from tunix_like.training.readouts import Readout
 from tunix_like.training.trie import Sequences
 
@@ -29,18 +33,23 @@ class Trainer:
         require(
             not config.expert_balance or binding.model.spec.expert_layers, "expert_balance needs a model with experts."
         )
-        self.planner, self.scoring_planner = scoring.Planner(config), scoring.Planner(config)
+        self.planner, self.scoring_planner = Planner(config, training=True), Planner(config)
         self.memory_share = 1.0  # less where sampling goes on beside training
         self.skipped_steps = self._skipped_in_a_row = 0
         self._couples_rows, self.default_rate = False, default_rate
+        self.loss_scale = LossScale() if binding.model.compute_dtype == jnp.float16 else None
+        self._planned_ahead: Plan | None = None
 
     @functools.cached_property
     def optimizer(self) -> Optimizer:
         """Made on first use, along with float32 weights: evaluation needs neither."""
         self._check_room()
         with sharding.using(self.mesh):
-            for name, weights in self.binding.snapshot().trained.items():
-                self.binding.assign({name: {key: value.astype(jnp.float32) for key, value in weights.items()}})
+            parts = self.binding.snapshot().trained
+            while parts:  # a part at a time, so that its narrow copy is freed before the next is widened
+                name, weights = parts.popitem()
+                if narrow := {key: value for key, value in weights.items() if value.dtype != jnp.float32}:
+                    self.binding.assign({name: in_float32(narrow, arrays.placements_of(narrow))})
             return Optimizer(self.config, self.default_rate, self.binding.snapshot().trained, self.mesh)
 
     def _check_room(self) -> None:
@@ -48,7 +57,7 @@ class Trainer:
         weights = jax.tree.leaves(model.trained)
         held, count = memory.device_bytes(weights), sum(memory.device_bytes(w) // w.dtype.itemsize for w in weights)
         state = (
-            jax.tree.leaves(jax.eval_shape(self.config.optimizer.init, model.trained))
+            jax.tree.leaves(jax.eval_shape(self.config.optimizer.init, simulation.shapes_of(model.trained)))
             if isinstance(self.config.optimizer, optax.GradientTransformation)
             else weights * 2
         )
@@ -66,29 +75,40 @@ class Trainer:
         return {"optimizer": self.optimizer.state, "weights": self.binding.snapshot().trained}
 
     def state(self) -> dict[str, Any]:
-        return {"skipped_steps": self.skipped_steps, "couples_rows": self._couples_rows}
+        loss_scale = self.loss_scale and dataclasses.asdict(self.loss_scale)
+        return {"skipped_steps": self.skipped_steps, "couples_rows": self._couples_rows, "loss_scale": loss_scale}
 
-    def restore(self, arrays: dict[str, Any], state: dict[str, Any]) -> None:
-        self.optimizer.state = arrays["optimizer"]
-        self.binding.assign(arrays["weights"])
+    def restore(self, saved: dict[str, Any], state: dict[str, Any]) -> None:
+        self.optimizer.state = saved["optimizer"]
+        self.binding.assign(saved["weights"])
         self.skipped_steps, self._couples_rows = state["skipped_steps"], state["couples_rows"]
+        if self.loss_scale and state.get("loss_scale"):
+            self.loss_scale = LossScale(**state["loss_scale"])
 
     def start(self) -> None:
         """Allocates what training keeps, so that whatever measures the free memory after this is not misled."""
         self.optimizer  # noqa: B018
 
     def plan(self, sequences: Sequences) -> Plan:
+        ahead, self._planned_ahead = self._planned_ahead, None
+        return ahead if ahead and ahead.sequences.has_rows_of(sequences) else self._pack(sequences, lambda micro: None)
+
+    def plan_ahead(self, sequences: Sequences, launch: Callable[[MicroBatch], None]) -> Plan:
+        """Packs a batch for another model to score first. The next call of `plan` reuses the result."""
+        self._planned_ahead = self._pack(sequences, launch)
+        return self._planned_ahead
+
+    def _pack(self, sequences: Sequences, launch: Callable[[MicroBatch], None]) -> Plan:
         self.start()
         model = self.binding.for_inference()
         if self.planner.spare_bytes is None:
-            gradients = memory.device_bytes(self.binding.snapshot().trained)
-            self.planner.spare_bytes = int(self.memory_share * (memory.spare_bytes(self.mesh) - gradients))
-        return self.planner.plan(model, sequences, training=True)
+            spare_bytes = memory.spare_bytes(self.mesh) - budget.gradient_bytes(model)
+            self.planner.spare_bytes = int(self.memory_share * spare_bytes)
+        return self.planner.plan(model, sequences, launch)
 
     def score(self, sequences: Sequences, readout: Readout) -> dict[str, np.ndarray]:
         """The current model's outputs, without gradients."""
-        model = self.binding.for_inference()
-        return scoring.score(model, self.scoring_planner.plan(model, sequences), readout)
+        return scoring.score(self.binding.for_inference(), self.scoring_planner, sequences, readout)
 
     def outputs(self) -> dict[str, np.ndarray]:
         """What the model gave in the latest step, before its update."""
@@ -97,27 +117,54 @@ class Trainer:
 
     def step(self, plan: Plan, readout: Readout, objective: Objective, batch: Any, rate: float) -> dict[str, float]:
         """One update. With a gradient that is not finite, the weights and the optimizer stay as they are."""
-        grads, metrics = self.gradients(plan, readout, objective, batch)
-        with sharding.using(self.mesh):
-            norm = global_norm(grads)
-            if math.isfinite(norm):
-                self._skipped_in_a_row = 0
-                updated = self.optimizer.update(self.binding.snapshot().trained, grads, norm, rate)
+        grads, metrics = self.planner.run(
+            self.binding.for_inference(), plan, lambda plan: self._gradients_in_range(plan, readout, objective, batch)
+        )
+        if math.isfinite(metrics["grad_norm"]):
+            self._skipped_in_a_row = 0
+            with sharding.using(self.mesh):
+                weights = self.binding.snapshot().trained
+                updated = self.optimizer.update(weights, grads, metrics["grad_norm"], rate, self._scale)
                 self.binding.assign(jax.block_until_ready(updated))
-            else:
-                self.skipped_steps += 1
-                self._skipped_in_a_row += 1
+            if self.loss_scale:
+                metrics["loss_scale"] = self.loss_scale.value
+                self.loss_scale.count_finite_step()
+        else:
+            self.skipped_steps += 1
+            self._skipped_in_a_row += 1
+        overflow = ' If the model overflows float16, use compute_dtype="float32".' if self.loss_scale else ""
         require(
             self._skipped_in_a_row < self.config.max_skipped_steps,
             f"The gradient was not finite in {self._skipped_in_a_row} updates in a row (the last loss was "
-            f"{metrics['loss']}). None of them was applied. Check the loss function, or lower the learning rate.",
+            f"{metrics['loss']}). None of them was applied. Check the loss function, or lower the learning rate."
+            f"{overflow}",
         )
-        return metrics | {"grad_norm": norm, "skipped_steps": float(self.skipped_steps)}
+        return metrics | {"skipped_steps": float(self.skipped_steps)}
+
+    @property
+    def _scale(self) -> float:
+        return self.loss_scale.value if self.loss_scale else 1.0
+
+    def _gradients_in_range(
+        self, plan: Plan, readout: Readout, objective: Objective, batch: Any
+    ) -> tuple[Tree, dict[str, float]]:
+        """As `gradients`, with their norm. If they overflow float16, the batch is run again at a lower loss scale."""
+        scale_before = self.loss_scale and dataclasses.replace(self.loss_scale)
+        while True:
+            grads, metrics = self.gradients(plan, readout, objective, batch)
+            with sharding.using(self.mesh):
+                metrics["grad_norm"] = global_norm(grads) / self._scale
+            if math.isfinite(metrics["grad_norm"]):
+                return grads, metrics
+            if not (self.loss_scale and math.isfinite(metrics["loss"]) and self.loss_scale.lower()):
+                self.loss_scale = scale_before  # the scale was not the cause
+                return grads, metrics
+            del grads
 
     def gradients(
         self, plan: Plan, readout: Readout, objective: Objective, batch: Any
     ) -> tuple[Tree, dict[str, float]]:
-        """The gradient of the trained weights, and the loss's metrics.
+        """The gradient of the trained weights, times the loss scale if there is one, and the loss's metrics.
 
         Each micro-batch goes backward straight after it went forward, while later ones are still missing from the
         pool. That is right if the loss treats rows apart, which is checked once the pool is full. A loss that fails
@@ -138,17 +185,20 @@ class Trainer:
         return grads, metrics
 
     def evaluate(self, sequences: Sequences, readout: Readout, objective: Objective, batch: Any) -> dict[str, float]:
-        plan = self.scoring_planner.plan(self.binding.for_inference(), sequences)
-        with sharding.using(self.mesh):
-            pool = Pool(objective, plan, batch, self.mesh)
-            self._fill(pool, plan, readout)
-            return pool.finish()[0]
+        def run(plan: Plan) -> dict[str, float]:
+            with sharding.using(self.mesh):
+                pool = Pool(objective, plan, batch, self.mesh)
+                self._fill(pool, plan, readout)
+                return pool.finish()[0]
+
+        model = self.binding.for_inference()
+        return self.scoring_planner.run(model, self.scoring_planner.plan(model, sequences), run)
 
     def _fill(self, pool: Pool, plan: Plan, readout: Readout, prices: jax.Array | None = None) -> None:
         model, start = self.binding.for_inference(), 0
         for micro in plan.micro_batches:
             start = pool.store(
-                start, passes.forward(model, sharding.put(micro, self.mesh, "batch"), readout, expert_prices=prices)
+                start, passes.forward(model, arrays.put(micro, self.mesh, "batch"), readout, expert_prices=prices)
             )
 
     def _accumulate(self, pool: Pool, plan: Plan, readout: Readout, prices: jax.Array | None = None) -> Tree:
@@ -156,10 +206,10 @@ class Trainer:
         total, start = zeros_like(exact.trained), 0
         for micro in plan.micro_batches:
             record = tape.Tape(plan.recompute)
-            placed = sharding.put(micro, self.mesh, "batch")
+            placed = arrays.put(micro, self.mesh, "batch")
             # The embedding is read in float32, so that a frequent token's many gradients are summed in float32.
             chunks = passes.forward(model, placed, readout, record.run, exact.ends, prices)
             end = pool.store(start, chunks)
-            passes.backward(record, model.spec, placed, pool.gradients(start, chunks), total)
+            passes.backward(record, model.spec, placed, pool.gradients(start, chunks, self._scale), total)
             start = end
         return total

@@ -1,7 +1,9 @@
 """Merges sequences so that each common prefix stands once."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -10,7 +12,7 @@ from tunix_like.data.examples import Example
 from tunix_like.shapes import pad
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sequences:
     """Rows of token ids, and which of them to score. Whatever follows a row's last scored token is ignored.
 
@@ -30,14 +32,22 @@ class Sequences:
             np.repeat(np.arange(len(groups)), [len(group) for group in groups]),
         )
 
+    def has_rows_of(self, other: "Sequences") -> bool:
+        """Whether a plan or a score of one serves for the other. Groups are only a hint for packing."""
+        return np.array_equal(self.token_ids, other.token_ids) and np.array_equal(self.mask, other.mask)
+
+    @functools.cached_property
+    def last_scored(self) -> Int[np.ndarray, " b"]:
+        return self.mask.shape[1] - 1 - self.mask[:, ::-1].argmax(1)
+
     @property
     def lengths(self) -> Int[np.ndarray, " scored"]:
         """Of the context of each row that has a token to score."""
-        return self.mask.shape[1] - 1 - self.mask[self.mask.any(1), ::-1].argmax(1)
+        return self.last_scored[self.mask.any(1)]
 
     def context(self, row: int) -> np.ndarray:
         """The tokens that the model must see to score a row: all before its last scored one."""
-        return self.token_ids[row, : np.flatnonzero(self.mask[row])[-1]]
+        return self.token_ids[row, : self.last_scored[row]]
 
 
 @dataclass(frozen=True)
@@ -62,41 +72,43 @@ class Trie:
         return ends
 
 
-def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
-    size = min(len(a), len(b))
-    differing = np.flatnonzero(a[:size] != b[:size])
-    return int(differing[0]) if len(differing) else size
+class PrefixOrder(NamedTuple):
+    """Some rows, ordered so that none shares a longer prefix with an earlier row than with the one just before it."""
+
+    rows: Int[np.ndarray, " r"]
+    lengths: Int[np.ndarray, " r"]  # of their contexts
+    shared: Int[np.ndarray, " r"]  # tokens that each context shares with the one before
 
 
-def in_prefix_order(sequences: Sequences, rows: list[int]) -> list[tuple[int, np.ndarray, int]]:
-    """(row, context, tokens shared with the one before), ordered so that no earlier row shares more."""
-    ordered = sorted(((row, sequences.context(row)) for row in rows), key=lambda item: item[1].tobytes())
-    return [
-        (row, context, common_prefix(ordered[i - 1][1], context) if i else 0)
-        for i, (row, context) in enumerate(ordered)
-    ]
+def in_prefix_order(sequences: Sequences, rows: list[int]) -> PrefixOrder:
+    ordered = np.array(sorted(rows, key=lambda row: sequences.context(row).tobytes()), np.int64)
+    lengths = sequences.last_scored[ordered]
+    ids = sequences.token_ids[ordered, : lengths.max(initial=0) + 1]
+    in_both = np.arange(ids.shape[1]) < np.minimum(lengths[1:], lengths[:-1])[:, None]
+    shared = np.zeros(len(ordered), np.int64)
+    shared[1:] = ((ids[1:] == ids[:-1]) & in_both).argmin(1)  # the last column is in no context
+    return PrefixOrder(ordered, lengths, shared)
 
 
 def build(sequences: Sequences, rows: list[int]) -> Trie:
-    nothing = np.zeros(0, np.int64)
-    tokens, positions, homes, sources, cell_rows, columns = ([nothing] for _ in range(6))
-    paths: list[np.ndarray] = []
-    path, count = nothing, 0
-    for row, context, shared in in_prefix_order(sequences, rows):
-        if paths and shared == len(path):
-            paths.pop()  # this row goes on where that one ends
-        new = len(context) - shared
-        path = np.concatenate([path[:shared], np.arange(count, count + new)])
-        count += new
-        tokens.append(context[shared:])
-        positions.append(np.arange(shared, len(context)))
-        homes.append(np.full(new, len(paths)))
-        paths.append(path)
-        scored = np.flatnonzero(sequences.mask[row])
-        sources.append(path[scored - 1])
-        columns.append(scored)
-        cell_rows.append(np.full(len(scored), row))
-    cells = np.concatenate(cell_rows), np.concatenate(columns)
-    unique, pairs = np.unique(np.concatenate(sources) << 32 | sequences.token_ids[cells], return_inverse=True)
-    flat = [np.concatenate(pieces) for pieces in (tokens, positions, homes)]
-    return Trie(flat[0], flat[1], flat[2], paths, unique >> 32, unique & 0xFFFFFFFF, cells, pairs)
+    ordered, lengths, shared = in_prefix_order(sequences, rows)
+    columns = np.arange(lengths.max(initial=0) + 1)
+    ids, mask = sequences.token_ids[ordered, : len(columns)], sequences.mask[ordered, : len(columns)]
+    is_new = (columns >= shared[:, None]) & (columns < lengths[:, None])
+    new_rows, positions = np.nonzero(is_new)
+    # New tokens are numbered row by row, so a shared token has the highest number that is above it in its column.
+    numbers = np.zeros(ids.shape, np.int64)
+    numbers[is_new] = np.arange(len(positions))
+    numbers = np.maximum.accumulate(numbers, 0)
+
+    # A row that the next one goes on from needs no path of its own.
+    ends_path = np.ones(len(ordered), bool)
+    ends_path[:-1] = shared[1:] < lengths[:-1]
+    path_of_row = np.cumsum(ends_path) - ends_path
+    paths = [path[:length] for path, length in zip(numbers[ends_path], lengths[ends_path], strict=True)]
+
+    scored_rows, scored_columns = np.nonzero(mask)
+    sources = numbers[:, :-1][mask[:, 1:]]
+    unique, pairs = np.unique(sources << 32 | ids[mask], return_inverse=True)
+    cells = ordered[scored_rows], scored_columns
+    return Trie(ids[is_new], positions, path_of_row[new_rows], paths, unique >> 32, unique & 0xFFFFFFFF, cells, pairs)

@@ -9,7 +9,9 @@ from tunix_like.registry import register_family
 
 def _gemma(config: Config, layers: list[LayerSpec], **settings: Any) -> ModelSpec:
     scale, cap = config["hidden_size"] ** 0.5, config["final_logit_softcapping"]
-    return model(config, layers, norms_after=True, embedding_scale=scale, logit_cap=cap, **settings)
+    return model(
+        config, layers, norms_after=True, embedding_scale=scale, logit_cap=cap, overflows_float16=True, **settings
+    )
 
 
 @register_family("gemma2")
