@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
+from tunix_like.config.training import TrainingConfig
 from tunix_like.devices import arrays, sharding
 from tunix_like.devices.programs import program
 from tunix_like.errors import UserError, require
@@ -61,6 +62,22 @@ def fingerprint(model: Snapshot) -> int:
     """A sum of the weights' bits. Being a sum of integers, it is the same on any mesh."""
     with sharding.using(model.mesh):
         return sum(map(int, arrays.fetch([_checksum(part.trained | part.frozen) for part in model.parts.values()])))
+
+
+def checkpoint_folder(config: TrainingConfig) -> epath.Path | None:
+    """Where a run with these settings saves, if it does."""
+    given = config.checkpoint_dir or (config.output_dir and f"{config.output_dir}/checkpoints")
+    if not given:
+        return None
+    return epath.Path(given if "://" in given else Path(given).expanduser().resolve())
+
+
+def stored_job(config: TrainingConfig) -> dict[str, Any] | None:
+    """What identifies the job whose checkpoints a run with these settings would go on from, if there is one."""
+    folder = checkpoint_folder(config)
+    if folder is None or not folder.exists() or not any(path.name.isdigit() for path in folder.iterdir()):
+        return None
+    return json.loads((folder / JOB_FILE).read_text())
 
 
 def claim(
