@@ -1,11 +1,13 @@
 """When a row lacks the columns that a job needs, works out the `--columns` that would most likely supply them."""
 
+import itertools
 import json
 import re
 import shlex
+from collections.abc import Collection
 from typing import Any
 
-from tunix_like.data.rows import Row
+from tunix_like.data.rows import Columns, Located, Row
 from tunix_like.errors import UserError
 
 HINTS = {
@@ -16,6 +18,21 @@ HINTS = {
     "label": "label|good|like|accept|desir|thumb",
 }
 VOTE = "annotat|vote|winner|judg|prefer|label"
+MOST_NAMES_SHOWN = 20
+LONGEST_NAME_SHOWN = 60
+
+
+def listing(names: Collection[Any]) -> str:
+    """Names of columns for a message: on one short line, and without characters that would drive a terminal."""
+    shown = [str(name)[:LONGEST_NAME_SHOWN] for name in itertools.islice(names, MOST_NAMES_SHOWN)]
+    text = ", ".join(name if name.isprintable() else repr(name) for name in shown)
+    return text if len(shown) == len(names) else f"{text} and {len(names) - len(shown):,} more"
+
+
+def columns_flag(row: Row, mapping: Columns) -> str:
+    """The `--columns` flag that adds `mapping` to the one that the row was read with."""
+    given = row.options.columns if isinstance(row, Located) and row.options else {}
+    return f"--columns {shlex.quote(json.dumps({**given, **mapping}, ensure_ascii=False))}"
 
 
 def missing_columns(row: Row, *needed: str) -> UserError:
@@ -29,8 +46,8 @@ def missing_columns(row: Row, *needed: str) -> UserError:
         # A preference is never guessed from the order of the columns.
         mapping[name] = next(iter(hinted or (free if name in ("prompt", "completion") else [])), "NAME")
     return UserError(
-        f"There is no {' or '.join(map(repr, missing))}. The columns are: {', '.join(map(str, row))}. "
-        f"If this is what they mean, give --columns {shlex.quote(json.dumps(mapping, ensure_ascii=False))}"
+        f"There is no {' or '.join(map(repr, missing))}. The columns are: {listing(row)}. "
+        f"If this is what they mean, give {columns_flag(row, mapping)}"
     )
 
 

@@ -41,6 +41,12 @@ def standardize(given: Row, chat: bool = False) -> dict[str, Any]:
     return row
 
 
+def question_columns(row: Row) -> list[str]:
+    """The columns that make up the user's message, in order, in a row that has no `prompt` of its own."""
+    names = ("instruction", "input", "context") if "instruction" in row else ("context", "question")
+    return [name for name in names if row.get(name) not in (None, "")]
+
+
 def _asking(row: Row, text: str) -> list[dict[str, str]]:
     """The row's system text and earlier exchanges, and then `text` from the user."""
     turns = [("system", as_text(row["system"], "system"))] if row.get("system") else []

@@ -9,13 +9,19 @@ from tunix_like.errors import UserError
 
 def row_at(rows: Rows, index: int) -> Located:
     """A row in the standard layout."""
-    row, where = rows[index], f"Row {index + 1}"
+    return locate(rows, index, f"Row {index + 1}")
+
+
+def locate(rows: Rows, index: int, where: str) -> Located:
+    """A row in the standard layout, whose place is `where` unless it knows its file and line."""
+    row = rows[index]
     if isinstance(row, Located):
         return row
     if not isinstance(row, Mapping):
         raise UserError(f"{where} must be a dict, but is {row!r:.80}.")
     with blaming(where):
-        return Located(standardize(without_added_nulls(row) if hasattr(rows, "features") else row), where)
+        standard = standardize(without_added_nulls(row) if hasattr(rows, "features") else row)
+    return Located(standard, where, standard.keys() - row.keys())
 
 
 class Order:

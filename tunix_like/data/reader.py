@@ -2,23 +2,21 @@
 
 import itertools
 import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunix_like.data import tables, text_files
 from tunix_like.data.json_lines import JsonLines
 from tunix_like.data.layouts import KNOWN_COLUMNS, standardize
-from tunix_like.data.messages import as_text
-from tunix_like.data.rows import Located, Rows, blaming, without_added_nulls
+from tunix_like.data.remapping import remap
+from tunix_like.data.rows import Columns, Located, ReadOptions, Rows, blaming, without_added_nulls
 from tunix_like.errors import UserError, require
 
 if TYPE_CHECKING:
     import grain
 
 PathLike = str | os.PathLike[str]
-Columns = Mapping[str, str | Sequence[str]]
 
 FORMATS = ".jsonl, .json, .csv, .tsv, .parquet and .txt"
 HUB_PREFIX = "hf:"
@@ -37,21 +35,25 @@ def read(
         path: A file; `hf:NAME[:CONFIG][@SPLIT]` for a hub data set; or aligned text files by column name, such as
             `{"source": "en.txt", "reference": "de.txt"}`.
         columns: `{new name: column}`. "a.b" and "a.0" look inside a column, and a list gathers several columns.
+            An empty list, as in `{"category": []}`, leaves that column out.
         prompt_template: Makes the prompt from columns, as in "Translate into German: {source}".
         chat: Whether a prompt that is a string becomes a user's message, to go through the chat template.
     """
     import grain  # takes a second, which sampling need not wait for
 
-    columns = {name.lower(): source for name, source in (columns or {}).items()}
-    source = _Standardized(_open(path, columns), columns, prompt_template, chat)
+    columns = {name.strip().lower(): source for name, source in (columns or {}).items()}
+    source = _Standardized(_open(path, columns), ReadOptions(columns, prompt_template, chat))
     require(len(source), f"{path} has no rows.")
     source[0]  # a file of the wrong kind is refused at once
     return grain.MapDataset.source(source)
 
 
 class _Standardized:
-    def __init__(self, records: Rows, columns: Columns, template: str | None, chat: bool) -> None:
-        self._records, self._columns, self._template, self._chat = records, columns, template, chat
+    """The records of a source as rows in the standard layout."""
+
+    def __init__(self, records: Rows, options: ReadOptions) -> None:
+        self._records = records
+        self._options = options
 
     def __len__(self) -> int:
         return len(self._records)
@@ -59,35 +61,12 @@ class _Standardized:
     def __getitem__(self, index: int) -> Located:
         where, record = self._records[index]
         with blaming(where):
-            require(
-                isinstance(record, dict), f"A row must be an object with named columns, but this is {record!r:.60}."
-            )
+            if not isinstance(record, dict):
+                raise UserError(f"A row must be an object with named columns, but this is {record!r:.60}.")
             text_files.check_nesting(record)
-            row = {name.strip().lower(): value for name, value in record.items()}
-            require(len(row) == len(record), f"Two of the columns {list(record)} differ only in letter case or spaces.")
-            for name, source in self._columns.items():
-                row[name] = _pick(record, source) if isinstance(source, str) else [_pick(record, one) for one in source]
-            if self._template:  # in one pass, so that braces in a column's text stay text
-                row["prompt"] = re.sub(
-                    r"\{([\w.]+)}", lambda name: as_text(_pick(row, name[1]), name[1]), self._template
-                )
-            return Located(standardize(row, self._chat), where)
-
-
-def _pick(value: Any, path: str) -> Any:
-    if isinstance(value, list):
-        index, _, rest = path.partition(".")
-        require(
-            index.lstrip("-").isdigit() and -len(value) <= int(index) < len(value),
-            f"A list of {len(value)} has no item {index!r}.",
-        )
-        return _pick(value[int(index)], rest) if rest else value[int(index)]
-    named = {name.strip().lower(): item for name, item in value.items()} if isinstance(value, dict) else {}
-    if path.strip().lower() in named:
-        return named[path.strip().lower()]
-    name, _, rest = path.lower().partition(".")
-    require(name in named, f"There is no column {path!r}. There are: {', '.join(named)}.")
-    return _pick(named[name], rest)
+            row = remap(record, self._options)
+            standard = standardize(row, self._options.chat)
+        return Located(standard, where, standard.keys() - row.keys(), self._options)
 
 
 def _open(source: PathLike | Mapping[str, PathLike], columns: Columns) -> Rows:

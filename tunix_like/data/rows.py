@@ -1,12 +1,15 @@
 """What a row and a data set are."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tunix_like.errors import UserError, require
 
 Row = Mapping[str, Any]
+Columns = Mapping[str, str | Sequence[str]]
 
 
 class Rows(Protocol):
@@ -17,12 +20,38 @@ class Rows(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
-class Located(dict[str, Any]):
-    """A row that knows where it came from."""
+@dataclass(frozen=True)
+class ReadOptions:
+    """The arguments that a file was read with. A message that suggests others starts from these."""
 
-    def __init__(self, row: Row, where: str) -> None:
+    columns: Columns
+    prompt_template: str | None
+    chat: bool
+
+
+class Located(dict[str, Any]):
+    """A row that knows where it came from.
+
+    Attributes:
+        where: Its file and line, or its number.
+        derived: The columns that its layout added to those that it was given with.
+        options: How its file was read, if it came from one.
+    """
+
+    def __init__(self, row: Row, where: str, derived: Collection[str] = (), options: ReadOptions | None = None) -> None:
         super().__init__(row)
         self.where = where
+        self.derived = derived
+        self.options = options
+
+
+def is_blank(value: Any) -> bool:
+    """Whether a field holds nothing, as JSON, a table or pandas writes that: null, white space, [] or NaN."""
+    if isinstance(value, str):
+        return not value or value.isspace()
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or (isinstance(value, list | tuple | Mapping) and not value)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,33 @@
+"""Several data sets, one after another, as one."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+from tunix_like.data.order import locate
+from tunix_like.data.rows import Located, Rows, as_rows
+from tunix_like.errors import require
+
+
+class Concatenation:
+    """The rows of each source in turn. A row is read when it is asked for, and keeps its file and line."""
+
+    def __init__(self, sources: Sequence[Rows]) -> None:
+        self.sources = list(sources)
+        self._starts = list(itertools.accumulate(map(len, sources), initial=0))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Located:
+        index = range(len(self))[index]  # as in a list: negative from the end, and IndexError past it
+        source = bisect.bisect_right(self._starts, index) - 1
+        index_in_source = index - self._starts[source]
+        return locate(self.sources[source], index_in_source, f"Data set {source + 1}, row {index_in_source + 1}")
+
+
+def concatenate(sources: Sequence[Rows]) -> Rows:
+    """One data set that holds the rows of all `sources`, in their order."""
+    require(sources, "There are no data sets to concatenate.")
+    checked = [as_rows(source) for source in sources]
+    return checked[0] if len(checked) == 1 else Concatenation(checked)
