@@ -1,45 +1,71 @@
-"""One event loop on a thread of its own, for the user's async code. It works in a notebook, whose loop is busy."""
+"""An event loop and threads for work that may hang. None of them keeps the process from exiting."""
 
 import asyncio
-import concurrent.futures
+import contextlib
 import functools
-import inspect
+import os
 import threading
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
+_making_loop = threading.Lock()
+
+
+def in_thread(work: Callable[[], Result], slots: threading.Semaphore | None = None) -> Future[Result]:
+    """Runs `work` on a daemon thread of its own. With `slots`, the work first waits for one of them."""
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        with slots or contextlib.nullcontext():
+            if not outcome.set_running_or_notify_cancel():
+                return
+            try:
+                outcome.set_result(work())
+            except StopIteration as error:  # asyncio can't deliver this one, and would wait for ever
+                outcome.set_exception(RuntimeError(repr(error)))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
+
+
+class _DaemonExecutor(ThreadPoolExecutor):
+    """Serves `asyncio.to_thread`. Python's own executor would wait at exit for a call that hangs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._slots = threading.Semaphore(min(32, (os.cpu_count() or 1) + 4))  # as many as Python's own has
+
+    def submit(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
+        return in_thread(functools.partial(fn, *args, **kwargs), self._slots)
+
 
 @functools.cache
 def _loop() -> asyncio.AbstractEventLoop:
-    """It lives as long as the process, since clients and locks stay bound to the loop that first used them."""
+    """The loop lives as long as the process, since clients and locks stay bound to the loop that first used them."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="async", daemon=True).start()
+    loop.set_default_executor(_DaemonExecutor())
+
+    def run() -> None:
+        while True:
+            # A task that raises one of these stops the loop. Whoever awaits that task gets the exception as well.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                loop.run_forever()
+
+    threading.Thread(target=run, name="async", daemon=True).start()
     return loop
 
 
-def start(awaitable: Awaitable[Result]) -> concurrent.futures.Future[Result]:
+def start(awaitable: Awaitable[Result]) -> Future[Result]:
+    """Runs a coroutine on the one background loop. This works in a notebook too, whose own loop is busy."""
+
     async def wait() -> Result:
         return await awaitable
 
-    return asyncio.run_coroutine_threadsafe(wait(), _loop())
-
-
-async def call(fn: Callable[..., Any], *arguments: Any) -> Any:
-    """Awaits an async function. A plain one gets a thread of its own, so that one which blocks holds up nothing."""
-    if inspect.iscoroutinefunction(fn):
-        return await fn(*arguments)
-    outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(fn(*arguments))
-        except BaseException as error:  # on the loop, a SystemExit or StopIteration would stop or hang everything
-            usual = isinstance(error, Exception) and not isinstance(error, StopIteration)
-            outcome.set_exception(error if usual else RuntimeError(repr(error)))
-
-    threading.Thread(target=run, daemon=True).start()
-    result = await asyncio.wrap_future(outcome)
-    return await result if inspect.isawaitable(result) else result
+    with _making_loop:
+        loop = _loop()
+    return asyncio.run_coroutine_threadsafe(wait(), loop)

@@ -16,7 +16,12 @@ def test_weights_apply_and_none_means_not_scored():
     result = manage(lambda completions: [1, None, None], lambda **_: [np.float32(0.5), True, None], weights=[1, 10])
     np.testing.assert_array_equal(result["rewards"], [6, 10, np.nan])
     parts = {name: reducer(values) for name, (values, reducer) in result["log_metrics"].items()}
-    assert parts == {"rewards/<lambda>": 1, "rewards/<lambda>_2": 0.75}
+    assert parts == {
+        "rewards/<lambda>": 1,
+        "rewards/<lambda>_2": 0.75,
+        "unscored/<lambda>": 2,
+        "unscored/<lambda>_2": 1,
+    }
 
 
 def test_a_function_can_come_from_a_file_or_the_registry(tmp_path):

@@ -1,20 +1,22 @@
-"""Finds reward functions, calls them with the columns that they take, and checks what they return."""
+"""Finds reward functions, and calls them with the columns that they take."""
 
-import contextlib
+import copy
 import functools
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
-import numpy as np
 
 from tunix_like import background, registry
+from tunix_like.data.rows import Located, blaming
 from tunix_like.errors import UserError, require
+from tunix_like.rewards import results, user_code
 
 RewardFn = Callable[..., Any]
 
@@ -23,15 +25,16 @@ RewardFn = Callable[..., Any]
 def import_file(path: Path) -> ModuleType:
     """Runs a Python file once, as a module that can import its neighbours."""
     require(path.is_file(), f"There is no file {path}.")
-    spec = importlib.util.spec_from_file_location(f"_user_{path.stem}", path)
+    name = f"_user_{path.stem}"
+    while name in sys.modules:  # a file of the same name in another folder
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise UserError(f"{path} is not a Python file.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.parent))
-    try:
+    with user_code.blaming(f"Importing {path}"):
         spec.loader.exec_module(module)
-    except Exception as error:
-        raise UserError(f"Importing {path} raised {type(error).__name__}: {error}") from error
     cloudpickle.register_pickle_by_value(module)  # a worker process has no such module to import
     return module
 
@@ -43,7 +46,10 @@ def scorer(reward: RewardFn | str, /, **options: Any) -> RewardFn:
         inspect.signature(found).bind_partial(**options)
     except TypeError as error:
         raise UserError(f"The options of the reward {name_of(found)} are wrong: {error}") from error
-    return found(**options) if isinstance(found, type) else functools.partial(found, **options) if options else found
+    if isinstance(found, type):
+        with user_code.blaming(f"Making the reward {name_of(found)}"):
+            return found(**options)
+    return functools.partial(found, **options) if options else found
 
 
 def _find(reward: str) -> RewardFn:
@@ -85,67 +91,73 @@ def check_columns(fn: RewardFn, columns: Collection[str]) -> None:
         )
 
 
-class Scored(NamedTuple):
-    totals: np.ndarray  # one a completion; NaN for None
-    tokens: dict[int, np.ndarray]  # of the completions that got a reward for each token
+def row_check_of(fn: RewardFn) -> Callable[[Located], None] | None:
+    """A reward function may carry `check_row(row)`, which raises `UserError` for a row that it could not score."""
+    if isinstance(fn, functools.partial) and not hasattr(fn, "check_row"):
+        return row_check_of(fn.func)
+    return getattr(fn, "check_row", None)
 
 
-def start(fn: RewardFn, arguments: Mapping[str, Any]) -> Callable[[], Scored]:
-    """Calls a function, and returns what waits for its scores. An async function runs on in the meantime."""
-    check_columns(fn, arguments.keys() - {"prompts", "completions"})
+def check_rows(fn: RewardFn, rows: Sequence[Located]) -> None:
+    """Gives each row to the function's `check_row`, if it has one. An error names the row."""
+    check_row = row_check_of(fn)
+    if check_row is None:
+        return
+    for row in rows:
+        with blaming(row.where):
+            if user_code.is_built_in(check_row):
+                check_row(row)
+            else:
+                user_code.call(f"The check_row of {name_of(fn)}", check_row, row)
+
+
+def copied_columns(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """Each completion gets a copy of its own, although the samples of one row start from the same objects."""
+
+    def copied_column(name: str, column: Any) -> Any:
+        if not isinstance(column, list):
+            return user_code.copied(column)
+        if name == "completion_ids":  # millions of numbers, none of which needs a look
+            return [copy.copy(ids) for ids in column]
+        return [user_code.copied(value) for value in column]
+
+    return {name: copied_column(name, column) for name, column in columns.items()}
+
+
+def _arguments_for(fn: RewardFn, columns: Mapping[str, Any]) -> dict[str, Any]:
+    """The columns that a function takes. Only users' functions get copies, since the built-in ones edit nothing."""
+    check_columns(fn, columns.keys() - {"prompts", "completions"})
     parameters = signature(fn).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    wanted = (arguments.keys() if takes_all else parameters.keys()) - getattr(fn, "keywords", {}).keys()
-    with _blaming(fn):
-        result = fn(**{name: value for name, value in arguments.items() if name in wanted})
-    pending = background.start(result) if inspect.isawaitable(result) else None
-
-    def wait() -> Scored:
-        with _blaming(fn):
-            returned = pending.result() if pending else result
-        return _as_scores(returned, arguments, name_of(fn))
-
-    return wait
+    wanted = (columns.keys() if takes_all else parameters.keys()) - getattr(fn, "keywords", {}).keys()
+    arguments = {name: column for name, column in columns.items() if name in wanted}
+    return arguments if user_code.is_built_in(fn) else copied_columns(arguments)
 
 
-@contextlib.contextmanager
-def _blaming(fn: RewardFn) -> Iterator[None]:
+def score(fns: Sequence[RewardFn], columns: Mapping[str, Any]) -> list[results.Scores]:
+    """Calls each function. The plain ones run in turn on this thread, while the async ones run side by side."""
+    culprits = [f"The reward function {name_of(fn)}" for fn in fns]
+
+    def checked(result: Any, culprit: str) -> results.Scores:
+        return results.as_scores(result, len(columns["completions"]), columns.get("completion_ids"), culprit)
+
+    async def finish(awaitable: Awaitable[Any], culprit: str) -> results.Scores:
+        return checked(await user_code.finish(culprit, awaitable), culprit)
+
+    scores: dict[int, results.Scores] = {}
+    pending: dict[Future[results.Scores], int] = {}
     try:
-        yield
-    except Exception as error:
-        kind = "an error" if isinstance(error, UserError) else type(error).__name__
-        raise UserError(f"The reward function {name_of(fn)} raised {kind}: {error}") from error
-
-
-def _as_scores(result: Any, arguments: Mapping[str, Any], name: str) -> Scored:
-    count, listed = len(arguments["completions"]), isinstance(result, list | tuple) or np.ndim(result) > 0
-    require(
-        listed and len(result) == count,
-        f"The reward function {name} must return {count} values, one a completion, but returned "
-        f"{len(result) if listed else repr(result)[:80]}.",
-    )
-    scores, ids = Scored(np.full(count, np.nan), {}), arguments.get("completion_ids")
-    for i, value in ((i, value) for i, value in enumerate(result) if value is not None):
-        numbers = np.asarray(value, object)
-        require(
-            numbers.shape in ((), (len(ids[i]),) if ids else ()) and all(map(_is_number, numbers.flat)),
-            f"The reward function {name} returned {value!r:.80} for completion {i + 1}. Return a finite number, "
-            "one for each of its completion_ids, or None to leave it unscored.",
-        )
-        scores.totals[i] = numbers.astype(np.float64).sum()
-        if numbers.ndim:
-            scores.tokens[i] = numbers.astype(np.float64)
-    return scores
-
-
-def as_reward(value: Any, culprit: str) -> float | None:
-    require(
-        value is None or _is_number(value), f"{culprit} gave the reward {value!r:.80}. Give a finite number, or None."
-    )
-    return None if value is None else float(value)
-
-
-def _is_number(value: Any) -> bool:
-    return (
-        hasattr(value, "__float__") and not isinstance(value, str) and np.ndim(value) == 0 and np.isfinite(float(value))
-    )
+        for i, (fn, culprit) in enumerate(zip(fns, culprits, strict=True)):
+            arguments = _arguments_for(fn, columns)
+            with user_code.blaming(culprit):
+                result = fn(**arguments)
+            if inspect.isawaitable(result):
+                pending[background.start(finish(result, culprit))] = i
+            else:
+                scores[i] = checked(result, culprit)
+        for future, i in pending.items():
+            scores[i] = future.result()
+    finally:
+        for future in pending:
+            future.cancel()
+    return [scores[i] for i in range(len(fns))]

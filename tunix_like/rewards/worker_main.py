@@ -1,13 +1,18 @@
 """The program that a reward worker runs. It may run in another environment, so it imports nothing of this package.
 
-It reads a line of JSON and answers with one: first the set-up, and then each request.
+Its standard input is a socket, on which it reads a line of JSON and answers with one: first the set-up, and then each
+request. Before an answer it may send empty lines, each of which says that it has begun to import a module.
 """
 
+import asyncio
 import base64
+import inspect
 import json
 import os
 import pickle
 import sys
+import threading
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,7 +30,13 @@ def unpack(text: str) -> Any:
 def function(fn: str, paths: list[str]) -> Handler:
     sys.path[:] = paths
     call = unpack(fn)
-    return lambda arguments: call(unpack(arguments))
+    loop = asyncio.new_event_loop()  # one for all calls, since clients stay bound to the loop that first used them
+
+    def score(arguments: str) -> Any:
+        result = call(**unpack(arguments))
+        return loop.run_until_complete(result) if inspect.isawaitable(result) else result
+
+    return score
 
 
 def comet(model: str, batch_size: int, device: str) -> Handler:
@@ -71,11 +82,39 @@ def metricx(model: str, tokenizer: str, batch_size: int, device: str) -> Handler
     return score
 
 
-def main() -> None:
+class ImportReporter:
+    """An import hook that finds nothing, but reports each new module, so that a slow import is not taken for a hang."""
+
+    def __init__(self, report: Callable[[], None]) -> None:
+        self._report = report
+        self._seen: set[str] = set()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        if name not in self._seen and threading.current_thread() is threading.main_thread():
+            self._seen.add(name)
+            self._report()
+
+
+def as_json(value: Any) -> Any:
+    """What JSON has no spelling for. The other end refuses whatever is no number."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return float(value) if hasattr(value, "__float__") else repr(value)
+
+
+def serve() -> None:
     # Whatever the scoring code prints or reads must not touch the lines of the protocol.
-    requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(0), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
+    # Nor may a process that it forks answer, or keep the socket open after this one has died.
+    os.register_at_fork(after_in_child=lambda: [os.dup2(0, file.fileno()) for file in (requests, replies)])
+    own_id = os.getpid()
+
+    def send(line: str) -> None:
+        if os.getpid() == own_id:
+            print(line, file=replies, flush=True)
+
+    sys.meta_path.insert(0, ImportReporter(lambda: send("")))
     kinds: dict[str, Callable[..., Handler]] = {"function": function, "comet": comet, "metricx": metricx}
     handler: Handler | None = None
     for line in requests:
@@ -85,10 +124,19 @@ def main() -> None:
                 handler = kinds[message.pop("kind")](**message)
                 reply = json.dumps({"result": None})
             else:
-                reply = json.dumps({"result": handler(message)}, default=lambda value: value.tolist())
+                reply = json.dumps({"result": handler(message)}, default=as_json)
         except Exception as error:
             reply = json.dumps({"error": f"{type(error).__name__}: {error}"})
-        print(reply, file=replies, flush=True)
+        send(reply)
+
+
+def main() -> None:
+    try:
+        serve()
+    except BaseException:
+        traceback.print_exc(limit=0)
+    finally:
+        os._exit(1)  # without waiting for threads that the scoring code has started
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from tunix_like import background
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.data.chat import Message
 from tunix_like.data.messages import conversation
@@ -15,7 +14,8 @@ from tunix_like.devices import hosts
 from tunix_like.errors import UserError, require
 from tunix_like.generate.protocol import Request, Sample, derive_seed
 from tunix_like.generate.server import Generate, serve
-from tunix_like.rewards.functions import as_reward
+from tunix_like.rewards import results, user_code
+from tunix_like.rl import summary
 from tunix_like.rl.graph import Graph, Node
 from tunix_like.rl.rollouts import SUPPLIED_COLUMNS, Draw, RolloutSource
 
@@ -63,6 +63,13 @@ class Episodes(RolloutSource):
         require(not hosts.several(), "Episodes run on one host only.")
         self.make_environment, self.max_turns, self.max_total_tokens = make_environment, max_turns, max_total_tokens
 
+    def settings(self) -> dict[str, Any]:
+        return {
+            "make_environment": self.make_environment,
+            "max_turns": self.max_turns,
+            "max_total_tokens": self.max_total_tokens,
+        }
+
     @property
     def _limit(self) -> int:
         return min(self.max_total_tokens, self.prompter.spec.max_positions)
@@ -88,38 +95,56 @@ class Episodes(RolloutSource):
             firsts = await _together([self._episode(row, seed, i, draw, generate) for i in range(draw.count)])
         return Graph(row=row, children=firsts)
 
+    async def _new_environment(self) -> Any:
+        environment = await _call(self.make_environment)
+        if not all(callable(getattr(environment, method, None)) for method in ("reset", "step")):
+            raise UserError(f"An environment needs reset and step, but make_environment gave {environment!r:.80}.")
+        return environment
+
+    def _text_for_environment(self, context_ids: Sequence[int], tokens: list[int]) -> str:
+        return self.prompter.codec.decode(self.prompter.without_end(tokens), keep_control=True)
+
     async def _episode(self, row: Located, seed: int, index: int, draw: Draw, generate: Generate) -> Node:
-        codec, environment = self.prompter.codec, await _calling(self.make_environment)
-        history = _messages(await _calling(environment.reset, row))
-        ids = self.prompter.encode(history, getattr(environment, "tools", None))
+        environment = await self._new_environment()
+        name = type(environment).__name__
+        history = _messages(await _call(environment.reset, row), f"{name}.reset")
+        with user_code.blaming(f"{name}.tools"):
+            tools = user_code.well_formed(getattr(environment, "tools", None))
+        ids = self.prompter.encode(history, tools)
         require(
             len(ids) < self._limit, f"The episode opens with {len(ids)} tokens, and max_total_tokens is {self._limit}."
         )
         turns: list[Node] = []
-        totals: dict[str, float] = {}
+        metrics: dict[str, float] = {}
         while True:
             (sample,) = await generate(Request(ids, [derive_seed(seed, index, len(turns))]))
             completion = self.prompter.complete(_within(sample, self._limit - len(ids)))
-            reply = await _calling(
-                environment.step, codec.decode(self.prompter.without_end(completion.tokens), keep_control=True)
-            )
-            require(isinstance(reply, Reply), f"An environment's step must return a Reply, not {reply!r:.80}.")
+            text = self._text_for_environment(ids, completion.tokens)
+            reply = _checked_reply(await _call(environment.step, text), f"{name}.step")
             node = Node(
-                context=history, context_ids=ids, completion=completion, version=draw.version, group=seed, tree=seed
+                context=history,
+                context_ids=ids,
+                completion=completion,
+                version=draw.version,
+                group=seed,
+                tree=seed,
+                response=reply.messages,
+                reward=reply.reward,
             )
-            node.response, node.reward = _messages(reply.messages), as_reward(reply.reward, "The environment")
             if turns:
-                node.previous, turns[-1].children = turns[-1], [node]
+                node.previous = turns[-1]
+                turns[-1].children = [node]
             turns.append(node)
-            totals |= {name: totals.get(name, 0) + value for name, value in reply.metrics.items()}
+            for metric, value in reply.metrics.items():
+                metrics[metric] = metrics.get(metric, 0) + value
             if reply.done or len(turns) == self.max_turns:
                 break
-            require(node.response, "An environment that is not done must reply with a message.")
+            require(node.response, f"{name}.step must reply with a message, unless the episode is done.")
             history = [*history, {"role": "assistant", "content": completion.text}, *node.response]
-            ids = [*ids, *completion.tokens, *codec.encode_reply(completion.tokens, node.response)]
+            ids = [*ids, *completion.tokens, *self.prompter.codec.encode_reply(completion.tokens, node.response)]
             if len(ids) >= self._limit:
                 break
-        draw.tally.add_all({"turns": len(turns), "unfinished_share": not reply.done, **totals})
+        draw.tally.add_all({"turns": len(turns), "unfinished_share": not reply.done, **metrics})
         return turns[0]
 
 
@@ -131,19 +156,42 @@ def _within(sample: Sample, room: int) -> Sample:
     )
 
 
-def _messages(given: Any) -> list[dict[str, Any]]:
-    return [{"role": "user", "content": given}] if isinstance(given, str) else conversation(given, "messages")
+def _messages(given: Any, culprit: str) -> list[dict[str, Any]]:
+    """The result shares nothing with what was given, which the environment may go on to edit."""
+    with blaming(culprit):
+        messages = [{"role": "user", "content": given}] if isinstance(given, str) else conversation(given, "messages")
+    return user_code.well_formed(messages)
 
 
-async def _calling(fn: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return await background.call(fn, *arguments)
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(
-            f"{getattr(fn, '__qualname__', 'The environment')} raised {type(error).__name__}: {error}"
-        ) from error
+def _checked_reply(reply: Any, culprit: str) -> Reply:
+    if not isinstance(reply, Reply):
+        raise UserError(f"{culprit} must return a Reply, not {reply!r:.80}.")
+    with user_code.blaming(f"The `done` that {culprit} gave"):
+        done = bool(reply.done)
+    return Reply(
+        messages=[] if reply.messages is None else _messages(reply.messages, culprit),
+        reward=results.as_reward(reply.reward, culprit),
+        done=done,
+        metrics={} if reply.metrics is None else _checked_metrics(reply.metrics, culprit),
+    )
+
+
+def _checked_metrics(metrics: Any, culprit: str) -> dict[str, float]:
+    """A metric whose value is None is left out."""
+    require(isinstance(metrics, Mapping), f"{culprit} must give a dict as its metrics, not {metrics!r:.80}.")
+    checked = {}
+    for name, value in metrics.items():
+        if value is None:
+            continue
+        number = results.as_number(value)
+        if number is None or not isinstance(name, str):
+            raise UserError(f"{culprit} gave the metric {name!r:.80}: {value!r:.80}. Give a name and a number.")
+        checked[summary.environment_metric_name(user_code.well_formed(name))] = number
+    return checked
+
+
+async def _call(fn: Callable[..., Any], *arguments: Any) -> Any:
+    return await user_code.call_async(user_code.qualified_name(fn), fn, *arguments)
 
 
 async def _together(coroutines: list[Any]) -> list[Any]:

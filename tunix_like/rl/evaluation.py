@@ -43,12 +43,19 @@ def evaluate(
     require(
         num_samples == 1 or config.temperature, "Greedy samples are all alike. Set num_samples to 1, or a temperature."
     )
-    cluster, source, tally, scored = RLCluster(model, tokenizer), rollouts or SingleTurn(), Tally(), []
-    source.attach(cluster, config, SequenceRewardManager(listed(reward_fns), AlgorithmConfig()))
+    cluster = RLCluster(model, tokenizer)
+    manager = SequenceRewardManager(listed(reward_fns), AlgorithmConfig())
+    source = (rollouts or SingleTurn()).attached(cluster, config, manager)
     size = max(SAMPLES_AT_ONCE // num_samples, 1)
-    for start in range(0, len(indexed), size):
-        places = range(start, min(start + size, len(indexed)))
-        some, seeds = [row_at(indexed, i) for i in places], [derive_seed(seed, i) for i in places]
+    batches = [range(start, min(start + size, len(indexed))) for start in range(0, len(indexed), size)]
+    for places in batches:
+        source.check([row_at(indexed, i) for i in places])
+
+    tally = Tally()
+    scored = []
+    for places in batches:
+        some = [row_at(indexed, i) for i in places]
+        seeds = [derive_seed(seed, i) for i in places]
         graphs = source.collect(Draw(some, seeds, num_samples, cluster.rollout_weights(), 0, tally))
         summary.describe(graphs, tally)
         scored += [

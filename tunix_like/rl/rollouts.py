@@ -1,18 +1,19 @@
 """Where rollouts come from: what every source shares, and the source in which the model answers a prompt once."""
 
 import abc
+import copy
 import dataclasses
 import functools
-import re
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.data.chat import ChatCodec
+from tunix_like.data.reasoning import opened_reasoning
 from tunix_like.data.rows import Located
 from tunix_like.devices import hosts, simulation
 from tunix_like.errors import require
@@ -20,7 +21,8 @@ from tunix_like.generate.protocol import Request, Sample, check_samples, derive_
 from tunix_like.generate.sampler import Completion, Prompter
 from tunix_like.models.snapshot import Snapshot
 from tunix_like.rewards import functions
-from tunix_like.rewards.manager import AbstractRewardManager, SequenceRewardManager
+from tunix_like.rewards.manager import AbstractRewardManager, BatchRewards, SequenceRewardManager, call_manager
+from tunix_like.rl import summary
 from tunix_like.rl.cluster import RLCluster
 from tunix_like.rl.graph import Graph, Node
 from tunix_like.training.metrics import Tally
@@ -28,13 +30,13 @@ from tunix_like.training.reward_model import RewardModel
 
 # Reward functions can ask for these as they do for the data's own columns.
 SUPPLIED_COLUMNS = ("completion_ids", "finish_reason", "prefill")
-OPENED_THOUGHT = re.compile(r"<think>\s*$")
+# The tokens at the end of a prompt that are searched for the opening of a thought.
+PROMPT_TAIL_TOKENS = 32
 
 
 @functools.lru_cache(maxsize=1)  # a prompt's samples come one after another
-def _opened_thought(codec: ChatCodec, last_ids: tuple[int, ...]) -> str:
-    opened = OPENED_THOUGHT.search(codec.decode(last_ids, keep_control=True))
-    return opened[0] if opened else ""
+def _opened_reasoning(codec: ChatCodec, last_ids: tuple[int, ...]) -> str:
+    return opened_reasoning(codec.decode(last_ids, keep_control=True))
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,14 @@ class RolloutSource(abc.ABC):
     uses_reference = False  # if it does, the learner sets `reference`
     reference: Snapshot | None = None
 
+    def attached(self, cluster: RLCluster, config: RolloutConfig, rewards: AbstractRewardManager) -> Self:
+        """Returns a copy that samples from this cluster, so that one source can serve many learners and evaluations."""
+        source = copy.copy(self)
+        source.attach(cluster, config, rewards)
+        return source
+
     def attach(self, cluster: RLCluster, config: RolloutConfig, rewards: AbstractRewardManager) -> None:
-        """Called once, by the learner."""
+        """Sets up the copy that `attached` has made. A subclass makes here whatever its copies must not share."""
         self.cluster, self.rewards = cluster, rewards
         self.prompter = Prompter(cluster.actor, cluster.codec.using(config.chat_template_kwargs), config)
         self._sampling, self._scoring = threading.Lock(), threading.Lock()
@@ -71,18 +79,32 @@ class RolloutSource(abc.ABC):
     def samples_per_state(self, num_generations: int) -> int:
         return num_generations
 
+    def settings(self) -> dict[str, Any]:
+        """Each setting that changes what is learned. Users' functions and classes are given as they are."""
+        return {}
+
     def check(self, rows: Sequence[Located]) -> None:
-        """Refuses rows that don't suit the model or the reward functions."""
-        if isinstance(self.rewards, SequenceRewardManager):  # another manager may pass other arguments
-            for fn in self.rewards.reward_fns:
-                functions.check_columns(fn, {*self.supplied_columns, *(name for row in rows for name in row)})
+        """Refuses, before they are used, rows that don't suit the model or the reward functions."""
+        self._check_columns(rows)
+        for fn in self._known_reward_fns:
+            functions.check_rows(fn, rows)
+
+    def _check_columns(self, rows: Sequence[Located]) -> None:
+        columns = {*self.supplied_columns, *(name for row in rows for name in row)}
+        for fn in self._known_reward_fns:
+            functions.check_columns(fn, columns)
+
+    @property
+    def _known_reward_fns(self) -> list[functions.RewardFn]:
+        """The functions that are known to get the rows' columns. Another manager may pass other arguments."""
+        return self.rewards.reward_fns if isinstance(self.rewards, SequenceRewardManager) else []
 
     def preview(self, rows: Sequence[Located], seeds: Sequence[int], count: int) -> None:
         """Is told of this host's share of a coming draw, on another thread, during the update before it."""
         return None
 
     def collect(self, draw: Draw) -> list[Graph]:
-        RolloutSource.check(self, draw.rows)
+        self._check_columns(draw.rows)
         config = dataclasses.replace(self.prompter.config, temperature=0.0) if draw.greedy else self.prompter.config
         with self._sampling, draw.tally.phase("rollout"):
             self.cluster.rollout_engine.update_weights(draw.weights)
@@ -91,68 +113,74 @@ class RolloutSource(abc.ABC):
             self._score(graphs, draw.tally)
         return graphs
 
+    def _prefill(self, context_ids: Sequence[int]) -> str:
+        """The opening of a thought that the prompt ends in, or an empty text."""
+        return _opened_reasoning(self.prompter.codec, tuple(context_ids[-PROMPT_TAIL_TOKENS:]))
+
     def _columns(self, step: Node) -> dict[str, Any]:
-        done = step.completion
         return {
-            "completion_ids": list(done.tokens),
-            "finish_reason": done.finish_reason,
-            "prefill": _opened_thought(self.prompter.codec, tuple(step.context_ids[-16:])),
+            "completion_ids": step.completion.tokens,
+            "finish_reason": step.completion.finish_reason,
+            "prefill": self._prefill(step.context_ids),
         }
 
     def _score(self, graphs: Sequence[Graph], tally: Tally) -> None:
         """Adds the reward functions' scores to each step's last turn. Each host scores its share of the rows."""
         if not self.rewards.can_score:
             return
-        names = [
-            name
-            for name in {name: None for graph in graphs for name in graph.row}
-            if name not in ("prompts", "completions")
-        ]
+        names = list(dict.fromkeys(name for graph in graphs for name in graph.row))
         for share, result in hosts.in_shares(graphs, lambda share: self._call_manager(share, names)):
             steps = [step for graph in share for step in graph.steps()]
-            for i, (step, reward) in enumerate(zip(steps, result["rewards"].tolist(), strict=True)):
-                if not np.isnan(reward):
+            for step, reward, token_rewards in zip(steps, result.rewards, result.token_rewards, strict=True):
+                if reward is not None:
                     step.reward = (step.reward or 0) + reward
-                    step.token_rewards = result["token_rewards"][i] if result.get("token_rewards") else None
-            for name, (values, reducer) in result.get("log_metrics", {}).items():
-                tally.add(name, values, reducer)
+                    step.token_rewards = token_rewards
+            if result.rank_last:
+                _rank_last({steps[i] for i in result.rank_last}, share)
+            for name, (values, reducer) in result.log_metrics.items():
+                tally.add(summary.manager_metric_name(name), values, reducer)
 
-    def _call_manager(self, graphs: Sequence[Graph], names: list[str]) -> dict[str, Any]:
-        steps = [step for graph in graphs for step in graph.steps()]
+    def _call_manager(self, graphs: Sequence[Graph], names: list[str]) -> BatchRewards:
         rows = [
-            {name: graph.row.get(name) for name in names} | self._columns(step)
+            {name: graph.row.get(name) for name in names}
+            | self._columns(step)
+            | {"prompts": step.turns[0].context, "completions": step.probe}
             for graph in graphs
             for step in graph.steps()
         ]
         columns = {name: [row[name] for row in rows] for name in rows[0]}
-        prompts, completions = [step.turns[0].context for step in steps], [step.probe for step in steps]
         if simulation.current():
-            return self._make_up_rewards(prompts, completions)
-        result = self.rewards(prompts, completions, **columns)
-        culprit = f"The reward manager {type(self.rewards).__name__}"
-        require(isinstance(result, dict) and "rewards" in result, f"{culprit} must return a dict with 'rewards'.")
-        rewards = np.asarray(result["rewards"], np.float64)
-        require(
-            rewards.shape == (len(steps),) and not np.isinf(rewards).any(),
-            f"{culprit} must give {len(steps)} finite rewards, but gave shape {rewards.shape}, "
-            f"with {np.isinf(rewards).sum()} infinite.",
-        )
-        return result | {"rewards": rewards}
+            return self._make_up_rewards(columns["prompts"], columns["completions"])
+        return call_manager(self.rewards, columns)
 
-    def _make_up_rewards(self, prompts: list[Any], completions: list[str]) -> dict[str, Any]:
+    def _make_up_rewards(self, prompts: list[Any], completions: list[str]) -> BatchRewards:
         """A dry run's completions are noise, so the user's functions are not called. A reward model takes memory."""
         for fn in self.rewards.reward_fns:
             if isinstance(fn, RewardModel):
                 fn(prompts, completions)
-        return {"rewards": np.random.default_rng(0).random(len(completions))}
+        count = len(completions)
+        return BatchRewards(np.random.default_rng(0).random(count).tolist(), [None] * count)
+
+
+def _rank_last(failed: set[Node], graphs: Sequence[Graph]) -> None:
+    """Lowers the reward of each step whose scoring hung or crashed to that of its worst sibling, if it is higher."""
+    for group in (group for graph in graphs for group in graph.groups()):
+        totals = {step: total for step in group if (total := step.total_reward) is not None}
+        worst = min((total for step, total in totals.items() if step not in failed), default=None)
+        for step, total in totals.items():
+            if step in failed and worst is not None and total > worst:
+                for turn in step.turns:
+                    turn.reward = turn.token_rewards = None
+                step.reward = worst
 
 
 class SingleTurn(RolloutSource):
-    _latest_requests: tuple[Any, list[Request]] = (None, [])  # with what they were made from
+    """The model answers each row's `prompt` once."""
 
     def attach(self, cluster: RLCluster, config: RolloutConfig, rewards: AbstractRewardManager) -> None:
         require(rewards.can_score, "Give at least one reward.")
         super().attach(cluster, config, rewards)
+        self._latest_requests: tuple[Any, list[Request]] = (None, [])  # with what they were made from
 
     def check(self, rows: Sequence[Located]) -> None:
         self.prompter.encode_rows(rows)

@@ -10,6 +10,32 @@ from tunix_like.training.metrics import Tally
 
 SAMPLES_LOGGED = 16
 
+# The metrics that the RL learners and `evaluate` report themselves, which no metric of a user's may replace or join.
+OWN_METRICS = frozenset(
+    """
+    accuracy beta clip_share completion_length completion_length_max entropy equal_reward_share expert_balance
+    grad_norm informative_groups kl learning_rate loss loss_scale margin overlong_penalty prompt_length reward
+    reward_high reward_low reward_std rows sampler_gap sampling_rounds skipped_steps staleness step tokens
+    tokens_per_second truncated_share turns unfinished_share unscored
+    """.split()
+)
+OWN_PREFIXES = ("critic/", "eval/", "log_probs/", "pass@", "seconds/")
+MANAGER_PREFIXES = ("crashed/", "rewards/", "timed_out/", "unscored/")
+
+
+def is_own_metric(name: str) -> bool:
+    return name in OWN_METRICS or name.startswith(OWN_PREFIXES)
+
+
+def manager_metric_name(name: str) -> str:
+    """The name under which a reward manager's metric is logged."""
+    return f"manager/{name}" if is_own_metric(name) else name
+
+
+def environment_metric_name(name: str) -> str:
+    """The name under which an environment's metric is logged."""
+    return f"environment/{name}" if is_own_metric(name) or name.startswith(MANAGER_PREFIXES) else name
+
 
 def describe(graphs: Sequence[Graph], tally: Tally) -> None:
     for graph in graphs:

@@ -7,11 +7,13 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tunix_like import background, registry
+from tunix_like import registry
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.data.columns import prompt_of
+from tunix_like.data.reasoning import split_reasoning
 from tunix_like.data.rows import Located, Row, blaming
 from tunix_like.errors import UserError, require
+from tunix_like.rewards import user_code
 from tunix_like.rewards.manager import AbstractRewardManager
 from tunix_like.rl import tool_formats
 from tunix_like.rl.cluster import RLCluster
@@ -43,7 +45,9 @@ class ToolUse(Episodes):
         max_result_length: int = 8192,
         call_format: str | None = None,
     ) -> None:
-        super().__init__(lambda: self, max_turns, max_total_tokens)  # it keeps no state, so all episodes share it
+        super().__init__(lambda: self, max_turns, max_total_tokens)
+        require(timeout > 0, f"The timeout must be above 0, but is {timeout}.")
+        require(max_result_length >= 1, f"max_result_length must be at least 1, but is {max_result_length}.")
         self.tools = [_schema(tool) for tool in tools]
         self._functions = {
             schema["function"]["name"]: (tool, schema["function"])
@@ -55,8 +59,20 @@ class ToolUse(Episodes):
     def attach(self, cluster: RLCluster, config: RolloutConfig, rewards: AbstractRewardManager) -> None:
         require(rewards.can_score, "Give at least one reward.")
         super().attach(cluster, config, rewards)
+        self.make_environment = lambda: self  # it keeps no state, so all episodes share it
         named = self._call_format
         self._parse = registry.tool_formats[named] if named else tool_formats.detect(self.prompter.codec)
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "tools": [tool for tool, _ in self._functions.values()],
+            "tool_schemas": self.tools,
+            "max_turns": self.max_turns,
+            "max_total_tokens": self.max_total_tokens,
+            "timeout": self._timeout,
+            "max_result_length": self._max_result_length,
+            "call_format": self._call_format,
+        }
 
     def check(self, rows: Sequence[Located]) -> None:
         for row in rows:
@@ -67,9 +83,13 @@ class ToolUse(Episodes):
     def reset(self, row: Row) -> Any:
         return prompt_of(row)
 
+    def _text_for_environment(self, context_ids: Sequence[int], tokens: list[int]) -> str:
+        """A thought that the prompt opened is a part of the turn."""
+        return self._prefill(context_ids) + super()._text_for_environment(context_ids, tokens)
+
     async def step(self, text: str) -> Reply:
         try:
-            calls = self._parse(text.rpartition("</think>")[2])  # a call that is only thought of is not made
+            calls = self._parse(split_reasoning(text).answer or "")  # a call that is only thought of is not made
             require(len(calls) <= MOST_CALLS_IN_A_TURN, f"a turn may make {MOST_CALLS_IN_A_TURN} calls at most")
             outcomes = await asyncio.gather(*map(self._run, calls))
         except (ValueError, RecursionError) as error:
@@ -91,16 +111,17 @@ class ToolUse(Episodes):
             return "unknown", f"Error: there is no tool {call.name!r}. There are: {', '.join(self._functions)}."
         tool, schema = self._functions[call.name]
         try:
-            async with asyncio.timeout(self._timeout) as limit:
-                result = await background.call(functools.partial(tool, **typed_arguments(call, schema)))
-            return "ok", result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-        except Exception as error:
-            if limit.expired():
-                return "timed_out", f"Error: {call.name} took more than {self._timeout:g} seconds."
-            return "failed", f"Error: {type(error).__name__}: {error}"
+            async with asyncio.timeout(self._timeout):
+                result = await user_code.call_async(call.name, functools.partial(tool, **typed_arguments(call, schema)))
+            with user_code.blaming(call.name):
+                return "ok", result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        except TimeoutError:
+            return "timed_out", f"Error: {call.name} took more than {self._timeout:g} seconds."
+        except user_code.UserCodeError as error:
+            cause = error.__cause__ or error
+            return "failed", f"Error: {type(cause).__name__}: {cause}"
 
     def _shortened(self, text: str) -> str:
-        text = text.encode(errors="replace").decode()  # JSON can spell half a surrogate pair, which no tokenizer takes
         return text if len(text) <= self._max_result_length else f"{text[: self._max_result_length]} [cut]"
 
 
@@ -109,7 +130,7 @@ def typed_arguments(call: Call, schema: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(value, Unquoted):
             return value
         if schema.get("parameters", {}).get("properties", {}).get(name, {}).get("type") != "string":
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(ValueError, RecursionError):
                 return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
         return str(value)
 
