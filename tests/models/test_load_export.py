@@ -10,6 +10,7 @@ import tunix_like as tl
 from tests import tiny
 from tunix_like.devices import sharding
 from tunix_like.models import tensors
+from tunix_like.models.chat_fallbacks import exported_template
 from tunix_like.models.decoder import variables
 from tunix_like.models.load import build
 
@@ -39,7 +40,7 @@ def test_export_returns_the_tensors_that_were_loaded(tmp_path, monkeypatch, dtyp
     tiny.assert_close(stored(tmp_path), stored(source), 0)
     again, its_tokenizer = tiny.load(tmp_path)
     tiny.assert_close(tiny.weights(again), tiny.weights(model), 0)
-    assert its_tokenizer.chat_template == tiny.TEMPLATE
+    assert its_tokenizer.chat_template == exported_template(tokenizer)
 
 
 def test_trained_weights_export_as_float32_unless_asked(tmp_path):

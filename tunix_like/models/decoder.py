@@ -15,7 +15,7 @@ from tunix_like.devices.sharding import constrain
 from tunix_like.errors import require
 from tunix_like.kernels.matmul import contract_wide, project
 from tunix_like.models.layers import Layer
-from tunix_like.models.modules import Linear, RMSNorm, Tokens
+from tunix_like.models.modules import Linear, RMSNorm, TokenRows, Tokens
 from tunix_like.models.spec import ModelSpec
 from tunix_like.models.stream import Stream
 
@@ -34,6 +34,10 @@ class Source:
     prefix: str = "model."  # of the text model's tensors
     untouched: Mapping[str, Callable[[], Any]] = field(default_factory=dict)  # readers of the other tensors
     failed_kernels: tuple[str, ...] = ()  # a note on each that the reference stands in for
+    token_count: int = 0  # of the tokenizer, when it was loaded
+    # Files that an export passes on. They are held, because the folder may be gone or replaced by then.
+    processor_files: Mapping[str, bytes] = field(default_factory=dict)
+    sentence_pieces: bytes | None = None
 
     def stored_name(self, path: str) -> str:
         """The checkpoint's name for one of the decoder's variables. Load and export both go by it."""
@@ -57,19 +61,23 @@ class Ends(nnx.Module):
         self.norm = RMSNorm(spec.dim, spec.norm_eps, spec.norm_offset)
         self.lm_head = None if spec.tied_embeddings else Linear(spec.dim, spec.vocab_size, ("vocab", "embed"))
         self.score: Linear | None = None
+        self.embedding_rows: TokenRows | None = None
+        self.head_rows: TokenRows | None = None
         if width := spec.layer_input_dim * len(spec.layers):
             self.embed_tokens_per_layer = Linear(width, spec.vocab_size, ("vocab", "embed"))
             self.per_layer_model_projection = Linear(spec.dim, width, (None, "embed"))
             self.per_layer_projection_norm = RMSNorm(spec.layer_input_dim, spec.norm_eps)
 
     def embed(self, tokens: Int[Array, " t"]) -> Stream:
-        def look_up(table: Linear, scale: float) -> Array:
+        def look_up(table: Linear, scale: float, trained: TokenRows | None = None) -> Array:
             # Each device looks up its own slice of the features, and they then exchange those for whole tokens.
             rows = constrain(table.weight[...].at[tokens].get(mode="promise_in_bounds"), "replica", "embed")
+            if trained is not None:
+                rows = rows + trained.embeddings(tokens)
             return rows.astype(self.compute_dtype) * scale
 
         spec = self.spec
-        stream = {"x": look_up(self.embed_tokens, spec.embedding_scale)}
+        stream = {"x": look_up(self.embed_tokens, spec.embedding_scale, self.embedding_rows)}
         if spec.expert_layers:
             stream["routing"] = jnp.zeros((len(tokens), 2, spec.expert_layers[0].experts), jnp.float32)
         if spec.layer_input_dim:
@@ -82,7 +90,11 @@ class Ends(nnx.Module):
 
     def logits(self, hidden: Tokens) -> Float[Array, "t v"]:
         weight, cap = (self.lm_head or self.embed_tokens).matrix(hidden.dtype), self.spec.logit_cap
-        logits = constrain(project(self.norm(hidden), weight, contract_wide), "batch", "vocab")
+        hidden = self.norm(hidden)
+        logits = constrain(project(hidden, weight, contract_wide), "batch", "vocab")
+        trained = self.embedding_rows if self.lm_head is None else self.head_rows
+        if trained is not None:
+            logits = constrain(logits + trained.logits(hidden, self.spec.vocab_size), "batch", "vocab")
         return cap * jnp.tanh(logits / cap) if cap else logits
 
     def scores(self, hidden: Tokens) -> Float[Array, " t"]:

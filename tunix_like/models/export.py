@@ -1,12 +1,11 @@
 """Writes a model as a Hugging Face folder."""
 
-import collections
 import contextlib
 import functools
 import json
 import math
 import os
-import shutil
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,20 +17,26 @@ import numpy as np
 
 from tunix_like import profiling
 from tunix_like.devices import arrays, hosts, sharding, simulation
-from tunix_like.errors import require
+from tunix_like.errors import UserError, require
+from tunix_like.models import adapter_config, lora, staging, tensors, token_rows, tokenizer_files
 from tunix_like.models import folder as files
-from tunix_like.models import lora, tensors
+from tunix_like.models.chat_template import turn_end_ids
 from tunix_like.models.decoder import Decoder, variables
 from tunix_like.models.families.common import Config
 
 
 @profiling.phase("export")
 def export(
-    model: Decoder, tokenizer: files.Tokenizer, folder: str | os.PathLike[str], *, dtype: Any = None, merge: bool = True
+    model: Decoder,
+    tokenizer: files.Tokenizer,
+    folder: str | os.PathLike[str],
+    *,
+    dtype: Any = None,
+    merge: bool = True,
 ) -> Path:
     """Writes the weights, config, tokenizer and chat template, and returns the folder.
 
-    An earlier model in the folder is replaced. Other files stay.
+    An earlier model in the folder is replaced, once the new one is whole. Other files stay.
 
     Args:
         dtype: One type for every weight, such as "bfloat16". By default nothing is rounded: a weight that training
@@ -43,19 +48,66 @@ def export(
     target, source = Path(folder).expanduser(), model.source
     require(dtype in (None, "float32", "bfloat16", "float16", *tensors.DTYPES.values()), f"Unknown dtype {dtype}.")
     require(merge or (source.lora and not dtype), "merge=False needs a model with LoRA, and takes no dtype.")
-    other_kind = target / (lora.CONFIG if merge else "config.json")
-    require(not other_kind.exists(), f"{other_kind} exists. A model and an adapter can't share a folder.")
+
+    def write_small_files(place: Path) -> None:
+        tokenizer_files.write(tokenizer, place, source.sentence_pieces)
+        generation = _generation_config(model, tokenizer)
+        (place / "generation_config.json").write_text(json.dumps(generation, indent=2))
+
     # Every host takes part in fetching the weights, and the first one writes them. If one fails, all do.
-    with contextlib.ExitStack() as stack:
-        place: Any = _replacing(target) if hosts.is_first() else tempfile.TemporaryDirectory()
-        staging = Path(hosts.gather(lambda: stack.enter_context(place))[jax.process_index()])
+    with _explaining_write_failures(target), contextlib.ExitStack() as stack:
+        hosts.on_first(lambda: _check_target(model, target, merge))
+        own: Any = staging.replacing(target) if hosts.is_first() else tempfile.TemporaryDirectory()
+        place = Path(hosts.gather(lambda: stack.enter_context(own))[jax.process_index()])
         if source.lora and not merge:
-            hosts.gather(functools.partial(lora.write, model, source.lora, staging))
+            hosts.gather(functools.partial(lora.write, model, source.lora, place))
         else:
-            hosts.gather(lambda: _write_model(model, dtype, staging))
-        hosts.gather(lambda: _save_tokenizer(tokenizer, staging))
+            hosts.gather(lambda: _write_model(model, dtype, place))
+        hosts.gather(lambda: write_small_files(place))
         hosts.gather(stack.close)  # so that no host goes on to read a half-written folder
     return target
+
+
+def _check_target(model: Decoder, target: Path, merge: bool) -> None:
+    if not target.is_dir():
+        return
+    staging.finish_interrupted(target)
+    base = model.source.folder
+    require(
+        not (model.source.lora and base.exists() and target.samefile(base)),
+        f"{target} is the adapter's base model, which the adapter needs as it is. Export to another folder.",
+    )
+    other_kind = target / (adapter_config.CONFIG if merge else "config.json")
+    require(not other_kind.exists(), f"{other_kind} exists. A model and an adapter can't share a folder.")
+
+
+@contextlib.contextmanager
+def _explaining_write_failures(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        # safetensors and tokenizers pass on the system's errors only as text.
+        code = re.search(r"\(os error (\d+)\)", str(error))
+        if not (code or isinstance(error, OSError)):
+            raise
+        reason = os.strerror(int(code[1])) if code else getattr(error, "strerror", None) or error
+        raise UserError(
+            f"Can't export to {target}: {reason}. Any earlier model there is kept. "
+            "Choose a folder that can be written and has room for the whole model."
+        ) from error
+
+
+def _generation_config(model: Decoder, tokenizer: files.Tokenizer) -> Config:
+    """The source's settings, with every token at which our own sampler stops."""
+    source = model.source
+    special = {key: source.config.get(key) for key in ("bos_token_id", "pad_token_id")}
+    generation = dict(source.generation_config) or {key: value for key, value in special.items() if value is not None}
+    generation.pop("_from_model_config", None)  # with it, transformers 4 may go by config.json instead
+    stop_ids = source.stop_ids.union(turn_end_ids(tokenizer))
+    first = sorted(files.stop_ids(generation))  # transformers pads with the first, if there is no padding token
+    return generation | {"eos_token_id": first + sorted(stop_ids - set(first)) or None}
 
 
 def _write_model(model: Decoder, dtype: Any, folder: Path) -> None:
@@ -66,12 +118,11 @@ def _write_model(model: Decoder, dtype: Any, folder: Path) -> None:
             tensors.write(folder, weights.sizes, lambda _: next(values))
     finally:
         if hosts.several():
-            collections.deque(values, 0)
+            for _ in values:  # the other hosts wait for this one's part in each fetch, even after a failed write
+                pass
     (folder / "config.json").write_text(json.dumps(_config(source.config, weights.widest.name), indent=2))
-    generation = source.generation_config or {"eos_token_id": sorted(source.stop_ids) or None}
-    (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
-    for path in source.folder.glob("*processor_config.json"):  # what a vision or audio tower needs
-        shutil.copyfile(path, folder / path.name)
+    for name, content in source.processor_files.items():  # what a vision or audio tower needs
+        (folder / name).write_bytes(content)
 
 
 class _Weights:
@@ -80,7 +131,8 @@ class _Weights:
     def __init__(self, model: Decoder, dtype: Any) -> None:
         self._model, self._dtype, self._linears = model, dtype, lora.linears(model)
         self._variables = variables(model)
-        paths = [path for path in self._variables if not path.endswith((".lora_A", ".lora_B", ".scales"))]
+        merged = (".lora_A", ".lora_B", ".scales", "_rows.update")
+        paths = [path for path in self._variables if not path.endswith(merged)]
         self._places: dict[str, tuple[str, int | None]] = {}  # a variable, and which of its stacked experts
         self.sizes = {name: read().nbytes for name, read in model.source.untouched.items()}
         for path in paths:
@@ -114,6 +166,10 @@ class _Weights:
         if linear and linear.lora_A is not None:
             down, up = (arrays.fetch_weight(factor.get_value()) for factor in (linear.lora_A, linear.lora_B))
             return value + linear.lora_scale * up @ down
+        table = path.removeprefix("ends.").removesuffix(".weight")
+        if rows := token_rows.trained_rows(self._model).get(table):
+            value = value.astype(np.float32)
+            value[list(rows.ids)] = token_rows.values(self._model, table)
         return value
 
     @functools.cached_property
@@ -132,43 +188,26 @@ class _Weights:
 
 def _config(stored: Config, dtype: str) -> Config:
     """The source's config, with the type and RoPE spelled for both transformers 4 and 5."""
-    config = stored | {"dtype": dtype, "torch_dtype": dtype}
-    if "text_config" in stored:
-        config["text_config"] = stored["text_config"] | {"dtype": dtype, "torch_dtype": dtype}
-    if "rope_theta" in (stored.get("rope_parameters") or {}):
-        rope = dict(files.complete_config(stored)["rope_parameters"])
-        config |= {
-            "rope_theta": rope.pop("rope_theta"),
-            "rope_scaling": None if rope["rope_type"] == "default" else rope,
-        }
-    return config
+    types = {"dtype": dtype, "torch_dtype": dtype}
+    complete = files.complete_config(stored)
+    # An export holds no code, and may hold its weights in other files.
+    config = {key: value for key, value in stored.items() if key not in ("auto_map", "transformers_weights")} | types
+    if text := stored.get("text_config"):
+        return config | {"text_config": text | types | _older_rope(text, complete["text_config"])}
+    return config | _older_rope(stored, complete)
 
 
-def _save_tokenizer(tokenizer: files.Tokenizer, folder: Path) -> None:
-    tokenizer.save_pretrained(folder)
-    path = folder / "tokenizer_config.json"
-    config = files.read_json(path) | {"tokenizer_class": "PreTrainedTokenizerFast"}  # a name that both versions know
-    if isinstance(config.get("extra_special_tokens"), list):
-        config["additional_special_tokens"] = config.pop("extra_special_tokens")
-    path.write_text(json.dumps(config, indent=2))
-
-
-@contextlib.contextmanager
-def _replacing(folder: Path) -> Iterator[Path]:
-    """A staging folder whose files move into `folder` once all are written, so a failed export changes nothing."""
-    require(folder.is_dir() or not folder.exists(), f"Can't export to {folder}: it is a file.")
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".export-") as name:
-        yield Path(name)
-        # Left in place, the earlier model's weights could be loaded in place of the new ones.
-        stale = {*tensors.weight_files(folder), folder / tensors.INDEX}
-        written = {
-            _move(path, folder / path.relative_to(name)) for path in sorted(Path(name).rglob("*")) if path.is_file()
-        }
-        for path in stale - written:
-            path.unlink(missing_ok=True)
-
-
-def _move(source: Path, target: Path) -> Path:
-    target.parent.mkdir(exist_ok=True)
-    return source.replace(target)
+def _older_rope(stored: Config, complete: Config) -> Config:
+    """transformers 4 ignores `rope_parameters`, and would silently use its defaults."""
+    if not stored.get("rope_parameters"):
+        return {}
+    rope = complete["rope_parameters"]
+    older = {}
+    if "rope_theta" not in rope:  # there are settings for each kind of layer
+        if complete["model_type"] != "gemma3_text":  # the only such family that version 4 has
+            return {}
+        older["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope = rope["full_attention"]
+    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+    is_scaled = rope.get("rope_type", "default") != "default"
+    return older | {"rope_theta": rope["rope_theta"], "rope_scaling": scaling if is_scaled else None}

@@ -19,8 +19,8 @@ from tunix_like.config.lora import LoRAConfig
 from tunix_like.devices import arrays, chips, memory, sharding, simulation, startup
 from tunix_like.devices.programs import program
 from tunix_like.errors import require
+from tunix_like.models import adapter_config, fused_kernels, score_head, tensors
 from tunix_like.models import folder as files
-from tunix_like.models import fused_kernels, score_head, tensors
 from tunix_like.models import lora as adapters
 from tunix_like.models.decoder import Decoder, Source, variables
 from tunix_like.models.modules import Linear
@@ -54,30 +54,50 @@ def load(
     if not simulation.current():
         startup.prepare()
     # The small files come first, so that a model that we can't run is refused before its weights download.
-    folder, base, scoring = files.locate(name, files.SMALL_FILES), name, False
-    is_adapter = (folder / adapters.CONFIG).is_file() and not (folder / "config.json").is_file()
-    if is_adapter:
+    folder = files.locate(name, files.SMALL_FILES)
+    adapter = _read_adapter(name, folder)
+    if adapter:
         require(lora is None, f"{name} is an adapter already, and training goes on with it. Leave out `lora`.")
-        base, lora, scoring = adapters.read_config(files.locate(name, [adapters.WEIGHTS]))
+        lora = adapter.lora
+    base = adapter.base if adapter else name
     model = build(
-        files.locate(base, files.SMALL_FILES) if is_adapter else folder,
+        files.locate(base, files.SMALL_FILES) if adapter else folder,
         None if mesh is None else sharding.make_mesh(mesh),
         compute_dtype,
         base,
         attention,
     )
-    tokenizer = files.load_tokenizer(folder if (folder / "tokenizer.json").is_file() else model.source.folder)
+    tokenizer = files.load_tokenizer(folder, base=model.source.folder)
+    pieces = [place / "tokenizer.model" for place in (folder, model.source.folder)]
+    model.source = dataclasses.replace(
+        model.source,
+        token_count=len(tokenizer),
+        sentence_pieces=next((path.read_bytes() for path in pieces if path.is_file()), None),
+        processor_files={path.name: path.read_bytes() for path in model.source.folder.glob("*processor_config.json")},
+    )
     require(
         not (lora and lora.base_bits and model.spec.expert_layers), "Experts can't be quantised. Leave out base_bits."
     )
     _fill(model, _assumed_tensors(model) if simulation.current() else _stored_tensors(model, base), lora)
-    if scoring:
+    if adapter and adapter.has_score_head:
         score_head.attach(model, tokenizer.pad_token_id)
     if lora:
         adapters.attach(model, lora)
-    if is_adapter:
-        adapters.read_weights(model, folder)
+    if adapter:
+        adapters.read_weights(model, folder, adapter.trained_tokens)
     return model, tokenizer
+
+
+def _read_adapter(name: str | os.PathLike[str], folder: Path) -> adapter_config.AdapterConfig | None:
+    if not (folder / adapter_config.CONFIG).is_file():
+        return None
+    # transformers would put the adapter on the model beside it, and PEFT on the base that the adapter names.
+    require(
+        not (Path(name).expanduser().is_dir() and tensors.weight_files(folder)),
+        f"{folder} holds both a model and an adapter. Move {adapter_config.CONFIG} and {adapter_config.WEIGHTS} to a "
+        "folder of their own, and load the one that you mean.",
+    )
+    return adapter_config.read(files.locate(name, [adapter_config.WEIGHTS]))
 
 
 def build(
@@ -106,7 +126,7 @@ def build(
         )
     dtype = _compute_dtype(compute_dtype, spec, mesh)
     spec, failed_kernels = fused_kernels.choose(spec, mesh, dtype) if attention == "fused" else (spec, ())
-    source = Source(known_as, folder, stored, generation, stops, {}, failed_kernels=failed_kernels)
+    source = Source(known_as, folder.absolute(), stored, generation, stops, {}, failed_kernels=failed_kernels)
     model = Decoder(spec, source, mesh, dtype)
     if score_head.is_classifier(stored):
         require(len(config["id2label"]) == 1, f"{folder} is a classifier with several labels. A reward model has one.")

@@ -6,21 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 from flax import nnx
 
 from tunix_like.config.lora import LoRAConfig
 from tunix_like.devices import arrays
 from tunix_like.errors import require
-from tunix_like.models import tensors
+from tunix_like.models import tensors, token_rows
+from tunix_like.models.adapter_config import CONFIG, MODULE_PREFIX, WEIGHTS
 from tunix_like.models.decoder import Decoder, variables
-from tunix_like.models.families.common import only
-from tunix_like.models.folder import read_json
 from tunix_like.models.modules import Adapter, Linear
-
-CONFIG = "adapter_config.json"
-WEIGHTS = "adapter_model.safetensors"
 
 
 def linears(model: Decoder) -> dict[str, Linear]:
@@ -56,18 +50,27 @@ def _module_name(model: Decoder, path: str) -> str:
 
 
 def peft_variables(model: Decoder) -> dict[str, nnx.Variable]:
-    """What a LoRA run trains, by the names that PEFT stores it under."""
+    """The adapters and the scalar head, by the names that PEFT stores them under."""
     return {
-        f"base_model.model.{_module_name(model, path)}{'.weight' if 'lora_' in path else ''}": variable
+        f"{MODULE_PREFIX}{_module_name(model, path)}{'.weight' if 'lora_' in path else ''}": variable
         for path, variable in variables(model).items()
-        if isinstance(variable, Adapter)
+        if isinstance(variable, Adapter) and not path.endswith("_rows.update")
     }
+
+
+def _table_name(model: Decoder, table: str) -> str:
+    return "lm_head" if table == "lm_head" else _module_name(model, f"ends.{table}")
+
+
+def _rows_name(model: Decoder, table: str) -> str:
+    """Despite this name, PEFT stores the rows themselves."""
+    return f"{MODULE_PREFIX}{_table_name(model, table)}.token_adapter.trainable_tokens_delta"
 
 
 def write(model: Decoder, config: LoRAConfig, folder: Path) -> None:
     scoring = model.ends.score is not None
     adapted = [_module_name(model, path) for path, linear in linears(model).items() if linear.lora_A is not None]
-    peft = {
+    peft: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if scoring else "CAUSAL_LM",
         "base_model_name_or_path": model.source.name,
@@ -77,47 +80,38 @@ def write(model: Decoder, config: LoRAConfig, folder: Path) -> None:
         "target_modules": adapted,
         "modules_to_save": ["score"] if scoring else None,
     }
-    weights = {
-        name: np.array(arrays.fetch_weight(v.get_value()), order="C") for name, v in peft_variables(model).items()
-    }
+    weights = {name: arrays.fetch_weight(variable.get_value()) for name, variable in peft_variables(model).items()}
+    if trained := token_rows.trained_rows(model):
+        peft["trainable_token_indices"] = {_table_name(model, table): rows.ids for table, rows in trained.items()}
+        weights |= {_rows_name(model, table): token_rows.values(model, table) for table in trained}
     (folder / CONFIG).write_text(json.dumps(peft, indent=2))
     # PEFT's config has no place for how the base was quantised.
-    safetensors.numpy.save_file(weights, folder / WEIGHTS, {"format": "pt", "base_bits": str(config.base_bits or "")})
+    tensors.write_file(folder / WEIGHTS, weights, base_bits=str(config.base_bits or ""))
 
 
-def read_config(folder: Path) -> tuple[str, LoRAConfig, bool]:
-    """The base model's name, the adapter's settings, and whether it has a scalar head."""
-    peft = read_json(folder / CONFIG)
-    only(peft, "peft_type", "LORA", file=CONFIG)
-    only(peft, "bias", "none", file=CONFIG)
-    for key in (
-        "use_dora",
-        "lora_bias",
-        "rank_pattern",
-        "alpha_pattern",
-        "alora_invocation_tokens",
-        "layer_replication",
-    ):
-        require(not peft.get(key), f"{key} in {CONFIG} is not supported.")
-    # The other ways to start an adapter also change the base weights.
-    only(peft, "init_lora_weights", True, False, "gaussian", "eva", "orthogonal", file=CONFIG)
-    require(peft.get("base_model_name_or_path"), f"{folder / CONFIG} does not name its base model.")
+def read_weights(model: Decoder, folder: Path, trained_tokens: dict[str, list[int]]) -> None:
     stored = tensors.StoredTensors([folder / WEIGHTS])
-    paths = [name.partition(".lora_A.")[0] for name in stored.dtypes if ".lora_A." in name]
-    config = LoRAConfig(
-        rank=peft["r"],
-        alpha=peft["lora_alpha"],
-        rank_stabilized=peft.get("use_rslora", False),
-        targets=[path[max(path.find("layers."), 0) :] for path in paths],
-        base_bits=int(stored.metadata.get("base_bits") or 0) or None,
+    wanted = peft_variables(model)
+    if model.spec.tied_embeddings and trained_tokens.get("lm_head") == trained_tokens.get("embed_tokens"):
+        trained_tokens = {table: ids for table, ids in trained_tokens.items() if table != "lm_head"}
+    for table, ids in trained_tokens.items():
+        require(
+            table in token_rows.tables(model) and all(i in range(model.spec.vocab_size) for i in ids),
+            f"trainable_token_indices in {CONFIG} names rows of {table} that the base model does not have as its own.",
+        )
+    odd = sorted(stored.dtypes.keys() ^ {*wanted, *(_rows_name(model, table) for table in trained_tokens)})
+    require(
+        not odd,
+        f"{folder / WEIGHTS} must hold just the adapters of linear layers and any trainable tokens, "
+        f"but differs in {odd[:1]}.",
     )
-    return peft["base_model_name_or_path"], config, peft.get("task_type") == "SEQ_CLS"
-
-
-def read_weights(model: Decoder, folder: Path) -> None:
-    stored, wanted = tensors.StoredTensors([folder / WEIGHTS]), peft_variables(model)
-    odd = sorted(stored.dtypes.keys() ^ wanted.keys())
-    require(not odd, f"{folder / WEIGHTS} must hold just the adapters of linear layers, but differs in {odd[:1]}.")
     for name, variable in wanted.items():
         old = variable.get_value()
         variable.set_value(stored.read([name], old.shape, old.sharding, np.float32))
+    for table, ids in trained_tokens.items():
+        values = stored.host(_rows_name(model, table))
+        require(
+            values.shape == (len(set(ids)), model.spec.dim),
+            f"{folder / WEIGHTS} does not hold one row of {table} for each of trainable_token_indices in {CONFIG}.",
+        )
+        token_rows.set_values(model, table, ids, values)

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from tunix_like.devices.sharding import Axes, constrain
 from tunix_like.kernels import remat
-from tunix_like.kernels.matmul import contract, project
+from tunix_like.kernels.matmul import contract, contract_wide, project
 from tunix_like.models.quantize import dequantize
 
 Tokens = Float[Array, "t d"]
@@ -72,6 +72,28 @@ class Linear(nnx.Module):
         if self.scales is not None:
             self.weight.set_value(jax.lax.optimization_barrier(self.matrix(dtype)))
             self.scales = None
+
+
+class TokenRows(nnx.Module):
+    """A trained update to a few rows of a frozen embedding or head.
+
+    Both uses are products with a one-hot matrix, so that neither copies the table nor takes its whole gradient.
+    """
+
+    def __init__(self, ids: Sequence[int], update: Adapter) -> None:
+        self.ids = tuple(ids)
+        self.update = update  # [len(ids), dim]
+
+    def embeddings(self, tokens: Int[Array, " t"]) -> Float[Array, "t d"]:
+        """What the update adds to each token's embedding."""
+        update = self.update[...].astype(jnp.float32)
+        is_row = tokens[:, None] == jnp.array(self.ids)
+        return contract("tn,nd->td", is_row.astype(jnp.float32), update)
+
+    def logits(self, hidden: Tokens, vocab_size: int) -> Float[Array, "t v"]:
+        """What the update adds to the logits."""
+        changes = contract("td,nd->tn", hidden, self.update[...].astype(hidden.dtype))
+        return contract_wide("tn,nv->tv", changes, jax.nn.one_hot(jnp.array(self.ids), vocab_size, dtype=hidden.dtype))
 
 
 def normalize(x: Array, eps: float) -> Array:

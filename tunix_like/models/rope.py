@@ -23,7 +23,8 @@ class Rope:
         """`parameters` is the config's `rope_parameters`, where transformers also puts the older spellings."""
         kind = parameters["rope_type"]
         require(kind in SCALINGS, f"The RoPE type {kind!r} is not supported. Supported: {', '.join(SCALINGS)}.")
-        dim = head_dim if kind == "proportional" else int(head_dim * parameters.get("partial_rotary_factor", 1))
+        require(parameters.get("factor", 1), f"The RoPE type {kind!r} needs a factor in config.json.")
+        dim = head_dim if kind == "proportional" else int(head_dim * (parameters.get("partial_rotary_factor") or 1))
         base = 1 / np.float32(parameters["rope_theta"]) ** (np.arange(0, dim, 2, dtype=np.float32) / dim)
         return cls(
             tuple(SCALINGS[kind](base, parameters).tolist()), _yarn_amplitude(parameters) if kind == "yarn" else 1.0

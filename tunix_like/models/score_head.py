@@ -22,6 +22,7 @@ def attach(model: Decoder, pad_token_id: int | None) -> None:
         arrays.put(np.zeros(head.shape, np.float32), model.mesh, holds=arrays.WEIGHTS), axes=(None, None)
     )
     model.ends.score, model.ends.lm_head = nnx.data(head), None
+    model.ends.head_rows = None
     config = dict(model.source.config)
     # transformers can't score a batch without a padding id.
     if config.get("pad_token_id") is None:

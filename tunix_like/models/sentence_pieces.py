@@ -3,7 +3,9 @@
 transformers' own conversion ranks merges by id instead of by score, and so splits runs of spaces differently.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 from google.protobuf.message import DecodeError
@@ -15,8 +17,11 @@ from tunix_like.errors import UserError, require
 SPACE = "▁"
 
 
-def convert(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
-    """The tokenizer, and its BOS, EOS and unknown tokens by transformers' names for them."""
+def convert(path: Path, settings: Mapping[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    """The tokenizer, and its BOS, EOS and unknown tokens by transformers' names for them.
+
+    `settings` is the content of the folder's tokenizer_config.json.
+    """
     try:
         model = schema.ModelProto.FromString(path.read_bytes())
     except DecodeError as error:
@@ -40,7 +45,7 @@ def convert(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
             ids, merges, unk_token=named["unk_token"], fuse_unk=True, byte_fallback=trainer.byte_fallback
         )
     )
-    prefix = normalizer.add_dummy_prefix
+    prefix = normalizer.add_dummy_prefix and settings.get("add_prefix_space") is not False
     core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(SPACE, "first" if prefix else "never", split=False)
     steps = [
         decoders.Replace(SPACE, " "),
@@ -51,6 +56,17 @@ def convert(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     core.decoder = decoders.Sequence(steps)
     core.add_special_tokens([piece.piece for piece in model.pieces if piece.type in (piece.CONTROL, piece.UNKNOWN)])
     core.add_tokens([piece.piece for piece in model.pieces if piece.type == piece.USER_DEFINED])
-    if bos := named.get("bos_token"):
+    if (bos := named.get("bos_token")) and settings.get("add_bos_token", True):
         core.post_processor = tokenizers.processors.TemplateProcessing(f"{bos} $A", None, [(bos, ids[bos])])
     return core, named
+
+
+def describes(content: bytes, tokenizer: tokenizers.Tokenizer) -> bool:
+    """Whether `content` is a SentencePiece model whose pieces have the ids that they have in `tokenizer`."""
+    try:
+        model = schema.ModelProto.FromString(content)
+    except DecodeError:  # Llama 3's file of this name is in another format
+        return False
+    added = tokenizer.get_added_tokens_decoder()  # which may give a spare piece another text
+    ordinary = {i: piece.piece for i, piece in enumerate(model.pieces) if piece.type == piece.NORMAL and i not in added}
+    return bool(ordinary) and all(tokenizer.id_to_token(i) == text for i, text in ordinary.items())

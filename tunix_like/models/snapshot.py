@@ -96,18 +96,31 @@ class Binding:
         self._variables = {name: variables(module) for name, module in modules.items()}
         self._blueprints = {name: _blueprint(module) for name, module in modules.items()}
         self._cast: tuple[list[jax.Array], Snapshot] | None = None
+        self._token_rows = model.ends.embedding_rows, model.ends.head_rows
+        self._first_ends = set(self._variables["ends"])
 
     def snapshot(self) -> Snapshot:
         require(self.model.source is self._source, "The model was given another head since this object was made.")
-        ends, *layers = (Part(self._blueprints[name], *self._split(found)) for name, found in self._variables.items())
+        self._follow_token_rows()
+        ends, *layers = (Part(self._blueprints[name], *self._split(name)) for name in self._variables)
         return Snapshot(ends, tuple(layers), self.model.spec, self.model.mesh, self.model.compute_dtype)
 
-    def _split(self, found: dict[str, nnx.Variable]) -> tuple[Weights, Weights]:
+    def _follow_token_rows(self) -> None:
+        """A learner may give the model trainable token rows after a sampler or another learner was made for it."""
+        ends = self.model.ends
+        if self._token_rows != (ends.embedding_rows, ends.head_rows):
+            self._token_rows = ends.embedding_rows, ends.head_rows
+            self._variables["ends"] = variables(ends)
+            self._blueprints["ends"] = _blueprint(ends)
+            self._cast = None
+
+    def _split(self, part: str) -> tuple[Weights, Weights]:
         trained: Weights = {}
         frozen: Weights = {}
-        for name, variable in found.items():
+        for name, variable in self._variables[part].items():
             trains = isinstance(variable, Adapter) if self.model.source.lora else not isinstance(variable, Constant)
-            (trained if trains else frozen)[name] = variable.get_value()
+            is_later = part == "ends" and name not in self._first_ends  # this binding's optimizer has no state for it
+            (trained if trains and not is_later else frozen)[name] = variable.get_value()
         return trained, frozen
 
     def for_inference(self) -> Snapshot:

@@ -83,6 +83,16 @@ class AssumedTensors:
 Tensors = StoredTensors | AssumedTensors
 
 
+def write_file(path: Path, tensors: Mapping[str, np.ndarray], **metadata: str) -> None:
+    """Writes one file, with the permissions that any new file would get."""
+    path.touch()
+    mode = path.stat().st_mode
+    # safetensors writes an array's buffer as it lies, whatever its strides.
+    contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    safetensors.numpy.save_file(contiguous, path, metadata={"format": "pt"} | metadata)
+    path.chmod(mode)  # it puts a private temporary file in the place of ours
+
+
 def write(folder: Path, sizes: Mapping[str, int], fetch: Callable[[str], np.ndarray]) -> None:
     """Writes the tensors named in `sizes` (their bytes), holding one file's worth in memory at a time."""
     groups: list[list[str]] = [[]]
@@ -96,9 +106,7 @@ def write(folder: Path, sizes: Mapping[str, int], fetch: Callable[[str], np.ndar
     places: dict[str, str] = {}
     for i, names in enumerate(groups, 1):
         file = SINGLE if len(groups) == 1 else f"model-{i:05d}-of-{len(groups):05d}.safetensors"
-        # safetensors writes an array's buffer as it lies, whatever its strides.
-        tensors = {name: np.asarray(fetch(name), order="C") for name in names}
-        safetensors.numpy.save_file(tensors, folder / file, metadata={"format": "pt"})
+        write_file(folder / file, {name: fetch(name) for name in names})
         places |= dict.fromkeys(names, file)
     if len(groups) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}

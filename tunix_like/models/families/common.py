@@ -20,6 +20,19 @@ def only(config: Config, key: str, *supported: Any, file: str = "config.json") -
     )
 
 
+def llama_like(config: Config) -> Config:
+    """The config of a Llama, Mistral or Qwen model, less Gemma's settings, which transformers ignores there."""
+    return {key: value for key, value in config.items() if key not in ("attn_logit_softcapping", "hidden_activation")}
+
+
+def whole_heads_rotate(config: Config) -> None:
+    """Refuses a partial RoPE in a family for which transformers has none."""
+    rope = config["rope_parameters"]
+    for parameters in [rope] if "rope_type" in rope else rope.values():
+        if isinstance(parameters, dict) and parameters["rope_type"] != "proportional":
+            only(parameters, "partial_rotary_factor", 1.0, None)
+
+
 def layer_kinds(config: Config) -> list[str]:
     """Without `layer_types`, a window applies to every layer."""
     every = "sliding_attention" if config.get("sliding_window") else "full_attention"
@@ -29,10 +42,14 @@ def layer_kinds(config: Config) -> list[str]:
 def attention(config: Config, kind: str, scale: float | None = None, **settings: Any) -> AttentionSpec:
     only({"layer_types": kind}, "layer_types", "full_attention", "sliding_attention")
     only(config, "attention_dropout", 0.0)
+    only(config, "is_causal", True)
     only(config, "use_bidirectional_attention", None, False, "vision")
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     biases: dict[str, Any] = dict.fromkeys(("qkv_bias", "out_bias"), config.get("attention_bias", False))
-    window = config["sliding_window"] if kind == "sliding_attention" else None
+    window = config.get("sliding_window") if kind == "sliding_attention" else None
+    require(
+        window or kind == "full_attention", "layer_types in config.json has sliding_attention, but no sliding_window."
+    )
     return AttentionSpec(
         heads=config["num_attention_heads"],
         kv_heads=config["num_key_value_heads"],
@@ -62,6 +79,7 @@ def model(config: Config, layers: Sequence[LayerSpec], **settings: Any) -> Model
 
 
 def dense_layers(config: Config, mlp_bias: bool = False, **attention_settings: Any) -> list[LayerSpec]:
+    only(config, "per_layer_config", None, {})
     feed_forward = mlp(config, bias=mlp_bias)
     return [
         LayerSpec(mixer=attention(config, kind, **attention_settings), mlp=feed_forward) for kind in layer_kinds(config)

@@ -2,23 +2,37 @@
 
 from dataclasses import replace
 
-from tunix_like.models.families.common import Config, attention, dense_layers, layer_kinds, mlp, model, only
+from tunix_like.models.families.common import (
+    Config,
+    attention,
+    dense_layers,
+    layer_kinds,
+    llama_like,
+    mlp,
+    model,
+    only,
+    whole_heads_rotate,
+)
 from tunix_like.models.spec import DeltaSpec, LayerSpec, ModelSpec
 from tunix_like.registry import register_family
 
 
 @register_family("qwen2")
 def qwen2(config: Config) -> ModelSpec:
-    return model(config, dense_layers(config, qkv_bias=True, out_bias=False))
+    whole_heads_rotate(config)
+    return model(config, dense_layers(llama_like(config), qkv_bias=True, out_bias=False))
 
 
 @register_family("qwen3")
 def qwen3(config: Config) -> ModelSpec:
-    return model(config, dense_layers(config, qk_norm=True))
+    whole_heads_rotate(config)
+    return model(config, dense_layers(llama_like(config), qk_norm=True))
 
 
 @register_family("qwen3_moe")
 def qwen3_moe(config: Config) -> ModelSpec:
+    whole_heads_rotate(config)
+    config = llama_like(config) | {"layer_types": None}  # a window applies to every layer
     routed = mlp(
         config,
         width=config["moe_intermediate_size"],
@@ -40,6 +54,8 @@ def qwen3_moe(config: Config) -> ModelSpec:
 def qwen3_5(config: Config) -> ModelSpec:
     """For text alone, its three-axis RoPE is the ordinary one."""
     only(config, "hidden_act", "silu")
+    only(config, "per_layer_config", None, {})
+    config = llama_like(config) | {"sliding_window": None}
     delta = DeltaSpec(
         key_heads=config["linear_num_key_heads"],
         value_heads=config["linear_num_value_heads"],
