@@ -1,14 +1,18 @@
+import re
+
 import pytest
 
 import tunix_like as tl
 from tunix_like.data import tasks
 from tunix_like.data.order import Order
-from tunix_like.rewards.answers import gold_number, gsm8k, numbers
+from tunix_like.rewards.answers import gsm8k
+from tunix_like.rewards.solutions import gold_number
 
 
 def test_held_out_sums_are_unseen():
     def pairs(split):
-        asked = [(numbers(row["prompt"][0]["content"]), row["answer"]) for row in tl.data.sums(split)]
+        rows = tl.data.sums(split)
+        asked = [(list(map(int, re.findall(r"\d+", row["prompt"][0]["content"]))), row["answer"]) for row in rows]
         assert all(sum(pair) == answer for pair, answer in asked)
         return [tuple(pair) for pair, _ in asked]
 
@@ -19,7 +23,9 @@ def test_held_out_sums_are_unseen():
 def test_every_gsm8k_solution_earns_its_own_reward(shared):
     answers = [row["answer"] for row in tl.data.gsm8k(path=shared / "data/gsm8k/test.jsonl")]
     assert gsm8k(answers, answers) == [1] * 1319
-    assert [gold_number(text) for text in answers] == [int(text.split("####")[1].replace(",", "")) for text in answers]
+    assert [gold_number(text).value for text in answers] == [
+        int(text.split("####")[1].replace(",", "")) for text in answers
+    ]
 
 
 def test_gsm8k_is_downloaded_once(tmp_path, monkeypatch):

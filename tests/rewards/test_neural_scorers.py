@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import tunix_like as tl
+from tunix_like.rewards import external
 
 PYTHON = os.environ.get("TUNIX_LIKE_COMET_PYTHON")
 SEGMENTS = [
@@ -38,3 +39,34 @@ def test_workers_give_what_the_makers_code_gives_on_random_checkpoints(tmp_path)
 def test_an_interpreter_without_the_package_is_a_clear_error():
     with pytest.raises(tl.UserError, match=r"could not start.*No module named 'comet'"):
         tl.scorer("cometkiwi", python=sys.executable)
+
+
+class CountingWorker:
+    """Stands in for a metric's process: a segment scores the number of words that it shares with its reference."""
+
+    def __init__(self, *args, **options):
+        pass
+
+    def start(self):
+        pass
+
+    def ask(self, segments):
+        return [float(len(set(one["mt"].split()) & set(one.get("ref", one["src"]).split()))) for one in segments]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("comet", [1, 0, 2, None, 0]), ("cometkiwi", [1, 0, 1, 1, 0]), ("metricx", [-1, -25, -1, None, -25])],
+)
+def test_neural_scorers_read_only_the_answer_and_each_reference(monkeypatch, name, expected):
+    monkeypatch.setattr(external, "Worker", CountingWorker)
+    scorer = tl.scorer(name)
+    scores = scorer(
+        completions=["<think>a b c </think>a", "<think>a b", "a b", "a b", "a b"],
+        source=["a c"] * 5,
+        answer=["a b c", "a b c", ["a", "a b"], None, "a b"],
+        prefill=["", "", "", "", "<think>"],
+    )
+    assert scores == expected
+    with pytest.raises(tl.UserError, match="'source'"):
+        scorer.check_row({"source": None, "answer": "a"})

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import os
 import time
 
@@ -94,3 +95,44 @@ def test_an_isolated_function_survives_a_hang_and_a_crash_and_reports_an_error()
         ]
     with pytest.raises(tl.UserError, match=r"risky raised.*ZeroDivisionError"):
         score(isolated, ["raise"], bonus=[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "best", "empty"), [("bleu", 100, 0), ("chrf", 100, 0), ("ter", 0, -100), ("wer", 0, -100)]
+)
+def test_text_metrics_read_only_the_answer_and_any_kind_of_gold(name, best, empty):
+    gold = "the cat sat on the mat"
+    texts = [
+        f"<think>Die Katze, so cat.</think>\n{gold}",
+        f"<|channel>thought\nHm<channel|>{gold}",
+        f"<think>{gold}",
+        gold,
+    ]
+    scores = score(name, texts, answer=[gold] * 4, prefill=["", "", "", "<think>\n"])
+    assert scores == pytest.approx([best, best, empty, empty])
+    golds = [("a dog ran off to the park", gold), {"target": [gold]}, json.dumps([gold])]
+    assert score(name, [gold] * 3, answer=golds) == pytest.approx([best] * 3)
+    assert text_metrics.corpus_score(name, [texts[0]] * 3, golds) == pytest.approx(best)
+    assert np.isnan(score(name, ["nan"] * 3, answer=[" ", float("nan"), {"de": gold}])).all()
+    with pytest.raises(tl.UserError, match="none of the keys"):
+        tl.scorer(name).check_row({"answer": {"de": gold}})
+
+
+def test_format_knows_every_models_reasoning_and_refuses_a_broken_pattern():
+    texts = ["<|channel>thought\na<channel|>b", "[THINK]a[/THINK]b", "<think>a</think>b<think>c", "b<think>a</think>b"]
+    assert score("format", [*texts, "<think>" + " " * 100_000]).tolist() == [1, 1, 0, 0, 0]
+    with pytest.raises(tl.UserError, match="not a regular expression"):
+        score(tl.scorer("format", pattern="(a"), ["a"])
+
+
+@pytest.mark.parametrize(
+    ("expression", "result"),
+    [
+        ("12345678901234567890.5 * 2", "24691357802469135781"),
+        ("2469135780247 / 2", "1234567890123.5"),
+        ("10 ** 20.5", "3.16227766017e+20"),
+        ("16 ** 0.5", "4"),
+    ],
+)
+def test_the_calculator_neither_loses_nor_invents_digits(expression, result):
+    assert tl.calculator(expression) == result

@@ -1,5 +1,5 @@
 """Reward managers and scorers. Importing this package registers them."""
 
-from tunix_like.rewards import answers, external, manager, text_metrics
+from tunix_like.rewards import answers, external, manager, symbolic, text_metrics
 
-__all__ = ["answers", "external", "manager", "text_metrics"]
+__all__ = ["answers", "external", "manager", "symbolic", "text_metrics"]

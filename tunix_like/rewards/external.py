@@ -1,36 +1,20 @@
-"""Scorers that run in a worker process: symbolic mathematics, and neural metrics of translation."""
+"""Neural metrics of translation, which run in a worker process."""
 
 import sys
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from tunix_like.data.rows import Row
 from tunix_like.errors import require
 from tunix_like.registry import register_scorer
-from tunix_like.rewards.answers import FINAL_MARK
-from tunix_like.rewards.workers import Isolated, Worker
-
-
-def math(completions: Sequence[str], answer: Sequence[Any]) -> list[float | None]:
-    from math_verify import parse, verify
-
-    def equal(text: str, gold: str) -> float:
-        # A bare answer is LaTeX without its dollars.
-        return float(verify(parse(gold if "$" in gold or "\\boxed" in gold else f"${gold}$"), parse(text)))
-
-    pairs = zip(completions, answer, strict=True)
-    return [None if gold is None else equal(text, str(gold).rpartition(FINAL_MARK)[2].strip()) for text, gold in pairs]
-
-
-@register_scorer("math")
-class MathEquivalence(Isolated):
-    """1 if math-verify finds the completion's result equal to the answer. It needs a main thread, so it gets one."""
-
-    def __init__(self, timeout: float = 20.0, workers: int | None = None) -> None:
-        super().__init__(math, timeout, 0.0, workers)
+from tunix_like.rewards.golds import final_answers, gold_texts, usable_gold
+from tunix_like.rewards.workers import Worker
 
 
 class NeuralScorer:
     """Scores each completion as a translation of the `source` column, against the `answer` column if it reads one.
+
+    With several references, the best score counts. A completion without a final answer gets the metric's lowest score.
 
     Args:
         python: An interpreter that has the metric's packages.
@@ -43,6 +27,7 @@ class NeuralScorer:
     default_model: ClassVar[str]
     references: ClassVar[str]  # "needed", "optional" or "never"
     sign: ClassVar[int] = 1
+    lowest_score: ClassVar[float] = 0.0
 
     def __init__(
         self,
@@ -60,18 +45,41 @@ class NeuralScorer:
         self._worker = Worker(python, setup)
         self._worker.start()
 
+    def check_row(self, row: Row) -> None:
+        """Refuses a row whose source or reference can't be read."""
+        source = row.get("source")
+        require(isinstance(source, str), f"{self.name} needs a text in the column 'source', not {source!r:.80}.")
+        if self._use_reference:
+            require("answer" in row or self.references != "needed", f"{self.name} needs a column 'answer'.")
+            gold_texts(row.get("answer"))
+
     def __call__(
-        self, completions: Sequence[str], source: Sequence[str], answer: Sequence[Any] | None = None
-    ) -> list[float]:
-        segments = [
-            {"src": text, "mt": completion.strip()} for text, completion in zip(source, completions, strict=True)
-        ]
-        if self._use_reference and (answer is not None or self.references == "needed"):
-            require(
-                answer and all(isinstance(gold, str) for gold in answer), f"{self.name} needs a text in each answer."
-            )
-            segments = [segment | {"ref": gold} for segment, gold in zip(segments, answer or [], strict=True)]
-        return [self.sign * score for score in self._worker.ask(segments)]
+        self,
+        completions: Sequence[str],
+        source: Sequence[str],
+        answer: Sequence[Any] | None = None,
+        prefill: Sequence[str] | None = None,
+    ) -> list[float | None]:
+        require(answer is not None or self.references != "needed", f"{self.name} needs a column 'answer'.")
+        scores: list[float | None] = [None] * len(completions)
+        segments: list[dict[str, str]] = []
+        owners: list[int] = []  # for each segment, its completion
+        for i, (original, translation) in enumerate(zip(source, final_answers(completions, prefill), strict=True)):
+            references: list[dict[str, str]] = [{}]
+            if self._use_reference and answer is not None:
+                references = [{"ref": text} for text in usable_gold(gold_texts, answer[i])]
+            if not references or not isinstance(original, str):
+                continue
+            if not translation:
+                scores[i] = self.lowest_score
+                continue
+            segments += [{"src": original, "mt": translation} | reference for reference in references]
+            owners += [i] * len(references)
+
+        for i, value in zip(owners, self._worker.ask(segments) if segments else [], strict=True):
+            best = scores[i]
+            scores[i] = self.sign * value if best is None else max(best, self.sign * value)
+        return scores
 
 
 @register_scorer("comet")
@@ -94,7 +102,9 @@ class MetricX(NeuralScorer):
     """Minus MetricX-24's error score: from -25 to 0."""
 
     name, default_model, references = "metricx", "google/metricx-24-hybrid-large-v2p6", "needed"
-    kind, sign = "metricx", -1
+    kind = "metricx"
+    sign = -1
+    lowest_score = -25.0
 
     def __init__(self, tokenizer: str = "google/mt5-xl", **options: Any) -> None:
         super().__init__(tokenizer=tokenizer, **options)
