@@ -5,8 +5,10 @@ import sentencepiece
 
 import tunix_like as tl
 from tests import templates, tiny
-from tunix_like.data.chat import CLOSE, OPEN, ChatCodec
+from tunix_like.data.chat import ChatCodec
+from tunix_like.data.escapes import CLOSE, OPEN
 from tunix_like.models import folder as files
+from tunix_like.models.chat_template import turn_end_ids
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -18,7 +20,8 @@ def test_a_prompt_has_one_bos_or_none_and_stops_at_the_end_of_turn(shared, name)
     for prompt in (HELLO, "Hello", f"{tokenizer.bos_token or ''}Hello"):
         ids = codec.encode_prompt(prompt)
         assert [i for i, token in enumerate(ids) if token == bos] == ([] if bos is None else [0])
-    assert codec.stop_ids == {tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids(templates.MODELS[name][2])}
+    ends = [tokenizer.eos_token, templates.MODELS[name][2], *(["<|tool_response>"] if "gemma-4" in name else [])]
+    assert codec.stop_ids == set(tokenizer.convert_tokens_to_ids(ends)) == set(turn_end_ids(tokenizer))
 
 
 def test_stop_ids_are_the_union_of_the_models_files(shared):

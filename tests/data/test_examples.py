@@ -71,9 +71,10 @@ def test_reasoning_that_the_template_drops_later_is_trained_in_its_own_example(s
     assert "R1" not in second and "A1" in second
 
 
-def test_reasoning_that_is_never_rendered_is_reported(codec):
-    with pytest.warns(UserWarning, match="reasoning"):
-        shown(codec, {"messages": [*chat("Q"), {"role": "assistant", "content": "A", "reasoning_content": "Because."}]})
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning", "thinking"])
+def test_reasoning_is_trained_under_a_template_that_has_no_place_for_it(codec, field):
+    texts = shown(codec, {"messages": [*chat("Q"), {"role": "assistant", "content": "A", field: "Because."}]})
+    assert trained(texts) == ["<think>\nBecause.\n</think>\n\nA<|im_end|>"]
 
 
 def test_a_prompt_that_opens_the_reasoning_leaves_one_tag(shared, codec):

@@ -1,23 +1,21 @@
 """Rows to token ids, with a mask of the tokens to train on."""
 
-import os
-import re
-import warnings
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tunix_like.data.chat import ChatCodec, Message, Prompt
+from tunix_like.data.chat import ChatCodec, Message
 from tunix_like.data.columns import missing_columns
-from tunix_like.data.messages import as_text
+from tunix_like.data.escapes import Encoding
+from tunix_like.data.messages import TRUTH_VALUES, as_text
 from tunix_like.data.rows import Row
+from tunix_like.data.turns import ReasoningIsOff, Tools, Turn, without_second_opening
 from tunix_like.errors import UserError, require
 
-THINK = "<think>"
 VOTES = {"1": 1, "a": 1, "model_a": 1, "2": -1, "b": -1, "model_b": -1, "0": 0, "tie": 0}
-LABELS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
 
 
 class Dropped(UserError):
@@ -35,11 +33,25 @@ class Example:
         return cls(ids, np.arange(len(ids)) >= max(len(context), 1))
 
 
+@dataclass(frozen=True)
+class _Rendering:
+    """An example with the text that it encodes, in which earlier turns may be found."""
+
+    text: str
+    encoding: Encoding
+    example: Example
+
+
 class Examples:
-    """Makes the examples of one row. Nothing is ever cut off: a row that is too long raises `Dropped`."""
+    """Makes the examples of one row. Nothing is ever cut off: a row that is too long raises `Dropped`.
+
+    The tokens before a trained answer are those that sampling gives its prompt. The trained tokens are the answer's,
+    with one end token.
+    """
 
     def __init__(self, codec: ChatCodec, context: int, max_length: int | None = None) -> None:
-        self.codec, self.max_length = codec, min(max_length or context, context)
+        self.codec = codec
+        self.max_length = min(max_length or context, context)
 
     def supervised(self, row: Row) -> list[Example]:
         """A conversation's assistant turns, a prompt's completion, or all of a plain text."""
@@ -59,10 +71,10 @@ class Examples:
         """The chosen answer and the rejected one, each after the prompt."""
         names = ["chosen", "rejected"]
         if "winner" in row and "answer_a" in row and "answer_b" in row:
-            names = ["answer_a", "answer_b"][:: _verdict(row["winner"])]
+            names = ["answer_a", "answer_b"] if _verdict(row["winner"]) == 1 else ["answer_b", "answer_a"]
         if row.get("prompt") is None or not all(name in row for name in names):
             raise missing_columns(row, "prompt", "chosen", "rejected")
-        examples = [self.answer(row, name) for name in names]
+        examples = [self._one_answer(row, name) for name in names]
         if np.array_equal(examples[0].ids, examples[1].ids):
             raise Dropped("The two answers are the same.")
         return examples
@@ -74,11 +86,22 @@ class Examples:
         if row.get("prompt") is None or "label" not in row or not ("completion" in row or row.get("messages")):
             raise missing_columns(row, "prompt", "completion", "label")
         label = str(row["label"]).strip().lower()
-        require(label in LABELS, f"'label' must be true or false, but is {row['label']!r:.40}.")
+        require(label in TRUTH_VALUES, f"'label' must be true or false, but is {row['label']!r:.40}.")
         answered = row if "completion" in row else {**row, "completion": row["messages"][len(row["prompt"]) :]}
-        return [(self.answer(answered, "completion"), LABELS[label])]
+        return [(self._one_answer(answered, "completion"), TRUTH_VALUES[label])]
 
     def answer(self, row: Row, name: str) -> Example:
+        """An answer that a model has sampled, for scoring. Any reasoning follows a prompt that allows it."""
+        try:
+            return self._one_answer(row, name)
+        except ReasoningIsOff:
+            return self._with_reasoning._one_answer(row, name)
+
+    @functools.cached_property
+    def _with_reasoning(self) -> "Examples":
+        return Examples(self.codec.using({"enable_thinking": True}), self.max_length)
+
+    def _one_answer(self, row: Row, name: str) -> Example:
         examples = self._answers(row, name)
         require(len(examples) == 1, f"{name!r} has several turns, which this chat template can't show in one sequence.")
         return examples[0]
@@ -91,17 +114,16 @@ class Examples:
         prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         answer = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
         require(prompt and answer, f"'prompt' and {name!r} each need a message.")
-        if prompt[-1]["role"] != "assistant":
-            return self._turns(prompt + answer, row.get("tools"), len(prompt))
-        begun = prompt[-1]["content"]
-        joined = answer[0] | {"content": begun + _without_second_tag(begun, answer[0]["content"])}
-        return self._turns([*prompt[:-1], joined, *answer[1:]], row.get("tools"), len(prompt) - 1, prompt)
+        is_begun = prompt[-1]["role"] == answer[0]["role"] == "assistant" and not prompt[-1].get("tool_calls")
+        return self._turns(prompt + answer, row.get("tools"), len(prompt), is_begun)
 
     def _continuation(self, prompt: str, answer: str) -> Example:
-        context, answer = self.codec.encode_prompt(prompt), _without_second_tag(prompt, answer)
-        # Encoded alone, an answer may gain a leading space. Encoded together, it may merge with the prompt's end.
+        context = self.codec.encode_prompt(prompt)
+        answer = without_second_opening(prompt, answer)
         together = self.codec.encode_prompt(prompt + answer)
-        ids = together[len(context) :] if together[: len(context)] == context else self.codec.encode(answer)
+        ids = together[len(context) :]
+        if together[: len(context)] != context:  # a token reaches across the end of the prompt
+            ids = self.codec.encode_continuation(answer)
         return self._fitting(Example.after(context, self._ended(ids)))
 
     def _text(self, text: str) -> list[Example]:
@@ -112,38 +134,41 @@ class Examples:
         return [Example.after([], ids[start : start + size]) for start in range(0, len(ids) - 1, size - 1)]
 
     def _ended(self, ids: list[int]) -> list[int]:
-        if ids and ids[-1] in self.codec.stop_ids:
-            return ids
-        require(
-            self.codec.tokenizer.eos_token_id is not None, "The tokenizer has no end token to close an answer with."
-        )
-        return [*ids, self.codec.tokenizer.eos_token_id]
+        """`ids` with one end token: their own if at most white space follows it, or else the tokenizer's."""
+        stop_ids = self.codec.stop_ids
+        end = len(ids)
+        while end and (ids[end - 1] in stop_ids or self.codec.decode(ids[end - 1 : end], keep_control=True).isspace()):
+            end -= 1
+        for i in range(end, len(ids)):
+            if ids[i] in stop_ids:
+                return ids[: i + 1]
+        eos = self.codec.tokenizer.eos_token_id
+        require(eos is not None, "The tokenizer has no end token to close an answer with.")
+        return [*ids, eos]
 
-    def _turns(self, messages: list[Message], tools: Any, first: int, begun: Prompt | None = None) -> list[Example]:
-        """Trains each assistant turn from `first` on as the template shows it when that turn is the last.
+    def _turns(self, messages: list[Message], tools: Tools, first: int, is_begun: bool = False) -> list[Example]:
+        """Trains each of the assistant's turns from `first` on. With `is_begun`, the message before starts the first.
 
-        Turns that look the same in a later turn's history share its example. Others, such as those whose reasoning
-        the template drops later, get one of their own.
+        A turn shares a later turn's example if that starts with exactly its tokens. Others, such as those whose
+        reasoning the template drops later, get one of their own.
         """
-        turns = [i for i in range(max(first, 1), len(messages)) if messages[i]["role"] == "assistant"]
-        renderings: list[tuple[str, np.ndarray, Example]] = []
-        for i in reversed([i for i in turns if messages[i].get("weight", 1)]):
-            text = self.codec.render(messages[: i + 1], tools).rstrip()
-            before = self.codec.render_prompt(begun if begun and i == first else messages[:i], tools)
-            start = len(before if text.startswith(before) else os.path.commonprefix([before, text]))
-            _check_reasoning(messages[i], text)
-            closed = self.codec.ends_in_control(text)
-            shared = next((known for known in renderings if closed and known[0].startswith(text)), None)
-            if shared is None:
-                ids, offsets = self.codec.encode_rendered(text)
-                ids = ids if closed else self._ended(ids)
-                ends = np.array(offsets + [len(text)] * (len(ids) - len(offsets)))
-                shared = text, ends, self._fitting(Example(np.array(ids, np.int32), np.zeros(len(ids), bool)))
-                renderings.append(shared)
-            shared[2].trained[1:] |= (shared[1][1:] > min(start, len(text) - 1)) & (shared[1][1:] <= len(text))
-        if not renderings:
-            raise Dropped("There is no answer by the assistant to train on.")
-        return [example for _, _, example in reversed(renderings)]
+        latest_first = reversed(_trained_turns(messages, first))
+        renderings: list[_Rendering] = []
+        for turn in self.codec.turns(messages, tools, latest_first, continuing=first if is_begun else None):
+            if not any(self._train_within(rendering, turn) for rendering in renderings):
+                encoding, answer = self.codec.encode_turn(turn)
+                example = self._fitting(Example.after(encoding.ids[: answer.start], encoding.ids[answer]))
+                renderings.append(_Rendering(turn.prompt + turn.answer, encoding, example))
+        return [rendering.example for rendering in reversed(renderings)]
+
+    def _train_within(self, rendering: _Rendering, turn: Turn) -> bool:
+        """Marks the turn's answer as trained, if the rendering starts with the turn."""
+        if not (rendering.text.startswith(turn.prompt) and rendering.text.startswith(turn.answer, len(turn.prompt))):
+            return False
+        answer = self.codec.find_answer(turn, rendering.encoding)
+        if answer:
+            rendering.example.trained[answer] = True
+        return answer is not None
 
     def _fitting(self, example: Example) -> Example:
         if len(example.ids) > self.max_length:
@@ -151,24 +176,25 @@ class Examples:
         return example
 
 
-def _without_second_tag(prompt: str, answer: str) -> str:
-    return (
-        answer.lstrip().removeprefix(THINK)
-        if prompt.rstrip().endswith(THINK) and answer.lstrip().startswith(THINK)
-        else answer
-    )
+def _trained_turns(messages: Sequence[Message], first: int) -> list[int]:
+    """The indices of the assistant's messages from `first` on, but for those of weight 0.
 
-
-def _check_reasoning(message: Message, text: str) -> None:
-    inside, closed, _ = message["content"].partition("</think>")
-    reasoning = message.get("reasoning_content") or (inside.rpartition(THINK)[2] if closed else "")
-    # Templates trim reasoning, and control text in it is escaped, so only its first plain words are looked for.
-    if (words := re.search(r"\w[\w ]{0,40}", re.sub(r"<[^>]*>|\[[^]]*]", "\n", reasoning))) and words[
-        0
-    ].strip() not in text:
-        warnings.warn(
-            "The chat template leaves out an answer's reasoning, so that part is not trained on.", stacklevel=1
+    One that opens the conversation follows no prompt, so it is context only.
+    """
+    for message in messages[first:]:
+        require(
+            message["role"] == "assistant" or not message.get("weight"),
+            f"A message of role {message['role']!r} is marked to be trained on, but only the assistant's can be. "
+            "Remove its mark.",
         )
+    turns = [
+        i
+        for i in range(max(first, 1), len(messages))
+        if messages[i]["role"] == "assistant" and messages[i].get("weight", 1)
+    ]
+    if not turns:
+        raise Dropped("There is no answer by the assistant to train on.")
+    return turns
 
 
 def _verdict(winner: Any) -> int:

@@ -22,7 +22,10 @@ from tunix_like.models.snapshot import Binding
 
 @dataclass(frozen=True)
 class Completion(Sample):
-    """A sample with its text, which has no control tokens and ends at the stop string, if there was one."""
+    """A sample with its text, which ends at the stop string, if there was one.
+
+    The text has none of the template's control tokens, but it keeps the markers around a thought.
+    """
 
     text: str
 
