@@ -222,7 +222,7 @@ class ChatCodec:
         return prepared
 
     def _prepared_message(self, message: Message, pattern: re.Pattern[str]) -> Message:
-        escaped = self._escapes.escape(message, pattern)
+        escaped = {name: self._escapes.escape(value, pattern) for name, value in message.items()}
         if reasoning := escaped.get("reasoning_content"):
             escaped |= dict.fromkeys(REASONING_FIELDS, reasoning)
         return escaped
@@ -236,8 +236,9 @@ class ChatCodec:
 
     def _check_speakers(self, messages: Sequence[Message]) -> None:
         """Where only their names tell speakers of one role apart, the template must show those names."""
-        for role in ("user", "assistant"):
-            names = {str(message["name"]) for message in messages if message.get("name") and message["role"] == role}
+        named = [message for message in messages if message.get("name")]
+        for role in ("user", "assistant") if named else ():
+            names = {str(message["name"]) for message in named if message["role"] == role}
             if len(names) > 1:
                 require(
                     MARK in self._template.probe([{**QUESTION, "name": MARK}]),

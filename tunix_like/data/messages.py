@@ -171,7 +171,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or "name" not in function:
         raise UserError(f"A tool call needs a name, but this one is {call!r:.80}.")
-    arguments = next((function[name] for name in ARGUMENT_FIELDS if function.get(name)), {})
+    arguments: Any = next((function[name] for name in ARGUMENT_FIELDS if function.get(name)), {})
     # A template would quote a string of JSON a second time.
     arguments = parse_json(arguments) if isinstance(arguments, str) else arguments
     identity = {"id": str(call["id"])} if call.get("id") else {}
