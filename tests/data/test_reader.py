@@ -1,13 +1,17 @@
+import csv
+import errno
 import json
+import random
 import re
 import tracemalloc
+from unittest.mock import Mock
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 import tunix_like as tl
-from tunix_like.data import text_files
+from tunix_like.data import json_arrays, text_files
 from tunix_like.data.layouts import standardize
 
 ROWS = [{"prompt": "007", "completion": "NA"}, {"prompt": 'Say "é"; twice,\nplease', "completion": "2024-01-02"}]
@@ -143,6 +147,16 @@ def test_layouts(row, expected):
         ("a.json", "[" * 10**5, "limit of 64 levels"),
         ("a.jsonl", '{"a": "' + "x" * 2000 + '"}', "line 1: The row is longer than the limit"),
         ("a.csv", "prompt\n" + "x" * 2000, "line 2: The row is longer than the limit"),
+        ("a.json", json.dumps([ROWS[0], {"a": "x" * 2000}]), "row 2 (line 1): The row is longer than the limit"),
+        ("a.json", json.dumps([{"a": "é" * 600}], ensure_ascii=False), "row 1: The row is longer than the limit"),
+        ("a.csv", 'a,b\n"' + "x\n" * 400 + '","' + "x\n" * 400 + '"', "line 2: The row is longer than the limit"),
+        ("a.json", '[\n{"a": 1},\n{"a":\n?}]', "a.json, row 2 (line 4): This is not valid JSON (Expecting value)"),
+        ("a.json", '[{"a": 1}', "row 1 (line 1): This is not valid JSON (',' or ']' must follow, not the end of"),
+        ("a.json", '[{"a": 1},]', "row 2 (line 1): This is not valid JSON"),
+        ("a.json", '[{"a": 1}]\n[{"a": 2}]', "a.json, line 2: There is more text after the array"),
+        ("a.json", '[{"a": 1}, {"a": 1, "a": 2}]', "a.json, row 2: The key 'a' stands twice"),
+        ("a.json", " [ ] ", "has no rows"),
+        ("a.csv", "a,b,a\n1,2,3\n", "line 1: The column 'a' stands twice"),
         ("a.json", json.dumps({"data": ROWS}, indent=2), "needs an array of rows"),
         ("a.csv", CSV + "a,b,c\n", "a.csv, line 5: The row has 3 cells, but the header has 2"),
         ("a.csv", CSV + '"open,b\nc,d\n', "a.csv, line 5: unexpected end of data"),
@@ -172,12 +186,124 @@ def test_a_file_that_changes_in_use_is_not_misread(tmp_path):
         rows[1]
 
 
-@pytest.mark.parametrize(("name", "header", "line"), [("a.jsonl", "", '{"text": "%s"}\n'), ("a.csv", "text\n", "%s\n")])
-def test_memory_does_not_grow_with_the_text(tmp_path, name, header, line):
-    path = saved(tmp_path, name, header + line % ("x" * 10_000) * 2000)
+@pytest.mark.parametrize(
+    ("name", "start", "line", "end"),
+    [
+        ("a.jsonl", "", '{"text": "%s"}\n', ""),
+        ("a.csv", "text\n", "%s\n", ""),
+        ("a.json", "[", '{"text": "%s"},', "]"),
+    ],
+)
+def test_memory_does_not_grow_with_the_text(tmp_path, name, start, line, end):
+    path = saved(tmp_path, name, start + (line % ("x" * 10_000) * 2000).removesuffix(",") + end)
     tl.data.read(path)  # imports
     tracemalloc.start()
     rows = tl.data.read(path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(rows) == 2000 and peak < path.stat().st_size / 10
+
+
+def test_a_row_of_65_mib_in_an_array_is_refused_before_the_rest_is_read(tmp_path):
+    path = saved(tmp_path, "a.json", '[{"text": "a"},\n{"text": "' + "x" * 65 * 2**20 + '"}, and this is not JSON')
+    with pytest.raises(tl.UserError, match=r"row 2 \(line 2\): The row is longer than the limit of 64 MiB"):
+        tl.data.read(path)
+
+
+def test_an_array_is_read_as_json_reads_it_wherever_its_chunks_end(tmp_path, monkeypatch):
+    rng = random.Random(0)
+    values = [-1.5e-7, 12345678901234567890, True, None, 'a"],{\\', "é😀\n", [], {"a": [{"b": False}]}, float("-inf")]
+    for chunk in range(1, 40):
+        monkeypatch.setattr(json_arrays, "CHUNK", chunk)
+        items = rng.choices([*values, {"row": rng.choices(values, k=4)}], k=8)
+        text = json.dumps(items, indent=rng.choice([None, 2]), ensure_ascii=rng.random() < 0.5)
+        with text_files.open_text(saved(tmp_path, "a.json", text)) as file:
+            assert [json.loads(item) for _, item in json_arrays.items(file, "a.json")] == items
+
+
+def test_a_table_with_50000_columns_is_read_and_its_messages_are_short(tmp_path):
+    names = [f"c{i}" for i in range(50_000)]
+    path = saved(tmp_path, "a.csv", f"{','.join(names)}\n{','.join(reversed(names))}\n")
+    (row,) = read(path, columns={"prompt": "c0", "all": names})
+    assert row["prompt"] == "c49999" and row["all"] == names[::-1]
+    with pytest.raises(tl.UserError, match=r"There are: c0, c1, .*, c19 and 49,980 more\.$"):
+        read(path, columns={"prompt": "query"})
+
+
+def test_a_column_name_cannot_drive_the_terminal(tmp_path):
+    path = saved(tmp_path, "a.csv", "a\x1b[2J,b\n1,2\n")
+    with pytest.raises(tl.UserError, match=re.escape(r"There are: 'a\x1b[2j', b.")):
+        read(path, columns={"prompt": "query"})
+
+
+@pytest.mark.parametrize(
+    "rows",
+    ['"Hello\tHallo\nGood\tGut\nBye"\tTschüss\nYes\tJa\n', 'Hello\t"Hallo\nGood\tGut\nBye\tTschüss"\nYes\tJa\n'],
+)
+def test_stray_quotes_that_would_merge_rows_of_a_tsv_are_refused(tmp_path, rows):
+    with pytest.raises(tl.UserError, match=r"a\.tsv, line 2: A quote opens here and closes on line 4"):
+        read(saved(tmp_path, "a.tsv", "prompt\tcompletion\n" + rows))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        '"Hello\tHallo\n"Good\tGut\nBye\tTschüss\n',
+        '"Hello\t"Hallo\nGood\tGut\nBye"\tTschüss"\n',
+        '"Go," he said.\t"Geh!"\n"So\tAlso\n',
+    ],
+)
+def test_a_tsv_that_can_only_be_unquoted_keeps_its_quotes(tmp_path, rows):
+    found = read(saved(tmp_path, "a.tsv", "prompt\tcompletion\n" + rows))
+    assert [[row["prompt"], row["completion"]] for row in found] == [row.split("\t") for row in rows.splitlines()]
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.csv", ";"), ("a.tsv", "\t")])
+def test_what_a_csv_writer_wrote_is_read_back(tmp_path, name, delimiter):
+    rng = random.Random(0)
+    pieces = ["a", "é", '"', ",", ";", " ", "\n", "\r\n", "\n\tindented"]
+    rows = [{key: "x" + "".join(rng.choices(pieces, k=4)) for key in ("prompt", "completion")} for _ in range(200)]
+    with (tmp_path / name).open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, ["prompt", "completion"], delimiter=delimiter)
+        writer.writeheader()
+        writer.writerows(rows)
+    assert read(tmp_path / name) == rows
+
+
+def test_a_row_whose_cells_are_names_of_columns_is_not_the_header(tmp_path):
+    path = saved(tmp_path, "a.csv", "text,kind\nHi,greeting\nquestion,answer\n")
+    assert read(path) == [{"text": "Hi", "kind": "greeting"}, {"text": "question", "kind": "answer"}]
+
+
+def test_a_column_without_a_name_is_kept_unless_it_numbers_the_rows(tmp_path):
+    path = saved(tmp_path, "a.csv", ",prompt,,completion\n0,a,b,c\n1,d,,e\n")
+    assert read(path) == [{"prompt": "a", "completion": "c", "column_3": "b"}, {"prompt": "d", "completion": "e"}]
+
+
+def test_text_that_parquet_stores_as_bytes_is_text(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["é".encode(), b"\xff"]}), tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == [{"text": "é"}, {"text": {"bytes": 1}}]
+
+
+def test_a_parquet_column_that_stands_twice_is_refused(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table([["a"], ["b"]], names=["text", "text"]), tmp_path / "a.parquet")
+    with pytest.raises(tl.UserError, match="The column 'text' stands twice"):
+        read(tmp_path / "a.parquet")
+
+
+def test_a_template_takes_any_column_and_leaves_other_braces(tmp_path):
+    path = saved(tmp_path, "a.jsonl", '{"Mail Body": "{choices}", "choices": ["é", 2]}')
+    (row,) = read(path, prompt_template='{Mail Body} {choices} as {"pick": 1}', columns={"choices": []})
+    assert row == {"mail body": "{choices}", "prompt": '{choices} ["é", 2] as {"pick": 1}'}
+
+
+def test_columns_reach_inside_a_cell_of_json(tmp_path):
+    path = saved(tmp_path, "a.csv", 'prompt,ranked\na,"[""b"", ""c""]"\n')
+    (row,) = read(path, columns={"chosen": "ranked.0", "rejected": "ranked.-1"})
+    assert (row["chosen"], row["rejected"]) == ("b", "c")
+
+
+def test_a_full_disk_is_one_line(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.TemporaryFile", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    with pytest.raises(tl.UserError, match=r"a\.csv can't be read: No space left on device\..* set TMPDIR"):
+        read(saved(tmp_path, "a.csv", CSV))

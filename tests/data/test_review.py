@@ -117,6 +117,67 @@ def test_a_suggestion_keeps_the_columns_that_were_given(tmp_path):
     assert suggested_options(refusal.value)[-1] == {"columns": columns | {"passage": []}}
 
 
+@pytest.mark.parametrize(
+    ("row", "options", "expected"),
+    [
+        (
+            {"text": "Hi", "category": "greeting"},
+            {"prompt_template": "Classify: {text}"},
+            {"prompt": "Classify: Hi", "completion": "greeting"},
+        ),
+        (
+            {"text": "Hi", "category": "greeting"},
+            {"columns": {"completion": "category"}},
+            {"prompt": "Hi", "completion": "greeting"},
+        ),
+        (
+            {"topic": "owls", "messages": [user("Go on."), assistant("They hoot.")]},
+            {"prompt_template": "Tell of {topic}."},
+            {"prompt": "Tell of owls.", "completion": [assistant("They hoot.")]},
+        ),
+        (
+            {"page": STORY, "prompt": "a", "completion": "b"},
+            {"columns": {"text": "page"}},
+            {"text": STORY, "prompt": None},
+        ),
+    ],
+)
+def test_an_option_that_would_have_no_effect_stops_the_job(tmp_path, row, options, expected):
+    path = saved(tmp_path / "a.jsonl", [row])
+    with pytest.raises(tl.UserError, match="line 1") as refusal:
+        review(tl.data.read(path, **options), None, "sft")
+    columns = json.loads(shlex.split(str(refusal.value).rpartition("give ")[2].removesuffix("."))[1])
+    mended = tl.data.read(path, **options | {"columns": columns})
+    assert review(mended, None, "sft") == []
+    assert {name: mended[0].get(name) for name in expected} == expected
+
+
+def test_rows_without_a_system_text_do_not_skip_the_template_unnoticed(tmp_path):
+    rows = [{"prompt": "a", "completion": "b", "system": "Be brief."}, {"prompt": "c", "completion": "d"}]
+    path = saved(tmp_path / "a.jsonl", rows)
+    with pytest.raises(tl.UserError, match=r"line 2: The prompt would be plain text.* --chat true"):
+        review(tl.data.read(path), None, "sft")
+    assert review(tl.data.read(path, chat=True), None, "sft") == []
+    assert review(tl.data.read(path, columns={"system": []}), None, "sft") == []
+
+
+def test_dicts_are_judged_like_a_file_whatever_the_case_of_their_names():
+    with pytest.raises(tl.UserError, match="The column Body would go unused"):
+        review([{"Body": STORY, "Question": "How many?", "Answer": "7"}], None, "sft")
+    with pytest.raises(tl.UserError, match="The column label would go unused"):
+        review([{"Text": STORY, "Label": "fruit"}], None, "sft")
+
+
+def test_cells_that_a_layout_parses_count_as_used(tmp_path):
+    row = {"instruction": "c", "history": '[["a", "b"]]', "output": json.dumps([assistant(STORY)]), "system": "Hush."}
+    assert review(tl.data.read(saved(tmp_path / "a.csv", [row])), None, "sft") == []
+
+
+def test_a_prompt_that_the_messages_do_not_hold_is_named():
+    rows = [{"prompt": "Something else", "messages": [user("Hi"), assistant("Hello")]}]
+    assert review(rows, None, "sft") == ["Columns that are not used: original_prompt."]
+
+
 def web_page(i):
     return {"text": STORY, "id": f"<urn:{i}>", "url": f"https://a.example/{i}", "title": "Fruit", "dump": f"CC-{i}"}
 

@@ -1,13 +1,12 @@
 """When a row lacks the columns that a job needs, works out the `--columns` that would most likely supply them."""
 
-import itertools
 import json
 import re
 import shlex
-from collections.abc import Collection
 from typing import Any
 
-from tunix_like.data.rows import Columns, Located, Row
+from tunix_like.data.remapping import source_columns
+from tunix_like.data.rows import MOST_NAMES_SHOWN, Columns, Located, Row, listing
 from tunix_like.errors import UserError
 
 HINTS = {
@@ -15,18 +14,9 @@ HINTS = {
     "completion": "complet|answer|respon|output|target|reply|solution|ref|tgt",
     "chosen": "chosen|better|good|prefer|accept|pos|win",
     "rejected": "reject|worse|bad|neg|los",
-    "label": "label|good|like|accept|desir|thumb",
+    "label": "label|good|like|accept|desir|thumb|kto",
 }
 VOTE = "annotat|vote|winner|judg|prefer|label"
-MOST_NAMES_SHOWN = 20
-LONGEST_NAME_SHOWN = 60
-
-
-def listing(names: Collection[Any]) -> str:
-    """Names of columns for a message: on one short line, and without characters that would drive a terminal."""
-    shown = [str(name)[:LONGEST_NAME_SHOWN] for name in itertools.islice(names, MOST_NAMES_SHOWN)]
-    text = ", ".join(name if name.isprintable() else repr(name) for name in shown)
-    return text if len(shown) == len(names) else f"{text} and {len(names) - len(shown):,} more"
 
 
 def columns_flag(row: Row, mapping: Columns) -> str:
@@ -39,10 +29,13 @@ def missing_columns(row: Row, *needed: str) -> UserError:
     missing = [name for name in needed if row.get(name) is None]
     mapping = _for_pairs(row) if "chosen" in missing else {}
     settled = ("chosen", "rejected") if mapping else ()
-    texts = {name: value for name, value in _texts(row).items() if name not in needed}
+    taken = {*needed, *(source_columns(row.options) if isinstance(row, Located) and row.options else ())}
+    made = row.derived if isinstance(row, Located) else ()  # `columns` can't take what is not in the file
+    texts = {name: value for name, value in _texts(row).items() if name not in made}
     for name in (name for name in missing if name not in settled):
         free = [found for found in (row if name == "label" else texts) if found not in mapping.values()]
-        hinted = [found for found in free if re.search(HINTS[name], found)]
+        free = [found for found in free if found not in taken] or [found for found in free if found not in needed]
+        hinted = [found for found in free if re.search(HINTS[name], str(found))]
         # A preference is never guessed from the order of the columns.
         mapping[name] = next(iter(hinted or (free if name in ("prompt", "completion") else [])), "NAME")
     return UserError(
@@ -63,9 +56,9 @@ def _texts(row: Row) -> dict[str, Any]:
 def _for_pairs(row: Row) -> dict[str, Any]:
     """Answers that are ranked in a list, or two answers with votes between them."""
     for name, value in row.items():
-        if _is_ranking(value) and re.search(HINTS["completion"], name):
+        if _is_ranking(value) and re.search(HINTS["completion"], str(name)):
             return {"chosen": f"{name}.0", "rejected": f"{name}.-1"}
-    votes = [name for name in row if re.search(VOTE, name)]
+    votes = [name for name in row if re.search(VOTE, str(name))][:MOST_NAMES_SHOWN]
     for name in _texts(row):
         twin = name[:-1] + {"1": "2", "a": "b"}.get(name[-1:], "")
         if votes and len(twin) == len(name) and twin in row and name not in votes:

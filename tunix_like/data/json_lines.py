@@ -1,4 +1,4 @@
-"""Random access to JSON Lines on disk. Memory holds where each row starts, and none of its text."""
+"""Random access to rows of JSON on disk. Memory holds where each row starts, and none of its text."""
 
 import array
 import codecs
@@ -12,60 +12,92 @@ from typing import IO, Any
 
 from tunix_like.data import text_files
 from tunix_like.data.rows import blaming
-from tunix_like.errors import UserError, require
+from tunix_like.errors import UserError
 
 
 class JsonLines:
-    """`source[i]` is the place of the i-th line that is not blank, and its value."""
+    """`source[i]` is the place of the i-th row, such as "a.jsonl, line 7", and its value."""
 
-    def __init__(self, file: IO[bytes], name: str, unit: str, numbers: "array.array[int] | None" = None) -> None:
-        self._file, self._name, self._unit = file, name, unit
+    def __init__(self, file: IO[bytes], name: str, unit: str) -> None:
+        self._file = file
+        self._name = name
+        self._unit = unit
+        self._numbers = array.array("q")
+        self._starts = array.array("q")  # with the end of the last row, too
+        self._stamp = (0, 0)
         weakref.finalize(self, file.close)
-        self._starts, self._numbers = array.array("q"), numbers or array.array("q")
-        file.seek(0)
-        offset = file.seek(3 if file.read(3) == codecs.BOM_UTF8 else 0)
-        for number, line in enumerate(iter(lambda: file.readline(text_files.MAX_ROW_BYTES + 1), b""), 1):
-            if len(line) > text_files.MAX_ROW_BYTES:
-                raise UserError(f"{name}, {unit} {numbers[number - 1] if numbers else number}: {text_files.TOO_LONG}")
-            if not line.isspace():
-                self._starts.append(offset)
-                if not numbers:
-                    self._numbers.append(number)
-            offset += len(line)
-        self._starts.append(offset)
-        self._stamp = self._current_stamp()
 
     @classmethod
     def open(cls, path: Path) -> "JsonLines":
-        if text_files.encoding_of(path).startswith("utf-8"):
-            return cls(path.open("rb"), str(path), "line")
-        file = tempfile.TemporaryFile()  # noqa: SIM115  (the source closes it)
-        file.writelines(line.encode() for line in text_files.lines_of(path))
-        return cls(file, str(path), "line")
+        """The lines of a file that are not blank. A file in UTF-8 is read where it lies."""
+        if not text_files.encoding_of(path).startswith("utf-8"):
+            lines = enumerate(text_files.lines_of(path), 1)
+            return cls.spool_json(
+                ((number, line.encode()) for number, line in lines if line.strip()), str(path), "line"
+            )
+        file = path.open("rb")
+        source = cls(file, str(path), "line")
+        offset = file.seek(len(codecs.BOM_UTF8) if file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8 else 0)
+        for number, line in enumerate(iter(lambda: file.readline(text_files.MAX_ROW_BYTES + 1), b""), 1):
+            if not line.isspace():
+                source._add(number, offset, len(line))
+            offset += len(line)
+        return source._finish(offset)
 
     @classmethod
     def spool(cls, records: Iterable[tuple[int, Any]], name: str, unit: str) -> "JsonLines":
         """Numbered records of any other format, by way of a temporary file."""
-        file, numbers = tempfile.TemporaryFile(), array.array("q")  # noqa: SIM115  (the source closes it)
-        encode = json.JSONEncoder(default=str, ensure_ascii=False).encode
-        for number, record in records:
-            numbers.append(number)
-            file.write(f"{encode(record)}\n".encode())
-        return cls(file, name, unit, numbers)
+        encode = json.JSONEncoder(default=_as_json, ensure_ascii=False).encode
+        return cls.spool_json(((number, encode(record).encode()) for number, record in records), name, unit)
+
+    @classmethod
+    def spool_json(cls, texts: Iterable[tuple[int, bytes]], name: str, unit: str) -> "JsonLines":
+        """Numbered records that are JSON already, by way of a temporary file."""
+        file = tempfile.TemporaryFile()  # noqa: SIM115  (the source closes it)
+        source = cls(file, name, unit)
+        offset = 0
+        for number, text in texts:
+            source._add(number, offset, len(text))
+            offset += file.write(text)
+        file.flush()
+        return source._finish(offset)
+
+    def _add(self, number: int, offset: int, size: int) -> None:
+        if size > text_files.MAX_ROW_BYTES:
+            raise UserError(f"{self._name}, {self._unit} {number}: {text_files.TOO_LONG}")
+        self._numbers.append(number)
+        self._starts.append(offset)
+
+    def _finish(self, end: int) -> "JsonLines":
+        self._starts.append(end)
+        self._stamp = self._current_stamp()
+        return self
 
     def __len__(self) -> int:
         return len(self._numbers)
 
     def __getitem__(self, index: int) -> tuple[str, Any]:
-        where, start = f"{self._name}, {self._unit} {self._numbers[index]}", self._starts[index]
-        require(self._current_stamp() == self._stamp, f"{self._name} changed while it was in use.")
-        line = os.pread(self._file.fileno(), self._starts[index + 1] - start, start)
+        if self._current_stamp() != self._stamp:
+            raise UserError(f"{self._name} changed while it was in use.")
+        where = f"{self._name}, {self._unit} {self._numbers[index]}"
+        start = self._starts[index]
+        text = os.pread(self._file.fileno(), self._starts[index + 1] - start, start)
         with blaming(where):
             try:
-                return where, text_files.parse_json(line.decode())
+                return where, text_files.parse_json(text.decode())
             except UnicodeError as error:
                 raise UserError(text_files.NOT_UNICODE) from error
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
+
+
+def _as_json(value: Any) -> Any:
+    """A value of Parquet that JSON has no form for. Some writers store text as bytes."""
+    if not isinstance(value, bytes):
+        return str(value)
+    try:
+        return value.decode()
+    except UnicodeError:
+        return {"bytes": len(value)}  # not text, so that nothing can train on it

@@ -4,105 +4,148 @@
 conversation, `text` is plain text, `tools` holds schemas, and `answer` is what a reward compares with.
 """
 
-import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from tunix_like.data import context_columns
+from tunix_like.data.cells import as_messages, as_structure, is_messages
+from tunix_like.data.implied_prompts import ANSWERS, split_off_prompt
 from tunix_like.data.messages import as_text, conversation, tool_schemas
-from tunix_like.data.rows import Row
-from tunix_like.errors import require
+from tunix_like.data.rows import Row, is_blank
+from tunix_like.errors import UserError
 
-ANSWERS = ("completion", "chosen", "rejected")
 KNOWN_COLUMNS = frozenset(
-    {"prompt", *ANSWERS, "messages", "conversations", "text", "tools", "answer", "label", "system", "history"}
+    {"prompt", *ANSWERS, "messages", "text", "tools", "answer", "label", "winner", "margin"}
+    | {"conversations", "functions", "preferred_output", "non_preferred_output", "reward_model"}
     | {"instruction", "input", "context", "output", "response", "question", "source", "reference"}
+    | {"history", *context_columns.SYSTEM_COLUMNS}
 )
+MEDIA_COLUMN = re.compile(r"(image|audio|video)s?(_?\d+)?|pixel_values")
 
 
-def standardize(given: Row, chat: bool = False) -> dict[str, Any]:
-    """With `chat`, a prompt that is a string becomes a user's message."""
-    row = dict(given)
-    require(
-        not any(row.get(name) is not None and row[name] != [] for name in ("image", "images")),
-        "The row has an image. Only text can be trained on.",
-    )
-    for adapt in (_openai_preference, _share_gpt, _instruction, _question, _verl, _translation):
+def standardize(given: Row, chat: bool = False, keep_prompt: bool = False) -> dict[str, Any]:
+    """The row in the standard layout.
+
+    Args:
+        given: A row in any known layout. It is not changed.
+        chat: Whether a prompt that is a string becomes a user's message.
+        keep_prompt: Whether a prompt that is a string stands even beside `messages`, because the user asked for it.
+    """
+    row = _with_known_names(given)
+    for adapt in (_openai_preference, _share_gpt, _functions, _question, _verl, _translation):
         adapt(row)
-    if row.get("messages") is not None:
-        row["messages"] = conversation(row["messages"], "messages")
-    for name in ("prompt", *ANSWERS):
-        if isinstance(row.get(name), list | tuple | Mapping):
-            row[name] = conversation(row[name], name)
-    if "tools" in row:
-        row["tools"] = tool_schemas(row["tools"])
-    _split_off_prompt(row)
+    _parse_standard_columns(row)
+
+    system = context_columns.system_text(row)
+    chat = chat or context_columns.needs_chat(row, system)
+    split_off_prompt(row, chat, keep_prompt)
     if chat and isinstance(row.get("prompt"), str):
-        row["prompt"] = _asking(row, row["prompt"])
+        row["prompt"] = context_columns.ask(row, row["prompt"])
+    for name in ("messages", "prompt"):
+        if system and isinstance(row.get(name), list) and row[name]:
+            row[name] = context_columns.with_system(row[name], system, row)
     return row
+
+
+def _with_known_names(given: Row) -> dict[str, Any]:
+    """A copy that also has each known column under its name in lower case. A row with media is refused."""
+    row = dict(given)
+    for key, value in given.items():
+        name = key.strip().lower() if isinstance(key, str) else ""
+        if name in KNOWN_COLUMNS:
+            row.setdefault(name, value)
+        elif MEDIA_COLUMN.fullmatch(name) and not is_blank(as_structure(value)):
+            raise UserError(
+                f"The row has an image, audio or video in {name!r}. Only text can be trained on. If the text stands "
+                f"""without it, remove that column from the rows, or add "{name}": [] to --columns."""
+            )
+    return row
+
+
+def _parse_standard_columns(row: dict[str, Any]) -> None:
+    """Brings messages and tools to one spelling. Other columns stay as they are, for reward functions to read."""
+    if row.get("messages") is not None:
+        messages = as_structure(row["messages"])
+        row["messages"] = conversation([] if is_blank(messages) else messages, "messages")
+    for name in ("prompt", *ANSWERS):
+        if name in row and isinstance(value := as_messages(row[name], name), list | tuple | Mapping):
+            row[name] = conversation(value, name)
+    if "tools" in row:
+        tools = as_structure(row["tools"])
+        row["tools"] = tool_schemas(None if is_blank(tools) else tools)
+    if "winner" in row and "answer_a" in row:
+        row["winner"] = as_structure(row["winner"])
+
+
+def _openai_preference(row: dict[str, Any]) -> None:
+    if "preferred_output" not in row or not isinstance(asked := as_structure(row.get("input")), Mapping):
+        return
+    del row["input"]
+    row["prompt"] = asked.get("messages")
+    row["tools"] = asked.get("tools") or row.get("tools")
+    row["chosen"] = row.pop("preferred_output")
+    row["rejected"] = row.pop("non_preferred_output", None)
+
+
+def _share_gpt(row: dict[str, Any]) -> None:
+    """A conversation under another name than `messages`."""
+    if not is_blank(row.get("messages")):
+        return
+    if not is_blank(conversations := as_structure(row.get("conversations"))):
+        row["messages"] = conversation(conversations, "conversations")
+        del row["conversations"]
+    elif is_blank(row.get("prompt")) and is_messages(text := as_messages(row.get("text"), "text")):
+        row["messages"] = text
+        del row["text"]
+
+
+def _functions(row: dict[str, Any]) -> None:
+    """OpenAI's older name for `tools`."""
+    if "functions" in row and "messages" in row and is_blank(row.get("tools")):
+        row["tools"] = row.pop("functions")
 
 
 def question_columns(row: Row) -> list[str]:
     """The columns that make up the user's message, in order, in a row that has no `prompt` of its own."""
-    names = ("instruction", "input", "context") if "instruction" in row else ("context", "question")
-    return [name for name in names if row.get(name) not in (None, "")]
+    names = ("instruction", "input", "context") if _is_instruction(row) else ("context", "question")
+    return [name for name in names if _is_given(row.get(name))]
 
 
-def _asking(row: Row, text: str) -> list[dict[str, str]]:
-    """The row's system text and earlier exchanges, and then `text` from the user."""
-    turns = [("system", as_text(row["system"], "system"))] if row.get("system") else []
-    for exchange in row.get("history") or []:
-        require(
-            isinstance(exchange, list) and len(exchange) == 2, "'history' must be a list of [user, assistant] pairs."
-        )
-        turns += zip(("user", "assistant"), exchange, strict=True)
-    return [{"role": role, "content": content} for role, content in (*turns, ("user", text))]
+def _is_given(value: Any) -> bool:
+    """White space counts, since it may be the very input that a question is about."""
+    return bool(value) if isinstance(value, str) else not is_blank(value)
 
 
-def _openai_preference(row: dict[str, Any]) -> None:
-    if "preferred_output" in row and isinstance(row.get("input"), Mapping):
-        asked = row.pop("input")
-        row |= {"prompt": asked.get("messages"), "tools": asked.get("tools")}
-        row |= {"chosen": row.pop("preferred_output"), "rejected": row.pop("non_preferred_output", None)}
-    if "functions" in row and "messages" in row:
-        row.setdefault("tools", row.pop("functions"))
-
-
-def _share_gpt(row: dict[str, Any]) -> None:
-    if "conversations" in row and "messages" not in row:
-        messages = conversation(row.pop("conversations"), "conversations")
-        needs_system = row.get("system") and not any(message["role"] == "system" for message in messages)
-        row["messages"] = ([{"role": "system", "content": row["system"]}] if needs_system else []) + messages
-
-
-def _instruction(row: dict[str, Any]) -> None:
-    """Alpaca and Dolly."""
-    if "instruction" not in row or "prompt" in row or "messages" in row:
-        return
-    parts = [
-        as_text(row[name], name) for name in ("instruction", "input", "context") if row.get(name) not in (None, "")
-    ]
-    require(parts, "'instruction' is empty.")
-    row["prompt"] = _asking(row, "\n\n".join(parts))
-    for name in ("output", "response"):
-        if name in row and not isinstance(row[name], list):
-            row.setdefault("completion", row[name])
+def _is_instruction(row: Row) -> bool:
+    return "instruction" in row and (not is_blank(row["instruction"]) or is_blank(row.get("question")))
 
 
 def _question(row: dict[str, Any]) -> None:
-    """GSM8K, and other sets of questions with answers."""
-    if "question" not in row or "prompt" in row or "messages" in row:
+    """An instruction with its output, as in Alpaca and Dolly, or a question with its answer, as in GSM8K."""
+    asking = "instruction" if _is_instruction(row) else "question"
+    if asking not in row or not is_blank(row.get("prompt")) or not is_blank(row.get("messages")):
         return
-    parts = [as_text(row[name], name) for name in ("context", "question") if row.get(name) not in (None, "")]
-    require(parts, "'question' is empty.")
-    row["prompt"] = _asking(row, "\n\n".join(parts))
-    for name in ("response", "answer"):
-        if name in row and not isinstance(row[name], list | Mapping):
-            row.setdefault("completion", row[name])
+    names = question_columns(row)
+    if not names and "prompt" in row:
+        return
+    if not names:
+        raise UserError(f"{asking!r} is empty.")
+    if names == [asking] and is_messages(asked := as_messages(row[asking], asking)):
+        row["prompt"] = asked
+    else:
+        row["prompt"] = context_columns.ask(row, "\n\n".join(as_text(row[name], name) for name in names))
+
+    for name in ("output", "response") if asking == "instruction" else ("response", "answer"):
+        is_one_answer = name in row and (is_messages(row[name]) or not isinstance(row[name], list | Mapping))
+        if is_one_answer and row.get("completion") is None:
+            row["completion"] = row[name]
 
 
 def _verl(row: dict[str, Any]) -> None:
-    if isinstance(row.get("reward_model"), Mapping) and "ground_truth" in row["reward_model"]:
-        row.setdefault("answer", row["reward_model"]["ground_truth"])
+    reward_model = as_structure(row.get("reward_model"))
+    if isinstance(reward_model, Mapping) and "ground_truth" in reward_model:
+        row.setdefault("answer", reward_model["ground_truth"])
 
 
 def _translation(row: dict[str, Any]) -> None:
@@ -113,26 +156,3 @@ def _translation(row: dict[str, Any]) -> None:
             row.setdefault("completion", row["reference"])
     if "reference" in row:
         row.setdefault("answer", row["reference"])
-
-
-def _split_off_prompt(row: dict[str, Any]) -> None:
-    """Finds the prompt where it is only implied: the start that a pair shares, or all before the last answer."""
-    chosen, rejected = row.get("chosen"), row.get("rejected")
-    if (
-        chosen
-        and rejected
-        and isinstance(chosen, list)
-        and isinstance(rejected, list)
-        and chosen[0]["role"] != "assistant"
-    ):
-        shared = len(os.path.commonprefix([[repr(message) for message in side[:-1]] for side in (chosen, rejected)]))
-        require(shared, "'chosen' and 'rejected' are whole conversations, but they don't start alike.")
-        row |= {"prompt": chosen[:shared], "chosen": chosen[shared:], "rejected": rejected[shared:]}
-    elif row.get("prompt") is None and row.get("messages"):
-        answered = chosen is None and "completion" not in row and row["messages"][-1]["role"] == "assistant"
-        row["prompt"] = row["messages"][:-1] if answered else row["messages"]
-    elif row.get("prompt") is None and isinstance(chosen, str) and isinstance(rejected, str):
-        # Cut before white space, so that no word is split and each answer keeps its leading space.
-        common = os.path.commonprefix([chosen, rejected])
-        if prompt := common[: max(*map(common.rfind, " \n"), 0)].rstrip():
-            row |= {"prompt": prompt, "chosen": chosen[len(prompt) :], "rejected": rejected[len(prompt) :]}

@@ -21,7 +21,8 @@ def locate(rows: Rows, index: int, where: str) -> Located:
         raise UserError(f"{where} must be a dict, but is {row!r:.80}.")
     with blaming(where):
         standard = standardize(without_added_nulls(row) if hasattr(rows, "features") else row)
-    return Located(standard, where, standard.keys() - row.keys())
+    given = {str(name).strip().lower() for name in row}
+    return Located(standard, where, [name for name in standard if name not in row and name not in given])
 
 
 class Order:

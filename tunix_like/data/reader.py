@@ -1,15 +1,18 @@
 """Reads the user's files as rows in the standard layout."""
 
+import collections
+import errno
 import itertools
 import os
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunix_like.data import tables, text_files
+from tunix_like.data import json_arrays, tables, text_files
 from tunix_like.data.json_lines import JsonLines
 from tunix_like.data.layouts import KNOWN_COLUMNS, standardize
-from tunix_like.data.remapping import remap
+from tunix_like.data.remapping import remap, source_columns
 from tunix_like.data.rows import Columns, Located, ReadOptions, Rows, blaming, without_added_nulls
 from tunix_like.errors import UserError, require
 
@@ -42,7 +45,14 @@ def read(
     import grain  # takes a second, which sampling need not wait for
 
     columns = {name.strip().lower(): source for name, source in (columns or {}).items()}
-    source = _Standardized(_open(path, columns), ReadOptions(columns, prompt_template, chat))
+    options = ReadOptions(columns, prompt_template, chat)
+    try:
+        source = _Standardized(_open(path, options), options)
+    except OSError as error:
+        remedy = f" A copy goes to {tempfile.gettempdir()}: make room there, or set TMPDIR."
+        raise UserError(
+            f"{path} can't be read: {error.strerror or error}.{remedy if error.errno == errno.ENOSPC else ''}"
+        ) from error
     require(len(source), f"{path} has no rows.")
     source[0]  # a file of the wrong kind is refused at once
     return grain.MapDataset.source(source)
@@ -65,11 +75,11 @@ class _Standardized:
                 raise UserError(f"A row must be an object with named columns, but this is {record!r:.60}.")
             text_files.check_nesting(record)
             row = remap(record, self._options)
-            standard = standardize(row, self._options.chat)
+            standard = standardize(row, self._options.chat, keep_prompt=self._options.sets_prompt)
         return Located(standard, where, standard.keys() - row.keys(), self._options)
 
 
-def _open(source: PathLike | Mapping[str, PathLike], columns: Columns) -> Rows:
+def _open(source: PathLike | Mapping[str, PathLike], options: ReadOptions) -> Rows:
     """Pairs of a place and a record."""
     if isinstance(source, Mapping):
         paths = {name: _existing(path) for name, path in source.items()}
@@ -81,8 +91,7 @@ def _open(source: PathLike | Mapping[str, PathLike], columns: Columns) -> Rows:
         case ".jsonl" | ".ndjson" | ".json":
             return _json(path)
         case ".csv" | ".tsv":
-            named = {name.lower() for name in columns.values() if isinstance(name, str)}
-            return JsonLines.spool(tables.records(path, KNOWN_COLUMNS | named), str(path), "line")
+            return JsonLines.spool(tables.records(path, KNOWN_COLUMNS | source_columns(options)), str(path), "line")
         case ".parquet":
             return JsonLines.spool(enumerate(_parquet(path), 1), str(path), "row")
         case ".txt":
@@ -106,16 +115,18 @@ def _json(path: Path) -> Rows:
                 f"{path} holds an object that spans lines. It needs an array of rows, or one row on each line.",
             )
             return JsonLines.open(path)
-        with blaming(str(path)):
-            records = text_files.parse_json(start + file.read())
-    return [(f"{path}, row {number}", record) for number, record in enumerate(records, 1)]
+        file.seek(0)
+        return JsonLines.spool_json(json_arrays.items(file, str(path)), str(path), "row")
 
 
 def _parquet(path: Path) -> Iterator[dict[str, Any]]:
     import pyarrow.parquet
 
     try:
-        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(1024):
+        file = pyarrow.parquet.ParquetFile(path)
+        for name, count in collections.Counter(file.schema_arrow.names).items():
+            require(count == 1, f"{path}: The column {name!r:.60} stands twice.")
+        for batch in file.iter_batches(1024):
             yield from map(without_added_nulls, batch.to_pylist())
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} can't be read as Parquet: {error}") from error

@@ -5,10 +5,9 @@ import json
 import re
 from typing import Any
 
-from tunix_like.data.columns import listing
+from tunix_like.data.cells import as_structure
 from tunix_like.data.messages import as_text
-from tunix_like.data.rows import ReadOptions
-from tunix_like.data.text_files import parse_json
+from tunix_like.data.rows import ReadOptions, listing
 from tunix_like.errors import UserError
 
 PLACEHOLDER = re.compile(r"\{([^{}]+)}")
@@ -78,8 +77,7 @@ def _pick(fields: dict[str, Any], path: str) -> Any:
 
 
 def _pick_inside(value: Any, path: str) -> Any:
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        value = parse_json(value)  # a table's cell
+    value = as_structure(value)
     if isinstance(value, dict):
         return _pick(_lower_case(value), path)
     if not isinstance(value, list):

@@ -7,11 +7,10 @@ rerun, comes to the same verdict.
 import random
 from collections.abc import Collection, Iterator
 
-from tunix_like.data.columns import listing
 from tunix_like.data.concatenation import Concatenation
 from tunix_like.data.contents import texts_in, trained_columns
 from tunix_like.data.order import row_at
-from tunix_like.data.rows import Located, Row, Rows
+from tunix_like.data.rows import Located, Row, Rows, listing
 from tunix_like.data.unused_columns import ANY_COLUMN, check_columns, is_bookkeeping
 from tunix_like.errors import UserError
 

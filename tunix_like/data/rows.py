@@ -1,6 +1,7 @@
 """What a row and a data set are."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,9 @@ from tunix_like.errors import UserError, require
 
 Row = Mapping[str, Any]
 Columns = Mapping[str, str | Sequence[str]]
+
+MOST_NAMES_SHOWN = 20
+LONGEST_NAME_SHOWN = 60
 
 
 class Rows(Protocol):
@@ -28,6 +32,10 @@ class ReadOptions:
     prompt_template: str | None
     chat: bool
 
+    @property
+    def sets_prompt(self) -> bool:
+        return bool(self.prompt_template or self.columns.get("prompt"))
+
 
 class Located(dict[str, Any]):
     """A row that knows where it came from.
@@ -43,6 +51,13 @@ class Located(dict[str, Any]):
         self.where = where
         self.derived = derived
         self.options = options
+
+
+def listing(names: Collection[Any]) -> str:
+    """Names of columns for a message: on one short line, and without characters that would drive a terminal."""
+    shown = [str(name)[:LONGEST_NAME_SHOWN] for name in itertools.islice(names, MOST_NAMES_SHOWN)]
+    text = ", ".join(name if name.isprintable() else repr(name) for name in shown)
+    return text if len(shown) == len(names) else f"{text} and {len(names) - len(shown):,} more"
 
 
 def is_blank(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Built-in tasks: rows with a `prompt` and an `answer`."""
 
+import http.client
 import itertools
 import os
 import random
@@ -38,6 +39,7 @@ def gsm8k(split: Split = "train", path: str | os.PathLike[str] | None = None) ->
     asked = [rows[i] for i in range(len(rows))]
     for row in asked:
         require("question" in row and "answer" in row, f"{row.where}: GSM8K has the columns question and answer.")
+        require("prompt" in row.derived, f"{row.where}: GSM8K has no column prompt. Give this file as the data itself.")
         row["prompt"][-1]["content"] += f"\n{GSM8K_INSTRUCTION}"
     return asked
 
@@ -54,7 +56,7 @@ def _download(url: str, name: str) -> os.PathLike[str]:
         try:
             with urllib.request.urlopen(url, timeout=60) as response:
                 partial.write_bytes(response.read())
-        except OSError as error:
+        except (OSError, http.client.HTTPException) as error:
             raise UserError(
                 f"Could not download {url} ({error}). Fetch it another way, and give its path: --data gsm8k:SPLIT:PATH"
             ) from error

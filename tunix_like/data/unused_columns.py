@@ -11,11 +11,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunix_like.data.columns import MOST_NAMES_SHOWN, columns_flag, listing
+from tunix_like.data.cells import as_structure
+from tunix_like.data.columns import columns_flag, missing_columns
 from tunix_like.data.contents import texts_in, trained_columns
+from tunix_like.data.context_columns import SYSTEM_COLUMNS
+from tunix_like.data.implied_prompts import REPLACED_PROMPT
 from tunix_like.data.layouts import question_columns
 from tunix_like.data.remapping import source_columns
-from tunix_like.data.rows import Located, Row, is_blank
+from tunix_like.data.rows import MOST_NAMES_SHOWN, Located, Row, is_blank, listing
 from tunix_like.errors import UserError
 
 ANY_COLUMN = "*"
@@ -76,6 +79,7 @@ class _Column:
 def check_columns(rows: Sequence[Located], method: str, used: Collection[str]) -> list[Any]:
     """Returns the names of the unused columns. Raises `UserError` if the job is ambiguous without one of them."""
     rows = [row for row in rows if trained_columns(row, method)]  # The learner says what the others lack.
+    _refuse_mixed_prompts(rows)
     columns = _other_columns(rows, method, used)
     unused = [column for column in columns if not column.is_used]
     inputs = [column for column in unused if _is_input(column, method)]
@@ -83,6 +87,7 @@ def check_columns(rows: Sequence[Located], method: str, used: Collection[str]) -
         return [column.name for column in inputs]
 
     if method == "sft":
+        _refuse_idle_options(rows)
         _refuse_labelled_text(rows, columns)
         _refuse_bad_answers(columns)
         _refuse_lost_reasoning(unused)
@@ -126,7 +131,7 @@ def _other_columns(rows: Sequence[Located], method: str, used: Collection[str]) 
                 if read_text is None:
                     read_text = _comparable(" ".join(texts_in([row[name] for name in row if name in read])))
                 column.rows.append(row)
-                column.rows_using_it += all(_comparable(text) in read_text for text in texts_in(value))
+                column.rows_using_it += all(_comparable(text) in read_text for text in texts_in(as_structure(value)))
     return list(columns.values())
 
 
@@ -143,9 +148,13 @@ def _has_stand_in(row: Located, name: Any) -> bool:
     """Whether a layout made this column from another one, or the other from it, so that one speaks for both."""
     if name == "reward_model":
         return "answer" in row
-    if name == "completion":
-        return any(row.get(other) is row[name] for other in ("output", "response", "answer", "reference"))
-    return name in row.derived or (name == "messages" and "prompt" in row)
+    if name == REPLACED_PROMPT:
+        return False
+    if name in row.derived or (name == "messages" and "prompt" in row):
+        return True
+    if (lower_case := str(name).strip().lower()) != name and lower_case in row:
+        return True
+    return name == "completion" and any(row.get(other) is row[name] for other in ("output", "response", "answer"))
 
 
 def _has_guessed_prompt(row: Located) -> bool:
@@ -180,6 +189,44 @@ def _repeats_the_row(column: _Column) -> bool:
         whole = _comparable(text)
         repeats += bool(asked and answered) and all(_comparable(part) in whole for part in asked + answered)
     return 2 * repeats > len(column.rows)
+
+
+def _refuse_mixed_prompts(rows: Sequence[Located]) -> None:
+    """A system text or a history turns a prompt into messages. Rows that have none must not stay plain text."""
+    plain = [row for row in rows if isinstance(row.get("prompt"), str)]
+    chats = [row for row in rows if isinstance(row.get("prompt"), list)]
+    names = [name for name in (*SYSTEM_COLUMNS, "history") if any(name in row for row in chats)]
+    if not plain or not names:
+        return
+    if plain[0].options:
+        remedy = f"Give --chat true for all to go through it, or {columns_flag(plain[0], {names[0]: []})} for none."
+    else:
+        remedy = "Make every prompt a list of messages, or remove that column."
+    raise UserError(
+        f"{plain[0].where}: The prompt would be plain text, while rows with {names[0]!r} go through the chat template. "
+        + remedy
+    )
+
+
+def _refuse_idle_options(rows: Sequence[Located]) -> None:
+    """A column that the user made with `columns` or `prompt_template` must be what SFT trains on."""
+    for row in rows:
+        trained = trained_columns(row, "sft")
+        if row.options is None:
+            return
+        made_half = row.options.sets_prompt or row.options.columns.get("completion")
+        if made_half and "prompt" not in trained:
+            if trained == ["text"]:
+                raise UserError(f"{row.where}: {missing_columns(row, 'prompt', 'completion')}")
+            last_message = "conversations.-1" if "messages" in row.derived else "messages.-1"
+            raise UserError(
+                f"{row.where}: The messages would be trained on, and not the prompt that was asked for. Do without "
+                f"it, or to train on the last message after it, give {columns_flag(row, {'completion': last_message})}."
+            )
+        if row.options.columns.get("text") and trained != ["text"]:
+            given = [name for name in trained if name not in row.derived] or question_columns(row) or ["conversations"]
+            flag = columns_flag(row, {name: [] for name in given})
+            raise UserError(f"{row.where}: Other columns would be trained on in place of 'text'. So give {flag}.")
 
 
 def _refuse_labelled_text(rows: Sequence[Located], columns: Sequence[_Column]) -> None:
