@@ -136,3 +136,13 @@ def test_format_knows_every_models_reasoning_and_refuses_a_broken_pattern():
 )
 def test_the_calculator_neither_loses_nor_invents_digits(expression, result):
     assert tl.calculator(expression) == result
+
+
+@pytest.mark.parametrize(("reward", "gold"), [("last_number", "2,5"), ("math", r"\frac{3}{")])
+def test_a_gold_that_cannot_be_read_is_refused_by_its_row_before_training(loaded, tmp_path, reward, gold):
+    rows = [{"prompt": "a", "answer": "3/4"}, {"prompt": "b", "answer": None}, {"prompt": "c", "answer": gold}]
+    path = tmp_path / "rows.jsonl"
+    path.write_text("\n".join(json.dumps(row) for row in rows))
+    learner = tiny.rl_learner(loaded, rewards=reward, batch_size=1)
+    with pytest.raises(tl.UserError, match=r"rows.jsonl\W+(line )?3.*answer"):
+        learner.train(tl.data.read(path))

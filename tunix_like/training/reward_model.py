@@ -7,7 +7,7 @@ import numpy as np
 
 from tunix_like.config.training import TrainingConfig
 from tunix_like.data.chat import ChatCodec, Prompt
-from tunix_like.data.examples import Example, Examples
+from tunix_like.data.examples import Dropped, Example, Examples
 from tunix_like.data.rows import Row
 from tunix_like.errors import require
 from tunix_like.models import folder as files
@@ -28,25 +28,45 @@ def to_be_scored(model: Decoder, codec: ChatCodec, row: Row, answered: Example) 
 
 
 class RewardModel:
-    """A sequence classifier with one label, as a reward function. It reads text through its own tokenizer."""
+    """A sequence classifier with one label, as a reward function. It reads text through its own tokenizer.
+
+    It is shown the whole turn, reasoning included. A turn that is too long for its context is unscored.
+    """
 
     __name__ = "reward_model"
 
     def __init__(self, model: Decoder, tokenizer: files.Tokenizer | None = None) -> None:
         require(model.ends.score is not None, "A reward model must be a sequence classifier, such as `reward` trains.")
-        self._binding, self.planner = Binding(model), Planner(TrainingConfig())
+        self._binding = Binding(model)
+        self.planner = Planner(TrainingConfig())
         self.options = {"model": model.source.name}
         codec = ChatCodec(tokenizer or files.load_tokenizer(model.source.folder))
         self._examples = Examples(codec, model.spec.max_positions)
 
-    def __call__(self, prompts: Sequence[Prompt], completions: Sequence[str], tools: Any = None) -> list[float]:
-        groups: dict[int, list[Example]] = {}
+    def __call__(
+        self,
+        prompts: Sequence[Prompt],
+        completions: Sequence[str],
+        tools: Sequence[Any] | None = None,
+        prefill: Sequence[str] | None = None,
+    ) -> list[float | None]:
+        groups: list[list[Example]] = []  # the answers to one prompt, whose tokens they share
+        scored: list[int] = []
         for i, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
-            row = {"prompt": prompt, "completion": completion, "tools": tools and tools[i]}
-            example = to_be_scored(
-                self._binding.model, self._examples.codec, row, self._examples.answer(row, "completion")
-            )
-            group = len(groups) - 1 if i and prompt == prompts[i - 1] else len(groups)
-            groups.setdefault(group, []).append(example)
-        sequences = Sequences.of(list(groups.values()))
-        return scoring.score(self._binding.for_inference(), self.planner, sequences, Scores())["scores"].sum(1).tolist()
+            # A thought that the actor's template opened is not in the messages, and would pass for the answer.
+            opened = prefill[i] if prefill and not isinstance(prompt, str) else ""
+            row = {"prompt": prompt, "completion": opened + completion, "tools": tools[i] if tools else None}
+            try:
+                answered = self._examples.answer(row, "completion")
+            except Dropped:
+                continue
+            if not scored or prompt != prompts[scored[-1]]:
+                groups.append([])
+            groups[-1].append(to_be_scored(self._binding.model, self._examples.codec, row, answered))
+            scored.append(i)
+
+        scores: dict[int, float] = {}
+        if scored:
+            read = scoring.score(self._binding.for_inference(), self.planner, Sequences.of(groups), Scores())
+            scores = dict(zip(scored, read["scores"].sum(1).tolist(), strict=True))
+        return [scores.get(i) for i in range(len(completions))]
