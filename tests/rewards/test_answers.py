@@ -79,6 +79,9 @@ def test_exact_match_ignores_only_white_space_at_the_ends():
         (r"x \approx-5", -5, 1),
         ("- 5 apples", 5, 1),
         ("negative 5", 5, 0),
+        ("minus 5", -5, 1),
+        (r"-\left(\frac12\right)", -0.5, 1),
+        (r"{1 \over 2}", 0.5, 1),
         ("12 cm^2", 12, 1),
         ("12 cm²", 2, 0),
         (r"90^\circ", 90, 1),
@@ -102,6 +105,7 @@ def test_last_number_compares_values(text, gold, expected):
     [
         *[r"\sqrt{2}", "√2", "sqrt(2)", "x^2", "3²", "x_2", r"2\pi", r"2\sqrt{x}", r"\frac{\pi}{2}", r"\frac{2}{x}"],
         *["e^{x+2}", "x/2", "1:2", "1.1.2", "2k", r"0.\overline{2}", r"\pm 2", "1/2", "-2", "2e3", "5**2"],
+        *["-(2)", "(1)/(2)", "1÷2"],
     ],
 )
 def test_a_part_of_an_expression_is_not_the_answer(text):
@@ -189,6 +193,7 @@ def test_a_gold_earns_full_marks_under_math(gold):
         (r"\boxed{\begin{pmatrix} 0.5 \\ 2 \end{pmatrix}}", r"\begin{pmatrix} 1/2 \\ 2 \end{pmatrix}", 1),
         ("The answer is 1/2 + 1/4", 0.75, 1),
         ("答案是5。", 5, 1),
+        ("90", "90°", 1),
         (r"So it is 2\pi.", r"2\pi", 1),
         (r"\boxed{}", 0, 0),
         ("3", r"\frac{3}{", None),
@@ -210,6 +215,7 @@ def test_a_missing_gold_is_unscored(scorer, gold):
     [
         *["2,5", "2, 5", "2 or 5", "(2, 5)", "[2, 5]", "2-5", "x = 2, y = 5", "2:05", "2024-01-05", "5k", "5x", "5!"],
         *[r"\sqrt{5}", r"5\pi", "x^5", "x > 5", "x + 5", "H5", "5/0", "five", "5 feet 5 inches", "1e99999999"],
+        *["5 and a half", "less than 5", "5 dozen", "$5M"],
         *[True, float("inf"), [5, "five"], [[5]], {"result": 5}, b"5", "<think>5"],
     ],
 )

@@ -11,7 +11,7 @@ from fractions import Fraction
 
 MAX_DIGITS = 2000
 CONTEXT_LENGTH = 40  # how far before a numeral an operator is looked for
-SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 
 SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺"
 VULGAR_FRACTIONS = "¼-¾⅐-⅞"
@@ -34,6 +34,7 @@ _RESPELLINGS = [
         (rf"(?<=\d)(?=[{VULGAR_FRACTIONS}])", " "),
         (f"[{VULGAR_FRACTIONS}]", lambda match: unicodedata.normalize("NFKC", match[0])),
         (r"\u2044", "/"),
+        ("°", r"^{\\circ}"),
     )
 ]
 
@@ -50,32 +51,36 @@ _EXPONENT = r"\{[ ]?[-+]?\d++[ ]?\}|\([-+]?\d++\)|[-+]?\d++"
 _CURRENCY = r"\\?\$|[€£¥₹₩₽]"
 NUMERAL = re.compile(
     rf"""
-    (?=[-+.\\$€£¥₹₩₽\dNn])
+    (?=[-+.\\$€£¥₹₩₽\dNnMm])
     # A hyphen after a word, a digit or a bracket is a subtraction or a range, not a sign.
-    (?P<sign>(?:(?<=[={{])|(?<==[ ]))-[ ]|(?<=approx)-|(?<![A-Za-z\d)])(?:[-+]|[Nn]egative[ ]))?
+    (?P<sign>
+        (?:(?<=[={{$])|(?<==[ ]))-[ ]
+      | (?<=approx)-
+      | (?<![A-Za-z\d)])(?:-(?:\\left)?\(|[-+]|[Nn]egative[ ]|(?<!\d[ ])[Mm]inus[ ])
+    )?
     (?:(?P<currency>{_CURRENCY})[ ]?(?P<inner_sign>-[ ]?)?)?
     (?:
         (?:(?P<whole>\d++)[ ]?)?\\frac[ ]?(?P<top>{_ARGUMENT})[ ]?(?P<bottom>{_ARGUMENT})
       | (?P<mixed_whole>\d++)[ ](?P<mixed_top>\d\d?)/(?P<mixed_bottom>\d++)
       | (?P<decimal>{_DECIMAL})
         (?:
-            [ ]?/[ ]?(?P<divisor>-?{_DECIMAL})
-          | (?:[eE](?=[-+]?\d)|[ ]?(?:\\times|\\cdot|[x×*·⋅])[ ]?10(?:\^|\*\*))(?P<power_of_ten>{_EXPONENT})
+            [ ]?(?:[/÷]|\\div|\\over)[ ]?(?P<divisor>-?{_DECIMAL})
+          | (?:\.?[eE](?=[-+]?\d)|[ ]?(?:\\times|\\cdot|[x×*·⋅])[ ]?10(?:\^|\*\*))(?P<power_of_ten>{_EXPONENT})
           | (?:\^|\*\*)(?P<power>{_EXPONENT})
         )?
     )
-    (?:(?:[ ]|[ ]?\\text\{{[ ]?)(?P<scale>(?i:thousand|[mb]illion|trillion))\b\}}?)?
+    (?:(?:[ ]|[ ]?\\text\{{[ ]?)(?P<scale>(?i:hundred|thousand|[mb]illion|trillion))\b\}}?)?
     (?P<percent>[ ]?(?:%|per[ ]?cent\b|\\text\{{[ ]?%\}}))?
     """,
     re.VERBOSE,
 )
 # A numeral beside one of these is a part of something else, as in \sqrt{2}, x^2, 2\pi, 5k or 10:30.
 _BOUND_BEFORE = re.compile(
-    r"(?:[\^√±]|\w_|[\w)}] ?/ ?|\d[.:]|(?:sqrt|\\log|\\ln|\\sin|\\cos|\\tan|\\pm|\\frac) ?"
+    r"(?:[\^√±]|\w_|[\w)}] ?(?:[/÷]|\\div|\\over) ?\(?|\d[.:]|(?:sqrt|\\log|\\ln|\\sin|\\cos|\\tan|\\pm|\\frac) ?"
     r"|(?:[\^_}\]]|\\sqrt|\\frac|\\overline|\\bar|\\dot)\{[^{}]*+|(?:[\^√]|sqrt|\b(?:log|ln|sin|cos|tan|exp))\([^()]*+)\Z"
 )
 _BOUND_AFTER = re.compile(
-    r"k\b|[.:/]\d|\.?\\(?:overline|bar|dot)\b|\)?\^(?!\{?\\circ)| ?[*/]? ?(?:\\?sqrt|\\?pi\b|[√π])"
+    r"[kMB]\b|‰|[.:/]\d|\.?\\(?:overline|bar|dot)\b|\)?\^(?!\{?\\circ)| ?[*/]? ?(?:\\?sqrt|\\?pi\b|[√π])"
 )
 _OPENING_MARKUP = re.compile(r"(?:[\s*`]|\$(?![ ]?[\d.])|\\[(\[]|\\(?:boxed|fbox|text|textbf|mathbf|mathrm)\{)*+")
 _CLOSING_MARKUP = re.compile(r"(?P<currency> ?[€£¥₹₩₽])?(?:[\s*`$}]|\\[)\]])*+\.?(?:[\s*`$}]|\\[)\]])*+")
@@ -101,7 +106,7 @@ class Number:
 
 def _same_value(first: Fraction, second: Fraction) -> bool:
     """Allows for the last digit of a float, so that 0.3333333333333333 is 1/3. Integers must be exactly equal."""
-    return first == second or abs(first - second) * 10**15 <= min(abs(first), 10**6)
+    return first == second or abs(first - second) * 10**15 <= min(abs(first), Fraction(10**6))
 
 
 def plain_typography(text: str) -> str:

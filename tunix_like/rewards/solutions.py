@@ -14,7 +14,7 @@ _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]")
 _BETWEEN_LISTED_BOXES = re.compile(r"(?:[\s$]|\\[()])*+(?:,? ?(?:and|or)|,)(?:[\s$]|\\[()])*+")
 _ANNOUNCES_RESULT = re.compile(r"(?:[\d)] ?=|>>|(?i:answer)(?: is)?:?|\bA:)[\s*]*+\Z")
 _LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mbox)\b|\^\{?\\circ|\\[$()\[\]]|(?<=[^\W\d])[-/](?=[^\W\d])")
-_MATHEMATICS = re.compile(r"[-\\^_+/<>≤≥≠±√π∞|]")
+_MATHEMATICS = re.compile(r"[-\\^_+/<>≤≥≠±√π∞|]|\b(?:half|halves|thirds?|dozen|than|least|most|not|root|squared|pi)\b")
 _VARIABLE = re.compile(r"[A-Za-z](?![A-Za-z])|!")
 
 

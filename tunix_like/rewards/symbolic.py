@@ -55,7 +55,10 @@ def _respell(numeral: re.Match[str]) -> str:
     """Writes a numeral that math-verify may misread, such as 1e-05 or -\\$7.40, as an integer or a fraction."""
     number = numerals.number_of(numeral)
     in_tuple = "," in numeral[0] and numeral.string.endswith(("(", "[", "\\{"), 0, numeral.start())
-    if number is None or in_tuple or numerals.may_be_a_list(numeral) or _READ_RIGHTLY.fullmatch(numeral[0]):
+    opens_bracket = "(" in (numeral["sign"] or "")
+    if number is None or _READ_RIGHTLY.fullmatch(numeral[0]):
+        return numeral[0]
+    if in_tuple or opens_bracket or numerals.may_be_a_list(numeral):
         return numeral[0]
     dollar = "$" if numeral["currency"] == "$" else ""  # it may open LaTeX
     sign = "+" if numeral["sign"] == "+" else ""

@@ -75,9 +75,9 @@ def _value(node: ast.expr, text: str) -> Fraction | float:
     children = [node.operand] if isinstance(node, ast.UnaryOp) else [node.left, node.right]
     operands = [_value(child, text) for child in children]
     if isinstance(node.op, ast.Pow):
-        growth = (_bits(operands[0]) - 1) * abs(operands[1])
+        growth = (_bits(operands[0]) - 1) * abs(Fraction(operands[1]))
     else:
-        growth = sum(_bits(operand) for operand in operands)
+        growth = Fraction(sum(_bits(operand) for operand in operands))
     if growth > MAX_BITS:
         raise OverflowError
     result = OPERATORS[type(node.op)](*operands)
