@@ -18,7 +18,9 @@ def lines(rows: Rows, examples: Examples, method: str | None, show: int) -> Iter
     """The first rows with their trained tokens marked, then each row that would be dropped, then the lengths."""
     method = method or _guess(row_at(rows, 0))
     yield f"Rows as {method} sees them. Trained tokens are between ⟦ and ⟧."
-    lengths, trained, dropped = [], [], 0
+    lengths = []
+    trained = []
+    dropped = 0
     for i in range(len(rows)):
         row = row_at(rows, i)
         try:
@@ -40,7 +42,10 @@ def lines(rows: Rows, examples: Examples, method: str | None, show: int) -> Iter
 
 
 def marked(example: Example, examples: Examples) -> str:
-    ids, text, end = example.ids.tolist(), "", 0
+    """The example's text, with each run of trained tokens between ⟦ and ⟧."""
+    ids = example.ids.tolist()
+    text = ""
+    end = 0
     for is_trained, run in itertools.groupby(example.trained):
         start, end = end, end + len(list(run))
         # Decoded after its neighbour, a piece keeps a leading space that it would lose alone.

@@ -16,6 +16,7 @@ Message = Mapping[str, Any]
 # What a template raises when it can't render a conversation.
 TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ValueError, LookupError)
 
+# llama.cpp must be able to run this Jinja too. It has no `dict()`, and its `selectattr` needs a value to compare with.
 TEXT_MACRO = r"""
 {%- macro fallback_text(content) %}
     {%- if content is string %}{{- content }}
@@ -26,9 +27,11 @@ TEXT_MACRO = r"""
 
 INLINE_TOOLS = r"""
 {#- Tool schemas, calls and results become text, in the Hermes format. #}
-{%- if tools or messages | selectattr('tool_calls', 'defined') | list
-             or messages | selectattr('role', 'equalto', 'tool') | list %}
-    {%- set fallback = namespace(messages=[], parts=[]) %}
+{%- set fallback = namespace(needed=false, messages=[], parts=[]) %}
+{%- for message in messages if message['role'] == 'tool' or 'tool_calls' in message %}
+    {%- set fallback.needed = true %}
+{%- endfor %}
+{%- if tools or fallback.needed %}
     {%- for message in messages %}
         {%- if message['role'] == 'tool' %}
             {%- set result = '<tool_response>\n' ~ fallback_text(message['content']) ~ '\n</tool_response>' %}
@@ -46,9 +49,11 @@ INLINE_TOOLS = r"""
                 {%- set json = '{"name": ' ~ call['function']['name'] | tojson ~ ', "arguments": ' ~ arguments ~ '}' %}
                 {%- set fallback.parts = fallback.parts + ['<tool_call>\n' ~ json ~ '\n</tool_call>'] %}
             {%- endfor %}
-            {%- set calls = {'role': 'assistant', 'content': fallback.parts | join('\n')} %}
+            {%- set text = fallback.parts | join('\n') %}
+            {%- set calls = {'role': 'assistant', 'content': text} %}
             {%- if message['reasoning_content'] %}
-                {%- set calls = dict(calls, reasoning_content=message['reasoning_content']) %}
+                {%- set calls = {'role': 'assistant', 'content': text,
+                                 'reasoning_content': message['reasoning_content']} %}
             {%- endif %}
             {%- set fallback.messages = fallback.messages + [calls] %}
             {%- set fallback.parts = [] %}
@@ -76,8 +81,11 @@ INLINE_TOOLS = r"""
 
 SHORTEN_CALL_IDS = r"""
 {#- A tool call's id that does not have nine characters is replaced by one that does. #}
-{%- if messages | selectattr('tool_calls', 'defined') | list %}
-    {%- set fallback = namespace(messages=[], calls=[], renamed=[]) %}
+{%- set fallback = namespace(needed=false, messages=[], calls=[], renamed=[]) %}
+{%- for message in messages if 'tool_calls' in message %}
+    {%- set fallback.needed = true %}
+{%- endfor %}
+{%- if fallback.needed %}
     {%- for message in messages %}
         {%- if message['tool_calls'] %}
             {%- set fallback.calls = [] %}
@@ -85,14 +93,22 @@ SHORTEN_CALL_IDS = r"""
             {%- set position = ('000' ~ loop.index0)[-4:] %}
             {%- for call in message['tool_calls'] %}
                 {%- set id = call['id'] if call['id'] | length == 9 else 'id' ~ position ~ ('00' ~ loop.index0)[-3:] %}
-                {%- set fallback.calls = fallback.calls + [dict(call, id=id)] %}
+                {%- set renamed = {'id': id, 'type': 'function', 'function': call['function']} %}
+                {%- set fallback.calls = fallback.calls + [renamed] %}
                 {%- set fallback.renamed = fallback.renamed + [[call['id'], id]] %}
             {%- endfor %}
-            {%- set fallback.message = dict(message, tool_calls=fallback.calls) %}
+            {%- set fallback.message = {'role': 'assistant', 'content': message['content'] or '',
+                                        'tool_calls': fallback.calls} %}
+            {%- if message['reasoning_content'] %}
+                {%- set fallback.message = {'role': 'assistant', 'content': message['content'] or '',
+                                            'tool_calls': fallback.calls,
+                                            'reasoning_content': message['reasoning_content']} %}
+            {%- endif %}
         {%- else %}
             {%- set fallback.message = message %}
-            {%- for old, new in fallback.renamed if old == message['tool_call_id'] %}
-                {%- set fallback.message = dict(message, tool_call_id=new) %}
+            {%- for ids in fallback.renamed if message['role'] == 'tool' and ids[0] == message['tool_call_id'] %}
+                {%- set fallback.message = {'role': 'tool', 'name': message['name'] or '',
+                                            'content': message['content'], 'tool_call_id': ids[1]} %}
             {%- endfor %}
         {%- endif %}
         {%- set fallback.messages = fallback.messages + [fallback.message] %}
