@@ -1,4 +1,4 @@
-"""An event loop and threads for work that may hang. None of them keeps the process from exiting."""
+"""Event loops and threads for work that may hang. None of them keeps the process from exiting."""
 
 import asyncio
 import contextlib
@@ -45,8 +45,8 @@ class _DaemonExecutor(ThreadPoolExecutor):
 
 
 @functools.cache
-def _loop() -> asyncio.AbstractEventLoop:
-    """The loop lives as long as the process, since clients and locks stay bound to the loop that first used them."""
+def _loop(name: str) -> asyncio.AbstractEventLoop:
+    """A loop lives as long as the process, since clients and locks stay bound to the loop that first used them."""
     loop = asyncio.new_event_loop()
     loop.set_default_executor(_DaemonExecutor())
 
@@ -56,16 +56,16 @@ def _loop() -> asyncio.AbstractEventLoop:
             with contextlib.suppress(SystemExit, KeyboardInterrupt):
                 loop.run_forever()
 
-    threading.Thread(target=run, name="async", daemon=True).start()
+    threading.Thread(target=run, name=name, daemon=True).start()
     return loop
 
 
-def start(awaitable: Awaitable[Result]) -> Future[Result]:
-    """Runs a coroutine on the one background loop. This works in a notebook too, whose own loop is busy."""
+def start(awaitable: Awaitable[Result], loop_name: str = "async") -> Future[Result]:
+    """Runs a coroutine on the background loop of that name. This works in a notebook too, whose own loop is busy."""
 
     async def wait() -> Result:
         return await awaitable
 
     with _making_loop:
-        loop = _loop()
+        loop = _loop(loop_name)
     return asyncio.run_coroutine_threadsafe(wait(), loop)

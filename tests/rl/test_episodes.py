@@ -10,7 +10,7 @@ from tests import templates, tiny
 from tests.learners.test_rl_family import ALGORITHMS
 from tunix_like.data.chat import ChatCodec
 from tunix_like.generate import programs
-from tunix_like.rl import tool_formats, tools
+from tunix_like.rl import summary, tool_formats, tools
 
 
 class Chatty:
@@ -89,7 +89,10 @@ def test_only_the_models_tokens_are_trained_with_the_samplers_log_probs_and_hist
 def test_every_algorithm_takes_episodes(loaded, name):
     kind, config = ALGORITHMS[name]
     learner, _ = watched(loaded, tl.Episodes(Chatty, max_turns=2), kind, config(num_generations=4))
-    assert learner.step(tiny.prompts(2))["grad_norm"] > 0
+    metrics = learner.step(tiny.prompts(2))
+    assert metrics["grad_norm"] > 0
+    # An environment's metric could overwrite one that `summary.OWN_METRICS` lacks.
+    assert [name for name in metrics if summary.environment_metric_name(name) == name] == []
 
 
 def test_the_token_limit_ends_an_episode_cleanly(loaded):

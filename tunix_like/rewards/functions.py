@@ -5,15 +5,14 @@ import functools
 import importlib.util
 import inspect
 import sys
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
 
-from tunix_like import background, registry
+from tunix_like import registry
 from tunix_like.data.rows import Located, blaming
 from tunix_like.errors import UserError, require
 from tunix_like.rewards import results, user_code
@@ -138,26 +137,23 @@ def score(fns: Sequence[RewardFn], columns: Mapping[str, Any]) -> list[results.S
     """Calls each function. The plain ones run in turn on this thread, while the async ones run side by side."""
     culprits = [f"The reward function {name_of(fn)}" for fn in fns]
 
-    def checked(result: Any, culprit: str) -> results.Scores:
-        return results.as_scores(result, len(columns["completions"]), columns.get("completion_ids"), culprit)
-
-    async def finish(awaitable: Awaitable[Any], culprit: str) -> results.Scores:
-        return checked(await user_code.finish(culprit, awaitable), culprit)
+    def checked(i: int, result: Any) -> results.Scores:
+        return results.as_scores(result, len(columns["completions"]), columns.get("completion_ids"), culprits[i])
 
     scores: dict[int, results.Scores] = {}
-    pending: dict[Future[results.Scores], int] = {}
+    pending: dict[int, user_code.AsyncCall] = {}
     try:
-        for i, (fn, culprit) in enumerate(zip(fns, culprits, strict=True)):
+        for i, fn in enumerate(fns):
             arguments = _arguments_for(fn, columns)
-            with user_code.blaming(culprit):
+            with user_code.blaming(culprits[i]):
                 result = fn(**arguments)
             if inspect.isawaitable(result):
-                pending[background.start(finish(result, culprit))] = i
+                pending[i] = user_code.AsyncCall(culprits[i], result)
             else:
-                scores[i] = checked(result, culprit)
-        for future, i in pending.items():
-            scores[i] = future.result()
+                scores[i] = checked(i, result)
+        for i, call in pending.items():
+            scores[i] = checked(i, call.result())
     finally:
-        for future in pending:
-            future.cancel()
+        for call in pending.values():
+            call.cancel()
     return [scores[i] for i in range(len(fns))]

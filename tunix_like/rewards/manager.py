@@ -150,20 +150,24 @@ def _checked_token_rewards(given: Any, lengths: Sequence[int], culprit: str) -> 
         checked[i] = results.as_token_rewards(value, lengths[i])
         if checked[i] is None:
             raise UserError(
-                f"{culprit} gave completion {i + 1} the token_rewards {value!r:.80}. "
+                f"{culprit} gave completion {i + 1} the token_rewards {results.brief(value)}. "
                 f"Give a finite number for each of its {lengths[i]} tokens, or None."
             )
     return checked
 
 
 def _checked_log_metrics(given: Any, culprit: str) -> LogMetrics:
-    require(isinstance(given, Mapping), f"{culprit} must give a dict as 'log_metrics', not {given!r:.80}.")
+    if not isinstance(given, Mapping):
+        raise UserError(f"{culprit} must give a dict as 'log_metrics', not {results.brief(given)}.")
     checked: LogMetrics = {}
     for name, entry in given.items():
         is_pair = isinstance(entry, tuple | list) and len(entry) == 2 and callable(entry[1])
         if not (isinstance(name, str) and is_pair):
-            raise UserError(f"{culprit} must log each name with (values, reducer), but {name!r} has {entry!r:.80}.")
-        checked[user_code.well_formed(name)] = _checked_metric(*entry, f"{culprit}, in its metric {name!r},")
+            raise UserError(
+                f"{culprit} must log each name with (values, reducer), but {name!r} has {results.brief(entry)}."
+            )
+        values, reducer = entry
+        checked[user_code.well_formed(name)] = _checked_metric(values, reducer, f"{culprit}, in its metric {name!r},")
     return checked
 
 

@@ -40,6 +40,11 @@ class Scores:
     failures: Failures | None = None
 
 
+def brief(value: Any) -> str:
+    """The start of a value's repr on one line, for a message."""
+    return " ".join(repr(value).split())[:80]
+
+
 def as_plain(value: Any) -> Any:
     """Turns an array or a scalar of NumPy, JAX, torch or pandas, of any dtype, into Python's lists and numbers."""
     return value.tolist() if hasattr(value, "tolist") else value
@@ -65,7 +70,7 @@ def as_reward(value: Any, culprit: str) -> float | None:
     """Checks a single reward, for which None means that there is none."""
     reward = _as_finite(value)
     if reward is None and value is not None:
-        raise UserError(f"{culprit} gave the reward {value!r:.80}. Give a finite number, or None.")
+        raise UserError(f"{culprit} gave the reward {brief(value)}. Give a finite number, or None.")
     return reward
 
 
@@ -74,7 +79,7 @@ def as_list(result: Any, count: int, culprit: str) -> Sequence[Any]:
     values = as_plain(result)
     is_list = isinstance(values, list | tuple)
     if not is_list or len(values) != count:
-        found = len(values) if is_list else repr(result)[:80]
+        found = len(values) if is_list else brief(result)
         raise UserError(f"{culprit} must return {count} values, one a completion, but returned {found}.")
     return values
 
@@ -102,7 +107,7 @@ def as_scores(result: Any, count: int, completion_ids: Sequence[Sequence[int]] |
         token_rewards = as_token_rewards(value, len(completion_ids[i]) if completion_ids else None)
         if token_rewards is None:
             raise UserError(
-                f"{culprit} returned {value!r:.80} for completion {i + 1}. Return a finite number, "
+                f"{culprit} returned {brief(value)} for completion {i + 1}. Return a finite number, "
                 "one for each of its completion_ids, or None to leave it unscored."
             )
         scores.totals[i] = token_rewards.sum()

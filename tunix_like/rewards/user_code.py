@@ -7,17 +7,20 @@ import copy
 import functools
 import inspect
 import threading
+import time
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from tunix_like import background
-from tunix_like.errors import UserError
+from tunix_like.errors import UserError, require
 
 Value = TypeVar("Value")
 
 IMMUTABLE_TYPES = frozenset({str, int, float, bool, bytes, complex, range, object, type(None)})
-# What has one of these stands for something outside the data: a function, a model, a client, a file or a lock.
-SIGNS_OF_A_RESOURCE = ("__call__", "__enter__", "__aenter__", "__del__", "close", "aclose")
+# An object with one of these methods stands for something outside the data, such as a client, a file or a lock.
+SIGNS_OF_A_RESOURCE = ("__enter__", "__aenter__", "__del__")
+# The loop of users' coroutines counts as blocked once a call has been unable to start for its timeout, and this long.
+LEAST_SECONDS_BLOCKED = 10.0
 
 
 class UserCodeError(UserError):
@@ -72,22 +75,76 @@ def _what_happened(error: BaseException) -> str:
     return f"raised {kind}: {message}" if message else f"raised {kind}."
 
 
+class AsyncCall:
+    """A user's coroutine, under way. All of them share one loop, apart from ours, which they could block or cancel."""
+
+    _latest_start: ClassVar[float] = 0.0  # of any call, as a sign that the loop is not blocked
+
+    def __init__(self, culprit: str, awaitable: Awaitable[Any]) -> None:
+        self._culprit = culprit
+        self._start: float | None = None
+        self._outcome = background.start(self._run(awaitable), "async user code")
+
+    async def _run(self, awaitable: Awaitable[Any]) -> tuple[Any, UserCodeError | None]:
+        """An error is returned, since asyncio would log one that was raised after the caller had left."""
+        self._start = AsyncCall._latest_start = time.monotonic()
+        try:
+            with blaming(self._culprit):
+                return await awaitable, None
+        except UserCodeError as error:
+            return None, error
+
+    def result(self) -> Any:
+        """Waits for the coroutine's result."""
+        with blaming(self._culprit):
+            result, error = self._outcome.result()
+        if error:
+            raise error
+        return result
+
+    async def result_within(self, timeout: float | None) -> Any:
+        """Raises TimeoutError once the coroutine has run for `timeout` seconds, not counting its wait for the loop."""
+        done = asyncio.wrap_future(self._outcome)
+        made = time.monotonic()
+        await asyncio.wait([done], timeout=timeout)
+        while timeout is not None and not self._outcome.done():
+            if self._start is None:
+                blocked = time.monotonic() - max(AsyncCall._latest_start, made)
+                require(
+                    blocked < max(timeout, LEAST_SECONDS_BLOCKED),
+                    f"{self._culprit} can't start, because an async function has blocked the event loop for "
+                    f"{blocked:.0f} seconds. Make a function that blocks a plain one, without `async`.",
+                )
+            remaining = timeout if self._start is None else self._start + timeout - time.monotonic()
+            if remaining <= 0:
+                raise TimeoutError
+            await asyncio.wait([done], timeout=remaining)
+        return self.result()
+
+    def cancel(self) -> None:
+        """Does not wait, since the coroutine may ignore it."""
+        self._outcome.cancel()
+
+
 def call(culprit: str, fn: Callable[..., Any], *arguments: Any) -> Any:
     """Calls a function on this thread, on copies of the arguments. If it is async, this waits for its result."""
     own_arguments = copied(arguments)
     with blaming(culprit):
         result = fn(*own_arguments)
-        if not inspect.isawaitable(result):
-            return result
-        pending = background.start(finish(culprit, result))
-        try:
-            return pending.result()
-        finally:
-            pending.cancel()
+    if not inspect.isawaitable(result):
+        return result
+    pending = AsyncCall(culprit, result)
+    try:
+        return pending.result()
+    finally:
+        pending.cancel()
 
 
-async def call_async(culprit: str, fn: Callable[..., Any], *arguments: Any) -> Any:
-    """Like `call`, for the background loop. A plain function gets a thread of its own, so that it may block."""
+async def call_async(culprit: str, fn: Callable[..., Any], *arguments: Any, timeout: float | None = None) -> Any:
+    """Like `call`, but a plain function gets a thread of its own, so that it may block.
+
+    After `timeout` seconds this raises TimeoutError. An async function is then cancelled, and a plain one is left.
+    """
     own_arguments = copied(arguments)
 
     def begin() -> Any:
@@ -96,33 +153,18 @@ async def call_async(culprit: str, fn: Callable[..., Any], *arguments: Any) -> A
 
     if inspect.iscoroutinefunction(fn):
         result = begin()
+        if is_built_in(fn):
+            return await result
     else:
-        result = await asyncio.wrap_future(background.in_thread(begin))
-    return await finish(culprit, result) if inspect.isawaitable(result) else result
-
-
-async def finish(culprit: str, awaitable: Awaitable[Value]) -> Value:
-    """Awaits a user's coroutine in a task of its own.
-
-    That tells a CancelledError of the user's from the caller's, and lets the caller leave a coroutine that ignores one.
-    """
-
-    async def outcome() -> tuple[Any, BaseException | None]:
-        try:
-            return await awaitable, None
-        except BaseException as error:
-            return None, error
-
-    task = asyncio.create_task(outcome())
+        async with asyncio.timeout(timeout):
+            result = await asyncio.wrap_future(background.in_thread(begin))
+    if not inspect.isawaitable(result):
+        return result
+    pending = AsyncCall(culprit, result)
     try:
-        await asyncio.wait([task])
+        return await pending.result_within(timeout)
     finally:
-        task.cancel()
-    with blaming(culprit):
-        result, error = task.result()
-        if error is not None:
-            raise error
-    return result
+        pending.cancel()
 
 
 def copied(value: Value) -> Value:
@@ -141,7 +183,7 @@ def _copied(value: Any, copies: dict[int, Any]) -> Any:
         return tuple(_copied(item, copies) for item in value)
     if kind is dict or kind is list:
         return _with_copied_items(value, value.copy(), copies)
-    if any(hasattr(kind, name) for name in SIGNS_OF_A_RESOURCE):
+    if callable(value) or any(hasattr(kind, name) for name in SIGNS_OF_A_RESOURCE):
         return value
     try:
         if isinstance(value, dict | list | collections.deque):

@@ -36,6 +36,18 @@ MOST_DEFAULT_WORKERS = 16
 SLOW_SCORERS = ("format", "ter")
 
 
+_watchdog_inputs: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _close_watchdog_inputs() -> None:
+    """A fork of the run, such as a process of a user's pool, must not keep the workers alive after the run has died."""
+    for pipe in _watchdog_inputs:
+        pipe.close()
+
+
+os.register_at_fork(after_in_child=_close_watchdog_inputs)
+
+
 class WorkerLost(UserError):
     """The process gave no answer."""
 
@@ -59,6 +71,7 @@ class _Process:
             self._replies = resources.enter_context(self._socket.makefile("rb"))
             with other_end:
                 watchdog = resources.enter_context(subprocess.Popen(WATCHDOG, stdin=subprocess.PIPE, process_group=0))
+                _watchdog_inputs.add(watchdog.stdin)
                 worker = subprocess.Popen(
                     # -P keeps this folder's modules from hiding others.
                     [python, "-P", str(Path(__file__).with_name("worker_main.py"))],
@@ -160,11 +173,11 @@ class Worker:
             process.stop()
 
 
-def _pack(value: Any, what: str) -> str:
+def _pack(value: Any, what: str, remedy: str) -> str:
     try:
         return base64.b64encode(cloudpickle.dumps(value)).decode()
     except Exception as error:
-        raise UserError(f"{what} can't be sent to a worker process: {error}") from error
+        raise UserError(f"{what} can't be sent to a worker process: {error}. {remedy}") from error
 
 
 class Isolated:
@@ -194,7 +207,8 @@ class Isolated:
             self.check_row = check_row
         self.timeout = _checked_timeout(timeout)
         self.on_failure = on_failure if on_failure == "worst" else results.as_reward(on_failure, "on_failure")
-        self._setup = {"kind": "function", "fn": _pack(self.fn, f"The reward {self.__name__}"), "paths": sys.path}
+        packed = _pack(self.fn, f"The reward {self.__name__}", "Make such an object inside the function.")
+        self._setup = {"kind": "function", "fn": packed, "paths": list(map(str, sys.path))}
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         for _ in range(workers or min(os.cpu_count() or 1, MOST_DEFAULT_WORKERS)):
             self._idle.put(Worker(sys.executable, self._setup))
@@ -253,8 +267,9 @@ class Isolated:
         return outcomes
 
     def _score(self, worker: Worker, arguments: dict[str, Any]) -> Any:
+        packed = _pack(arguments, f"One of its columns ({', '.join(arguments)})", "Take only the others, by name.")
         try:
-            result = worker.ask(_pack(arguments, f"One of its columns ({', '.join(arguments)})"), self.timeout)
+            result = worker.ask(packed, self.timeout)
         except WorkerLost as loss:
             return loss
         require(isinstance(result, list) and len(result) == 1, f"For one completion it returned {result!r:.80}.")

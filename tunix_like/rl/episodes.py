@@ -98,7 +98,9 @@ class Episodes(RolloutSource):
     async def _new_environment(self) -> Any:
         environment = await _call(self.make_environment)
         if not all(callable(getattr(environment, method, None)) for method in ("reset", "step")):
-            raise UserError(f"An environment needs reset and step, but make_environment gave {environment!r:.80}.")
+            raise UserError(
+                f"An environment needs reset and step, but make_environment gave {results.brief(environment)}."
+            )
         return environment
 
     def _text_for_environment(self, context_ids: Sequence[int], tokens: list[int]) -> str:
@@ -165,7 +167,7 @@ def _messages(given: Any, culprit: str) -> list[dict[str, Any]]:
 
 def _checked_reply(reply: Any, culprit: str) -> Reply:
     if not isinstance(reply, Reply):
-        raise UserError(f"{culprit} must return a Reply, not {reply!r:.80}.")
+        raise UserError(f"{culprit} must return a Reply, not {results.brief(reply)}.")
     with user_code.blaming(f"The `done` that {culprit} gave"):
         done = bool(reply.done)
     return Reply(
@@ -178,14 +180,17 @@ def _checked_reply(reply: Any, culprit: str) -> Reply:
 
 def _checked_metrics(metrics: Any, culprit: str) -> dict[str, float]:
     """A metric whose value is None is left out."""
-    require(isinstance(metrics, Mapping), f"{culprit} must give a dict as its metrics, not {metrics!r:.80}.")
+    if not isinstance(metrics, Mapping):
+        raise UserError(f"{culprit} must give a dict as its metrics, not {results.brief(metrics)}.")
     checked = {}
     for name, value in metrics.items():
         if value is None:
             continue
         number = results.as_number(value)
         if number is None or not isinstance(name, str):
-            raise UserError(f"{culprit} gave the metric {name!r:.80}: {value!r:.80}. Give a name and a number.")
+            raise UserError(
+                f"{culprit} gave the metric {results.brief(name)}: {results.brief(value)}. Give a name and a number."
+            )
         checked[summary.environment_metric_name(user_code.well_formed(name))] = number
     return checked
 

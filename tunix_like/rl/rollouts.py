@@ -148,7 +148,7 @@ class RolloutSource(abc.ABC):
             for graph in graphs
             for step in graph.steps()
         ]
-        columns = {name: [row[name] for row in rows] for name in rows[0]}
+        columns: dict[str, list[Any]] = {name: [row[name] for row in rows] for name in rows[0]}
         if simulation.current():
             return self._make_up_rewards(columns["prompts"], columns["completions"])
         return call_manager(self.rewards, columns)

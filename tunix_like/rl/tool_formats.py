@@ -11,6 +11,7 @@ from tunix_like import registry
 from tunix_like.data.chat import ChatCodec
 from tunix_like.errors import UserError
 from tunix_like.registry import register_tool_format
+from tunix_like.rewards import user_code
 
 
 class Call(NamedTuple):
@@ -103,8 +104,8 @@ def detect(codec: ChatCodec) -> Format:
         codec.encode_rendered(text[len(os.path.commonprefix([text, codec.render_prompt(asking)])) :].rstrip())[0][:-1],
         keep_control=True,
     )
-    for parse in registry.tool_formats.values():
-        with contextlib.suppress(ValueError):
+    for name, parse in registry.tool_formats.items():
+        with user_code.blaming(f"The tool format {name}"), contextlib.suppress(ValueError):
             if [found[:2] for found in parse(turn)] == [("probe", {"key": "value"})]:
                 return parse
     raise UserError(f"No known format reads this model's tool calls, which look like {turn!r}. Register one.")

@@ -88,12 +88,12 @@ class ToolUse(Episodes):
         return self._prefill(context_ids) + super()._text_for_environment(context_ids, tokens)
 
     async def step(self, text: str) -> Reply:
-        try:
-            calls = self._parse(split_reasoning(text).answer or "")  # a call that is only thought of is not made
-            require(len(calls) <= MOST_CALLS_IN_A_TURN, f"a turn may make {MOST_CALLS_IN_A_TURN} calls at most")
+        answer = split_reasoning(text).answer or ""  # a call that is only thought of is not made
+        calls, complaint = self._read_calls(answer)
+        if complaint is None:
             outcomes = await asyncio.gather(*map(self._run, calls))
-        except (ValueError, RecursionError) as error:
-            calls, outcomes = [Call("unknown", {})], [("malformed", f"Error: the tool call is malformed: {error}")]
+        else:
+            outcomes = [("malformed", f"Error: the tool call is malformed: {complaint}")]
         messages = [
             {
                 "role": "tool",
@@ -106,13 +106,23 @@ class ToolUse(Episodes):
         counts = {f"tools/{failure}": sum(outcome == failure for outcome, _ in outcomes) for failure in FAILURES}
         return Reply(messages=messages, done=not calls, metrics={"tools/calls": len(calls), **counts})
 
+    def _read_calls(self, answer: str) -> tuple[list[Call], str | None]:
+        """Returns the calls and None, or else one placeholder and what is wrong with the calls."""
+        with user_code.blaming(f"The tool format {user_code.qualified_name(self._parse)}"):
+            try:
+                calls = [Call(*call) for call in self._parse(answer)]
+                require(len(calls) <= MOST_CALLS_IN_A_TURN, f"a turn may make {MOST_CALLS_IN_A_TURN} calls at most")
+            except (ValueError, RecursionError) as error:
+                return [Call("unknown", {})], str(error)
+        return calls, None
+
     async def _run(self, call: Call) -> tuple[str, str]:
         if call.name not in self._functions:
             return "unknown", f"Error: there is no tool {call.name!r}. There are: {', '.join(self._functions)}."
         tool, schema = self._functions[call.name]
         try:
-            async with asyncio.timeout(self._timeout):
-                result = await user_code.call_async(call.name, functools.partial(tool, **typed_arguments(call, schema)))
+            bound = functools.partial(tool, **typed_arguments(call, schema))
+            result = await user_code.call_async(call.name, bound, timeout=self._timeout)
             with user_code.blaming(call.name):
                 return "ok", result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         except TimeoutError:

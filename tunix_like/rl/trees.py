@@ -6,20 +6,20 @@ import contextvars
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
+from tunix_like import background
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.config.training import TrainingConfig
 from tunix_like.data.chat import ChatCodec, Prompt
 from tunix_like.data.columns import prompt_of
 from tunix_like.data.examples import Example
-from tunix_like.data.messages import conversation
 from tunix_like.data.rows import Located, Row, blaming
 from tunix_like.devices import hosts
-from tunix_like.errors import require
+from tunix_like.errors import UserError, require
 from tunix_like.generate.engine import Engine
 from tunix_like.generate.protocol import Request, check_samples, derive_seed
 from tunix_like.generate.sampler import Prompter, PromptTooLong
@@ -93,10 +93,10 @@ def _call(method: Callable[..., Any], *arguments: Any) -> Any:
 
 def _prompt_from(method: Callable[..., Any], *arguments: Any) -> Prompt:
     prompt = user_code.well_formed(_call(method, *arguments))
-    if isinstance(prompt, str):
-        return prompt
-    with blaming(user_code.qualified_name(method)):
-        conversation(prompt, "prompt")
+    is_chat = isinstance(prompt, list | tuple) and all(isinstance(message, Mapping) for message in prompt)
+    if not (is_chat or isinstance(prompt, str)):
+        name = user_code.qualified_name(method)
+        raise UserError(f"{name} must return a text or a list of messages, not {results.brief(prompt)}.")
     return prompt
 
 
@@ -252,7 +252,11 @@ class TreeSampler(RolloutSource):
         if isinstance(self.target, _ModelTarget):
             return self.target.answer(prompts, seeds)
         culprit = f"The target {user_code.qualified_name(self.target)}"
-        answers = user_code.call(culprit, self.target, prompts)
+        pending = background.start(user_code.call_async(culprit, self.target, prompts))
+        try:
+            answers = pending.result()
+        finally:
+            pending.cancel()
         require(
             isinstance(answers, list | tuple)
             and len(answers) == len(prompts)
