@@ -2,12 +2,14 @@
 
 import functools
 import json
+import shutil
 import tempfile
 from pathlib import Path
 
 import jax
 import numpy as np
 import optax
+import safetensors.numpy
 import tokenizers
 
 import tunix_like as tl
@@ -74,6 +76,19 @@ def _folder(seed, dtype, config):
 
     tensors.write(path, dict.fromkeys(shapes, 1), draw)
     write_tokenizer(path, eos_token=CONTROL[END], pad_token=CONTROL[END], chat_template=TEMPLATE)
+    return path
+
+
+@functools.cache
+def base_folder(tied=True):
+    """A checkpoint that never saw chat: the template's tokens share their rows with the 13 that have no token."""
+    path = Path(tempfile.mkdtemp(dir=_scratch.name))
+    shutil.copytree(folder(tie_word_embeddings=tied), path, dirs_exist_ok=True)
+    stored = safetensors.numpy.load_file(path / tensors.SINGLE)
+    for name in stored.keys() & {"model.embed_tokens.weight", "lm_head.weight"}:
+        stored[name][[START, END, *range(TOKENS, CONFIG["vocab_size"])]] = stored[name][END]
+    tensors.write_file(path / tensors.SINGLE, stored)
+    write_tokenizer(path, eos_token=CONTROL[END_OF_TEXT], chat_template=TEMPLATE)
     return path
 
 

@@ -8,6 +8,7 @@ import pytest
 import tunix_like as tl
 from tests import tiny
 from tunix_like.devices import sharding
+from tunix_like.models import token_rows
 from tunix_like.models.load import build
 from tunix_like.models.rope import rotate
 from tunix_like.shapes import pad
@@ -104,6 +105,48 @@ def test_a_trained_adapter_in_peft_merged_and_unmerged(source, tmp_path):
     assert_same_log_probs(loaded[0], adapted, SEQUENCES[1:2], 1e-3)
     assert_same_log_probs(loaded[0], adapted.merge_and_unload(), SEQUENCES[1:2], 1e-3)
     assert_same_log_probs(loaded[0], reference(tl.export(*loaded, tmp_path / "merged")), SEQUENCES[1:2], 1e-3)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_trained_token_rows_in_peft_and_in_a_merged_export(tied, tmp_path):
+    peft = pytest.importorskip("peft")
+    loaded = tiny.load(tiny.base_folder(tied), lora=tl.LoRAConfig(rank=2))
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
+    tl.SFTLearner(*loaded, training_config=tiny.training(learning_rate=3e-2)).step([{"messages": chat}])
+    sequences = [loaded[1].apply_chat_template(chat)["input_ids"]]
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tl.export(*loaded, tmp_path / "adapter", merge=False))
+    assert adapted.peft_config["default"].trainable_token_indices["model.embed_tokens"] == [tiny.START, tiny.END]
+    assert_same_log_probs(loaded[0], adapted, sequences, 1e-4)
+    merged = reference(tl.export(*loaded, tmp_path / "merged"))
+    assert_same_log_probs(loaded[0], merged, sequences, 1e-4)
+    assert merged.generation_config.eos_token_id == [tiny.END_OF_TEXT, tiny.END]
+
+
+@pytest.mark.parametrize(
+    ("tied", "indices"),
+    [(True, [7, 2]), (True, {"embed_tokens": [2], "lm_head": [2]}), (False, [7, 2]), (False, {"lm_head": [7, 2]})],
+)
+def test_trainable_tokens_that_peft_wrote(tied, indices, tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["k_proj"], trainable_token_indices=indices)
+    theirs = peft.get_peft_model(reference(tiny.base_folder(tied)), config)
+    for weight in theirs.parameters():
+        if weight.requires_grad:
+            weight.data += 0.1 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+    theirs.save_pretrained(tmp_path)
+    assert_same_log_probs(tiny.load(tmp_path)[0], theirs, [[5, 2, 7, 9, 2, 7]], 1e-4)
+
+
+def test_gemmas_settings_have_no_effect_in_a_llama():
+    path = tiny.folder(model_type="llama", attn_logit_softcapping=0.1, hidden_activation="gelu_pytorch_tanh")
+    assert_same_log_probs(tiny.load(path)[0], reference(path), SEQUENCES[1:2], 1e-4)
+
+
+def test_the_rows_that_smollm2_never_trained():
+    tuned, tokenizer = tiny.load(tiny.SMOLLM2)
+    assert token_rows.never_trained(tuned, tokenizer) == []
+    base = tiny.load(tiny.SMOLLM2.removesuffix("-Instruct"))[0]
+    assert tokenizer.convert_ids_to_tokens(token_rows.never_trained(base, tokenizer)) == ["<|im_start|>", "<|im_end|>"]
 
 
 def test_an_adapter_that_peft_wrote(folder, tmp_path):

@@ -12,13 +12,15 @@ from tunix_like.config.supervised import SFTConfig
 from tunix_like.config.training import TrainingConfig
 from tunix_like.data.chat import ChatCodec
 from tunix_like.data.examples import Dropped, Example, Examples
-from tunix_like.data.rows import Located, blaming
+from tunix_like.data.rows import Located, Rows, blaming
 from tunix_like.devices import hosts
 from tunix_like.errors import require
+from tunix_like.models import token_rows
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.folder import Tokenizer
 from tunix_like.models.snapshot import Binding
 from tunix_like.rl.batch import Array
+from tunix_like.training import run_folder
 from tunix_like.training.feed import Work
 from tunix_like.training.loop import Learner
 from tunix_like.training.metrics import Tally
@@ -32,6 +34,14 @@ class Batch:
     sequences: Sequences
     arrays: dict[str, Any]  # what the loss sees: "mask", and whatever the learner adds
     weight: float  # what the loss is a mean over
+
+
+def _tokens_to_train(model: Decoder, tokenizer: Tokenizer, config: TrainingConfig) -> list[int]:
+    """The tokens whose rows LoRA trains too. A run that goes on keeps those that its checkpoints have arrays for."""
+    stored = run_folder.stored_job(config)
+    if stored is None:
+        return token_rows.never_trained(model, tokenizer)
+    return [i for i in stored.get("trained tokens", []) if i < model.spec.vocab_size]  # it may be another model's job
 
 
 class SupervisedLearner(Learner):
@@ -60,6 +70,10 @@ class SupervisedLearner(Learner):
             model.require_language_head()
         codec = ChatCodec(tokenizer).using(self.algo_config.chat_template_kwargs)
         self.examples = Examples(codec, model.spec.max_positions, self.algo_config.max_length)
+        self._trained_tokens: list[int] = []
+        if model.source.lora and not self.scalar_head:
+            self._trained_tokens = _tokens_to_train(model, tokenizer, training_config or TrainingConfig())
+            token_rows.attach(model, self._trained_tokens)
         super().__init__(Binding(model), tokenizer, training_config)
 
     @abc.abstractmethod
@@ -82,6 +96,9 @@ class SupervisedLearner(Learner):
     @functools.cached_property
     def _objective(self) -> Objective:
         return Objective(self._loss)
+
+    def _job(self, rows: Rows) -> dict[str, Any]:
+        return super()._job(rows) | {"trained tokens": self._trained_tokens}
 
     def _check(self, rows: Sequence[Located]) -> None:
         for row in rows:
