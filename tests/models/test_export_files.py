@@ -12,6 +12,7 @@ from tests import tiny
 from tests.models import families
 from tunix_like.data.chat import ChatCodec
 from tunix_like.models import folder as files
+from tunix_like.models import score_head
 from tunix_like.models.chat_fallbacks import probe_call, probe_tool
 from tunix_like.models.folder import read_json
 
@@ -71,6 +72,9 @@ def test_an_end_of_turn_that_llama_cpp_does_not_know_becomes_the_end_token(base,
         == "<|endoftext|><turn>user:Hi<done><turn>assistant:Hello<done>"
     )
     assert read_json(tmp_path / "export/generation_config.json")["eos_token_id"] == [0, 2]
+
+    score_head.attach(model, tokenizer.pad_token_id)
+    assert files.load_tokenizer(tl.export(model, tokenizer, tmp_path / "reward")).eos_token == "<|endoftext|>"
 
 
 def test_the_exported_template_writes_tools_as_they_were_trained(loaded, tmp_path):

@@ -27,10 +27,12 @@ ENDS_KNOWN_TO_LLAMA_CPP = frozenset(
 )
 
 
-def write(tokenizer: Tokenizer, folder: Path, source_pieces: bytes | None) -> None:
+def write(tokenizer: Tokenizer, folder: Path, source_pieces: bytes | None, generates: bool) -> None:
     """Writes the tokenizer, and the chat template that training used.
 
-    `source_pieces` is the tokenizer.model of the folder that the model came from, if it had one.
+    Args:
+        source_pieces: The tokenizer.model of the folder that the model came from, if it had one.
+        generates: False for a reward model, whose end token closes the texts that it scores and so must stay.
     """
     as_trained = copy.copy(tokenizer)
     as_trained.chat_template = exported_template(tokenizer)
@@ -44,7 +46,7 @@ def write(tokenizer: Tokenizer, folder: Path, source_pieces: bytes | None) -> No
     for key in ("auto_map", "is_local", "local_files_only"):  # they describe the source, not the export
         config.pop(key, None)
 
-    ends = ChatTemplate(tokenizer).end_tokens
+    ends = ChatTemplate(tokenizer).end_tokens if generates else []
     if unknown := [end for end in ends if end != tokenizer.eos_token and end not in ENDS_KNOWN_TO_LLAMA_CPP]:
         config["eos_token"] = unknown[0]
         _keep_eos_in_templates(folder, tokenizer.eos_token)
