@@ -43,6 +43,7 @@ def assistant(text):
     [
         ("a.jsonl", JSONL),
         ("a.jsonl", "\r\n" + JSONL.replace("}\n", "}\r\n \r\n").replace('"prompt"', '"Prompt"')),
+        ("a.jsonl", JSONL.replace("\n", "\r")),
         ("a.json", JSONL.strip()),
         ("a.json", json.dumps(ROWS, indent=2)),
         ("a.JSONL", json.dumps(ROWS)),
@@ -152,7 +153,7 @@ def test_layouts(row, expected):
         ("a.csv", 'a,b\n"' + "x\n" * 400 + '","' + "x\n" * 400 + '"', "line 2: The row is longer than the limit"),
         ("a.json", '[\n{"a": 1},\n{"a":\n?}]', "a.json, row 2 (line 4): This is not valid JSON (Expecting value)"),
         ("a.json", '[{"a": 1}', "row 1 (line 1): This is not valid JSON (',' or ']' must follow, not the end of"),
-        ("a.json", '[{"a": 1},]', "row 2 (line 1): This is not valid JSON"),
+        ("a.json", '[{"a": 1},]', "row 1 (line 1): This is not valid JSON (a comma follows the last row)"),
         ("a.json", '[{"a": 1}]\n[{"a": 2}]', "a.json, line 2: There is more text after the array"),
         ("a.json", '[{"a": 1}, {"a": 1, "a": 2}]', "a.json, row 2: The key 'a' stands twice"),
         ("a.json", " [ ] ", "has no rows"),

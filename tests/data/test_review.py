@@ -186,6 +186,7 @@ def web_page(i):
     ("method", "rows", "unused"),
     [
         ("sft", [web_page(i) | {"language_score": i / 9} for i in range(5, 9)], "id, url, title, dump, language_score"),
+        ("sft", [{"text": STORY, "doi": f"10.1/{i}", "edu": i + 0.5} for i in range(3)], "doi, edu"),
         ("sft", [{"text": STORY, "meta": {"set": name}} for name in "xz"], "meta"),
         ("sft", [{"text": f"{STORY} Mood: glad", "review": STORY, "label": 1}], "label"),
         ("sft", [{"instruction": "Add.", "input": "3, 4", "output": "7", "text": "# Add. # 3, 4 # 7"}], "text"),
@@ -268,6 +269,7 @@ def test_only_a_sample_of_a_large_data_set_is_read_and_the_lines_say_so(monkeypa
     assert rows.reads <= most_reads
     assert "of the 1,000,000,000 rows): id." in columns
     assert "of the 1,000,000,000 training rows" in overlap
+    assert review(rows, [{"text": "new"}], "sft")[-1].startswith("No overlap was found by comparing a sample of")
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ OPENS_AN_OBJECT = re.compile(r"\s*(\[\s*)?\{")
 OPENS_A_MESSAGE = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']""", re.IGNORECASE)
 NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
 NAMES_A_CONTENT = re.compile(r"""["'](content|value|tool_calls|function_call)["']\s*:""", re.IGNORECASE)
+LONGEST_PYTHON_LITERAL = 2**20  # Python's parser takes hundreds of bytes of memory for each character.
 CONTENT_KEYS = frozenset({"content", "value", "tool_calls", "function_call"})
 
 
@@ -23,6 +24,8 @@ def _parse_cell(text: str) -> Any:
     try:
         value = parse_json(text)
     except UserError as not_json:
+        if len(text) > LONGEST_PYTHON_LITERAL:
+            raise
         try:
             value = ast.literal_eval(text.strip())
         except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):

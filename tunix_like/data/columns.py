@@ -22,7 +22,9 @@ VOTE = "annotat|vote|winner|judg|prefer|label"
 def columns_flag(row: Row, mapping: Columns) -> str:
     """The `--columns` flag that adds `mapping` to the one that the row was read with."""
     given = row.options.columns if isinstance(row, Located) and row.options else {}
-    return f"--columns {shlex.quote(json.dumps({**given, **mapping}, ensure_ascii=False))}"
+    merged = {**given, **mapping}
+    text = json.dumps(merged, ensure_ascii=False)
+    return f"--columns {shlex.quote(text if text.isprintable() else json.dumps(merged))}"
 
 
 def missing_columns(row: Row, *needed: str) -> UserError:

@@ -84,12 +84,11 @@ def _split_conversations(row: dict[str, Any], first: str, second: str) -> None:
 
 
 def _joined(before: Messages, after: Messages) -> Messages:
-    """Both in turn, with the messages that they have in common standing once."""
-    if before[-1:] and before[-1] in after and all(message in after for message in before):
+    """Both in turn, or just the one that holds the other."""
+    if before in (after[: len(before)], after[-len(before) :]):
         return after
-    for overlap in range(min(len(before), len(after)), 0, -1):
-        if before[-overlap:] == after[:overlap]:
-            return before + after[overlap:]
+    if after == before[-len(after) :]:
+        return before
     return before + after
 
 

@@ -21,6 +21,8 @@ def items(file: TextIO, name: str) -> Iterator[tuple[int, bytes]]:
         scanner.take("[")
         mark = scanner.take("]") if scanner.peek() == "]" else ","
         while mark == ",":
+            if scanner.peek() == "]":
+                raise UserError("This is not valid JSON (a comma follows the last row).")
             number += 1
             yield number, scanner.take_value().encode()
             mark = scanner.take(",]")
@@ -78,7 +80,7 @@ class _Scanner:
                 if (near_the_end or error.msg.startswith("Unterminated string")) and self._read_more():
                     continue
                 self._position += offset
-                raise UserError(f"This is not valid JSON ({error.msg.removesuffix(' starting at')}).") from error
+                raise UserError(f"This is not valid JSON ({text_files.reason_of(error)}).") from error
             except ValueError as error:
                 raise UserError(f"This is not valid JSON ({error}).") from error
             text = self._buffer[self._position : end]

@@ -29,8 +29,9 @@ class JsonLines:
 
     @classmethod
     def open(cls, path: Path) -> "JsonLines":
-        """The lines of a file that are not blank. A file in UTF-8 is read where it lies."""
-        if not text_files.encoding_of(path).startswith("utf-8"):
+        """The lines of a file that are not blank. A file in UTF-8 with line feeds is read where it lies."""
+        first_line = next(text_files.lines_of(path), "")
+        if not text_files.encoding_of(path).startswith("utf-8") or first_line.endswith("\r"):
             lines = enumerate(text_files.lines_of(path), 1)
             return cls.spool_json(
                 ((number, line.encode()) for number, line in lines if line.strip()), str(path), "line"

@@ -4,7 +4,9 @@ The work is bounded, so a large data set is judged by a random sample. The sampl
 rerun, comes to the same verdict.
 """
 
+import math
 import random
+import time
 from collections.abc import Collection, Iterator
 
 from tunix_like.data.concatenation import Concatenation
@@ -15,8 +17,9 @@ from tunix_like.data.unused_columns import ANY_COLUMN, check_columns, is_bookkee
 from tunix_like.errors import UserError
 
 MOST_ROWS_FOR_COLUMNS = 2_000
-MOST_ROWS_FOR_OVERLAP = 20_000
-CHARACTERS_PER_ROW = 2_000  # A sample of longer rows has fewer of them.
+MOST_ROWS_FOR_OVERLAP = 60_000
+MOST_SECONDS_FOR_OVERLAP = 4.0  # for each side. The overlap stops no job, so hosts need not agree on it.
+CHARACTERS_PER_ROW = 1_500  # A sample of longer rows has fewer of them.
 CHARACTERS_PER_TEXT = 16  # What one more text costs, however short it is.
 
 
@@ -45,15 +48,17 @@ def _sources(rows: Rows) -> list[Rows]:
 class _Sample:
     """Up to `most` rows with their indices, in random order. `count` is how many have been looked at."""
 
-    def __init__(self, rows: Rows, most: int) -> None:
+    def __init__(self, rows: Rows, most: int, seconds: float = math.inf) -> None:
         self._rows = rows
         self._most = most
+        self._seconds = seconds
         self.count = 0
 
     def __iter__(self) -> Iterator[tuple[int, Located]]:
         characters_left = self._most * CHARACTERS_PER_ROW
+        deadline = time.monotonic() + self._seconds
         for index in random.Random(0).sample(range(len(self._rows)), min(self._most, len(self._rows))):
-            if characters_left <= 0:
+            if characters_left <= 0 or time.monotonic() > deadline:
                 return
             self.count += 1
             try:
@@ -79,7 +84,7 @@ def _column_lines(rows: Rows, method: str, used: Collection[str]) -> list[str]:
 
 
 def _overlap_lines(rows: Rows, eval_rows: Rows, method: str, used: Collection[str]) -> list[str]:
-    training = _Sample(rows, MOST_ROWS_FOR_OVERLAP)
+    training = _Sample(rows, MOST_ROWS_FOR_OVERLAP, MOST_SECONDS_FOR_OVERLAP)
     training_rows = set()
     training_prompts = set()
     for _, row in training:
@@ -88,7 +93,7 @@ def _overlap_lines(rows: Rows, eval_rows: Rows, method: str, used: Collection[st
     training_rows.discard(None)
     training_prompts.discard(None)
 
-    held_out = _Sample(eval_rows, MOST_ROWS_FOR_OVERLAP)
+    held_out = _Sample(eval_rows, MOST_ROWS_FOR_OVERLAP, MOST_SECONDS_FOR_OVERLAP)
     same_rows = 0
     same_prompts = 0
     for _, row in held_out:
@@ -103,15 +108,16 @@ def _overlap_lines(rows: Rows, eval_rows: Rows, method: str, used: Collection[st
     if same_prompts:
         which = "more" if same_rows else f"of the {held_out.count:,} held-out rows"
         findings.append(f"{same_prompts:,} {which} have the prompt of a training row")
-    if not findings:
-        return []
     line = f"{', and '.join(findings)}, so the evaluation may look better than it would on new data."
-    if training.count < len(rows) or held_out.count < len(eval_rows):
-        line += (
-            f" There may be more: this compared a sample of {training.count:,} of the {len(rows):,} training rows"
-            f" with {held_out.count:,} of the {len(eval_rows):,} held-out rows."
-        )
-    return [line]
+    if training.count == len(rows) and held_out.count == len(eval_rows):
+        return [line] if findings else []
+    compared = (
+        f"a sample of {training.count:,} of the {len(rows):,} training rows"
+        f" with {held_out.count:,} of the {len(eval_rows):,} held-out rows"
+    )
+    if findings:
+        return [f"{line} There may be more: this compared {compared}."]
+    return [f"No overlap was found by comparing {compared}."]
 
 
 def _identifying_columns(row: Row, method: str, used: Collection[str]) -> list[str]:

@@ -46,8 +46,15 @@ def parse_json(text: str) -> Any:
         raise UserError(TOO_DEEP) from error
     except UserError:
         raise
+    except json.JSONDecodeError as error:
+        raise UserError(f"This is not valid JSON ({reason_of(error)} at character {error.pos + 1}).") from error
     except ValueError as error:
         raise UserError(f"This is not valid JSON ({error}).") from error
+
+
+def reason_of(error: json.JSONDecodeError) -> str:
+    """What the parser found wrong, without a place."""
+    return error.msg.removesuffix(" at").removesuffix(" starting")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ A column counts as used if its text is part of what the job reads, however it go
 import functools
 import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,7 +33,7 @@ INPUT_NAME = re.compile(
 # Another answer, or what an answer is checked with.
 ANSWER_NAME = re.compile(
     r"answer|solution|respon|output|complet|target|referen|chosen|reject|generat|explan|rational|reason|think|thought"
-    r"|cot\b|proof|test|code|label|truth"
+    r"|cot\b|proof|test|code|label|truth|result"
 )
 REASONING_NAME = re.compile(r"(complex_)?(reasoning(_content)?|thinking|thoughts?|cot|chain_of_thought)")
 VERDICT_NAME = re.compile(r"label|kto_tag|(is_)?(correct|good|desirable)")
@@ -49,6 +49,7 @@ BOOKKEEPING_WORDS = frozenset(
 CLASS_WORDS = frozenset({"label", "class", "category", "intent", "sentiment", "target"})
 # A URL or a path, a date, or a long hexadecimal id.
 BOOKKEEPING_VALUE = re.compile(r"(\w+:/)?/\S+|\d{4}-\d\d-\d\d([T ][\d:.+Z-]+)?|[0-9a-f-]{16,}")
+MEASUREMENT = re.compile(r"-?\d+\.\d+(e-?\d+)?")
 TRUTH_WORDS = frozenset({"true", "false", "yes", "no"})
 
 
@@ -253,11 +254,17 @@ def _describes_a_corpus(column: _Column, row_count: int) -> bool:
     if is_bookkeeping(column.name) or all(BOOKKEEPING_VALUE.fullmatch(text) for text in column.texts):
         return True
     words = _words(column.name)
-    if CLASS_WORDS.intersection(words) or INPUT_NAME.fullmatch(words[0]) or ANSWER_NAME.search(words[-1]):
+    if CLASS_WORDS.intersection(words) or INPUT_NAME.fullmatch(_spelled(column.name)) or ANSWER_NAME.match(words[-1]):
         return False
     is_constant = len(set(column.texts)) == 1 and row_count > 1
-    is_numbering = len(set(column.texts)) == len(column.texts) > 2 and all(map(str.isdigit, column.texts))
-    return is_constant or is_numbering
+    is_id = len(set(column.texts)) == len(column.texts) > 2 and all(map(_could_be_an_id, column.texts))
+    is_measurement = all(MEASUREMENT.fullmatch(text) for text in column.texts)
+    is_object = all(isinstance(row[column.name], Mapping) for row in column.rows)
+    return is_constant or is_id or is_measurement or is_object
+
+
+def _could_be_an_id(text: str) -> bool:
+    return " " not in text and any(map(str.isdigit, text))
 
 
 def _refuse_bad_answers(columns: Sequence[_Column]) -> None:
