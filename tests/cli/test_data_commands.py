@@ -1,3 +1,4 @@
+import csv
 import json
 import shlex
 import shutil
@@ -111,6 +112,41 @@ def test_inspect_marks_trained_tokens_and_lists_dropped_rows(tmp_path, capsys):
     out = capsys.readouterr().out
     assert "<|im_start|>user\nHi\\x1b[2J<|im_end|>\n<|im_start|>assistant\n⟦yes<|im_end|>⟧" in out
     assert "line 3: It has 112 tokens" in out and "2 rows, of which 1 would be dropped" in out and "median 29" in out
+
+
+SYSTEM_TURN = "<|im_start|>system\nBe brief.<|im_end|>\n"
+ASKED = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+BRIEF = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+GOOD = [{"role": "assistant", "content": "Good"}]
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "shown"),
+    [
+        ({"system_prompt": "Be brief.", "prompt": "Hi", "completion": "Good"}, [], f"{SYSTEM_TURN}{ASKED}⟦Good<"),
+        ({"prompt": "Hi", "chosen": json.dumps(GOOD), "rejected": "Bad"}, ["--chat", "true"], f"{ASKED}⟦Good<"),
+        ({"prompt": "Hi", "messages": json.dumps(BRIEF)}, ["--method", "rl"], f"{SYSTEM_TURN}{ASKED}\n"),
+        (
+            {"prompt": "Hi", "messages": json.dumps(BRIEF + GOOD), "label": "true"},
+            ["--method", "kto"],
+            f"{SYSTEM_TURN}{ASKED}⟦Good<",
+        ),
+        (
+            {
+                "chosen": "\n\nHuman: Hi\n\nAssistant: It is cold.",
+                "rejected": "\n\nHuman: Hi\n\nAssistant: It is warm.",
+            },
+            ["--chat", "true"],
+            f"{ASKED}⟦It is warm.<",
+        ),
+    ],
+    ids=["system column", "messages in a cell", "prompt beside messages in RL", "and in KTO", "transcripts"],
+)
+def test_the_model_sees_what_a_row_of_a_table_says(tmp_path, capsys, row, flags, shown):
+    with (tmp_path / "rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([row.keys(), row.values()])
+    main(["inspect", "--model", str(tiny.folder()), "--data", f"{tmp_path}/rows.csv", *flags])
+    assert f"──\n{shown}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -235,7 +235,7 @@ def test_held_out_rows_that_are_training_rows_are_counted_in_any_layout():
     held_out = [
         {"question": "Q1", "answer": "A1"},
         {"messages": [user("Q2"), assistant("A2 ")]},
-        {"prompt": "Q3", "completion": "another"},
+        {"system": "Be brief.", "prompt": "Q3", "completion": "A3"},
         {"question": "Q77", "answer": "A1"},
     ]
     (line,) = review(rows, held_out, "sft")

@@ -89,7 +89,7 @@ def _overlap_lines(rows: Rows, eval_rows: Rows, method: str, used: Collection[st
     training_prompts = set()
     for _, row in training:
         training_rows.add(_hash_of(row, _identifying_columns(row, method, used)))
-        training_prompts.add(_hash_of(row, ["prompt"]))
+        training_prompts.add(_hash_of_question(row))
     training_rows.discard(None)
     training_prompts.discard(None)
 
@@ -99,7 +99,7 @@ def _overlap_lines(rows: Rows, eval_rows: Rows, method: str, used: Collection[st
     for _, row in held_out:
         if _hash_of(row, _identifying_columns(row, method, used)) in training_rows:
             same_rows += 1
-        elif _hash_of(row, ["prompt"]) in training_prompts:
+        elif _hash_of_question(row) in training_prompts:
             same_prompts += 1
 
     findings = []
@@ -126,6 +126,14 @@ def _identifying_columns(row: Row, method: str, used: Collection[str]) -> list[s
     if ANY_COLUMN in used:
         return trained + sorted((name for name in row if not is_bookkeeping(name)), key=str)
     return trained + sorted(name for name in used if name in row)
+
+
+def _hash_of_question(row: Row) -> int | None:
+    """A question has been seen, even if that was under another system message."""
+    prompt = row.get("prompt")
+    if isinstance(prompt, list):
+        prompt = [message for message in prompt if message["role"] != "system"]
+    return _hash_of({"prompt": prompt}, ["prompt"])
 
 
 def _hash_of(row: Row, names: list[str]) -> int | None:
