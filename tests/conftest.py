@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from pathlib import Path
 
 import jax
@@ -8,6 +9,8 @@ import pytest
 from tests import tiny
 
 jax.config.update("jax_num_cpu_devices", 8)
+# A shell has its background jobs ignore Ctrl-C, which some tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,8 @@ import functools
 import json
 import signal
 import sys
+import threading
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ from jax._src.lib import _jax
 import tunix_like as tl
 from tests import tiny
 from tunix_like.devices import arrays, sharding, startup
+from tunix_like.models import score_head
 
 
 def compile_a_program(keys):
@@ -46,6 +49,48 @@ def train_until_signalled(model, output):
         learner.train(rows, rows)
     finally:
         print(steps.count(1))
+
+
+def score_and_hang(model, output):
+    """Prints a step's mean score from a reward model. Then the second host hangs in a reward, and gets SIGTERM."""
+
+    def hangs(completions):
+        if learner.steps_done == 1 and jax.process_index() == 1:
+            threading.Timer(0.2, signal.pthread_kill, [threading.main_thread().ident, signal.SIGTERM]).start()
+            threading.Event().wait()
+        return tiny.share_of_letters(completions)
+
+    score = mean_score(model)
+    options = {"output_dir": output, "batch_size": 2, "max_steps": 3}
+    learner = tiny.rl_learner(tl.load(model), config=tl.GRPOConfig(beta=0), rewards=hangs, **options)
+    try:
+        learner.train(tiny.prompts(4))
+    finally:
+        print(json.dumps(score))
+
+
+def mean_score(model, **options):
+    scorer, tokenizer = tl.load(model, **options)
+    score_head.attach(scorer, tokenizer.pad_token_id)
+    weight = scorer.ends.score.weight
+    weight.set_value(weight.get_value() + 1)
+    rollout = tl.RolloutConfig(max_tokens_to_generate=4, temperature=0)
+    return tl.evaluate(*tl.load(model, **options), tiny.prompts(5), tl.RewardModel(scorer), rollout)["reward"]
+
+
+def fill_the_first_hosts_disk(model, output):
+    """Prints the error that the run ends with."""
+
+    class Fills(tl.Callback):
+        def on_step(self, learner, metrics):
+            if jax.process_index() == 0:
+                Path(output, "metrics.jsonl").symlink_to("/dev/full")
+
+    learner = tl.SFTLearner(*tl.load(model), training_config=tiny.training(output_dir=output, max_steps=3))
+    try:
+        learner.train([{"prompt": "2 + 2 =", "completion": " 4"}] * 2, callbacks=[Fills()])
+    except tl.UserError as error:
+        print(json.dumps(str(error)))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from tests import jobs, tiny
+from tests.interfaces import host
+
 pytestmark = pytest.mark.interfaces
 ROOT = Path(__file__).parents[2]
 
@@ -46,3 +49,28 @@ def test_on_a_second_run_both_hosts_compile_or_neither_does(tmp_path, variable):
 def test_a_signal_to_one_host_has_both_leave_an_evaluation_and_save(folder, tmp_path):
     assert run_two_hosts("train_until_signalled", folder, tmp_path, status=143) == [1, 1]
     assert json.loads((tmp_path / "checkpoints/1/state/metadata").read_text())["evaluated_at"] == 0
+
+
+def test_a_reward_model_scores_as_on_one_host_and_a_signal_ends_a_hung_reward(folder, tmp_path):
+    expected = host.mean_score(folder, mesh=tiny.ONE_DEVICE)
+    assert run_two_hosts("score_and_hang", folder, tmp_path, status=143) == pytest.approx([expected] * 2, rel=1e-4)
+    assert expected != 0 and (tmp_path / "checkpoints/1").is_dir()
+
+
+def test_a_log_that_the_first_host_cannot_write_has_both_save_and_stop(folder, tmp_path):
+    errors = run_two_hosts("fill_the_first_hosts_disk", folder, tmp_path)
+    assert all("No space left on device" in error for error in errors)
+    assert (tmp_path / "checkpoints/1").is_dir()
+
+
+def test_the_loss_of_a_host_ends_the_other_in_one_line(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        joining = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num_processes", "2"]
+    flags = jobs.flags("sft", tmp_path, "--max_steps", "9999", "--checkpoint_every", "9999", "--progress", "false")
+    first, second = (jobs.start([*flags, *joining, "--process_id", str(i)], tmp_path / "run") for i in range(2))
+    with first, second:
+        jobs.wait_for(lambda: len(jobs.logged(tmp_path / "run")) > 2, first)
+        second.kill()
+        errors = first.communicate(timeout=300)[1]
+    assert first.returncode == 2 and "Traceback" not in errors
+    assert errors.splitlines()[-1].startswith("tunix-like: error: Another host of this job has stopped")

@@ -211,7 +211,7 @@ def test_a_run_writes_its_folder_and_does_not_overwrite_another(loaded, tmp_path
     assert b"sampler_gap" in next((tmp_path / "tensorboard").iterdir()).read_bytes()
     tiny.assert_close(tiny.weights(tiny.load(tmp_path / "model")[0]), tiny.weights(loaded[0]), 0)
     with pytest.raises(tl.UserError, match="holds another job"):
-        tiny.rl_learner(loaded, **options).train(tiny.prompts(3))
+        tiny.rl_learner(loaded, **options).train(tiny.prompts(3), tiny.prompts(2, seed=1))
 
 
 @pytest.mark.parametrize(

@@ -71,5 +71,5 @@ def test_oracle_distillation(case):
 
 
 def test_label_smoothing_is_refused_where_it_would_do_nothing():
-    with pytest.raises(tl.UserError, match="no label_smoothing"):
+    with pytest.raises(tl.UserError, match="label_smoothing would have no effect"):
         PairLoss(tl.DPOConfig(loss_fn="ipo", label_smoothing=0.1))

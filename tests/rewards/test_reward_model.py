@@ -31,3 +31,15 @@ def test_a_turn_beyond_the_reward_models_context_is_unscored():
     scores = judge([QUESTION] * 3, ["2", "2" * 100, "two"])
     assert scores == pytest.approx([short[0], None, short[1]], abs=1e-5)
     assert judge([QUESTION], ["2" * 100]) == [None]
+
+
+def test_a_lora_reward_model_scores_with_its_own_template(loaded, tmp_path):
+    model, tokenizer = classifier(lora=tl.LoRAConfig(rank=2))
+    with_base_template = tl.RewardModel(model, loaded[1])([QUESTION], ["2"])
+    tokenizer.chat_template = "Judge this.\n" + tiny.TEMPLATE
+    expected = tl.RewardModel(model, tokenizer)([QUESTION], ["2"])
+    assert expected != pytest.approx(with_base_template, abs=1e-4)
+    reloaded = tiny.load(tl.export(model, tokenizer, tmp_path, merge=False))[0]
+    for reward in (model, reloaded):
+        (judge,) = tl.RLCluster(*loaded, reward=reward).reward_fns
+        assert judge([QUESTION], ["2"]) == pytest.approx(expected, abs=1e-5)

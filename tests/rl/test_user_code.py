@@ -368,6 +368,13 @@ def test_an_evaluation_does_not_take_over_a_learners_source(frozen, name, monkey
     assert learner.rollouts.prompter.config.temperature == learner.rollout_config.temperature
 
 
+@pytest.mark.parametrize("name", SOURCES)
+def test_two_learners_can_share_a_source(frozen, name):
+    source = SOURCES[name]()
+    learners = [learner_of(frozen, source, "length", [text]) for text in ("a", "bbb")]
+    assert [learner.evaluate(ROWS)["reward"] for learner in learners] == [-2, -4]
+
+
 def test_a_problem_in_two_samplers_gets_the_log_probs_of_the_one_that_calls_it(frozen, monkeypatch):
     monkeypatch.setattr(tl.TreeSampler, "_log_probs", lambda self, *arguments: self.tree_width)
     both_inside = threading.Barrier(2)

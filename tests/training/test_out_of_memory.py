@@ -34,7 +34,11 @@ def nothing_said_yet():
 
 
 def said(caplog):
-    return [record.getMessage() for record in caplog.records if record.name == "tunix_like"]
+    return [
+        record.getMessage()
+        for record in caplog.records
+        if record.name == "tunix_like" and "Columns" not in record.message
+    ]
 
 
 def trained(learner):

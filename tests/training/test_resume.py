@@ -20,6 +20,7 @@ import tunix_like as tl
 from tests import jobs, tiny
 from tests.learners.test_rl_family import ROWS
 from tests.learners.test_supervised import PAIRS
+from tunix_like.training import checksums
 from tunix_like.training.checkpoints import Checkpoints
 
 
@@ -82,7 +83,7 @@ def test_a_checkpoint_from_eight_devices_resumes_on_two(tmp_path):
     ("change", "message"),
     [
         ({"learning_rate": 0.1}, "learning_rate was 0.001 and is 0.1"),
-        ({"rows": PAIRS[::-1]}, "first rows"),
+        ({"rows": PAIRS[1:]}, "rows that were trained on are changed"),
         ({"model": "other"}, "starting weights"),
     ],
 )
@@ -112,7 +113,7 @@ def test_the_seed_under_lora_and_a_rewards_options_belong_to_the_job(tmp_path):
     run()
     with pytest.raises(tl.UserError, match="seed was 7 and is 8"):
         run(seed=8)
-    with pytest.raises(tl.UserError, match="reward options was"):
+    with pytest.raises(tl.UserError, match="options of a reward have changed"):
         run(target=3)
 
 
@@ -136,7 +137,8 @@ def test_a_job_that_failed_before_its_first_step_does_not_hold_the_folder(loaded
 def test_a_newer_format_is_refused(tmp_path):
     sft(tmp_path)
     path = tmp_path / "checkpoints/2/state/metadata"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    checksums.write(epath.Path(path.parents[1]))
     with pytest.raises(tl.UserError, match="newer release"):
         sft(tmp_path)
 
@@ -248,9 +250,11 @@ def test_an_async_run_is_saved_while_its_rollout_is_still_under_way(loaded, tmp_
         if next(calls) == 2:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
             deadline = time.monotonic() + 60
-            while not saved_steps(tmp_path) and time.monotonic() < deadline:
-                time.sleep(0.01)
-            saved_during_rollout.extend(saved_steps(tmp_path))
+            try:
+                while time.monotonic() < deadline:  # until the run stops this thread
+                    time.sleep(0.01)
+            finally:
+                saved_during_rollout.extend(saved_steps(tmp_path))
         return tiny.share_of_letters(completions)
 
     calls, saved_during_rollout = itertools.count(), []
@@ -330,6 +334,7 @@ def test_two_hosts_are_killed_resume_and_give_one_processes_losses(command, tmp_
     jobs.wait_for(lambda: (output / "checkpoints/2").exists(), processes[0])
     for process in processes:
         process.kill()
+    for process in processes:
         errors = process.communicate()[1]
         assert process.returncode == -signal.SIGKILL, errors
     first, second = map(jobs.finish, launch())

@@ -1,6 +1,7 @@
 """What each command does with its settings."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import sys
@@ -13,10 +14,11 @@ import jax
 import tunix_like as tl
 from tunix_like.cli.main import Job
 from tunix_like.config import inputs
-from tunix_like.config.checks import listed
+from tunix_like.config.checks import listed, unread
 from tunix_like.data import preview
 from tunix_like.data.chat import ChatCodec
 from tunix_like.data.columns import prompt_of
+from tunix_like.data.concatenation import concatenate
 from tunix_like.data.examples import Examples
 from tunix_like.data.order import row_at
 from tunix_like.data.rows import Rows
@@ -25,7 +27,7 @@ from tunix_like.devices import sharding, simulation
 from tunix_like.errors import require
 from tunix_like.models import folder as files
 from tunix_like.models.load import build
-from tunix_like.rewards import functions
+from tunix_like.rewards import functions, workers
 
 # A learner's or cluster's argument: the settings and the flag that name its model.
 OTHER_MODELS = {
@@ -36,9 +38,13 @@ OTHER_MODELS = {
 }
 
 
-def _rows(source: Any, arguments: inputs.DataArguments) -> Rows:
+def _rows(sources: list[inputs.Source] | inputs.Source, arguments: inputs.DataArguments) -> Rows:
+    return concatenate([_source_rows(one, arguments) for one in (sources if isinstance(sources, list) else [sources])])
+
+
+def _source_rows(source: inputs.Source, arguments: inputs.DataArguments) -> Rows:
     task, _, split = str(source).partition(":")
-    if task in TASKS and not Path(source).is_file():
+    if task in TASKS and not Path(str(source)).is_file():
         require(
             not (arguments.columns or arguments.prompt_template),
             f"--columns and --prompt_template don't apply to the built-in task {task}.",
@@ -69,7 +75,8 @@ def _reward_fns(job: Job) -> list[functions.RewardFn]:
     names, timeout = listed(arguments.reward), arguments.reward_timeout
     require(set(arguments.reward_options) <= set(names), f"reward_options may name only these rewards: {names}.")
     found = [functions.scorer(name, **arguments.reward_options.get(name, {})) for name in names]
-    return [tl.Isolated(fn, timeout) if timeout and ":" in name else fn for name, fn in zip(names, found, strict=True)]
+    require(found or timeout is None, "reward_timeout would have no effect without a --reward.")
+    return found if timeout is None else [workers.with_timeout(fn, timeout) for fn in found]
 
 
 def run(job: Job) -> None:
@@ -102,8 +109,6 @@ def train(job: Job) -> None:
     rows, eval_rows = _rows(data.data, data), _rows(data.eval_data, data) if data.eval_data else None
     model, tokenizer = _load(job)
     named = {role: getattr(job[kind], flag) for role, (kind, flag) in OTHER_MODELS.items() if kind in job}
-    if tl.AlgorithmConfig in job and not job[tl.AlgorithmConfig].beta:
-        del named["reference"]  # a recipe may name one, and be run with --beta 0
     others = {role: _load(job, name, role)[0] for role, name in named.items() if name}
     settings = {"rollout_config": job[tl.RolloutConfig]} if tl.RolloutConfig in job else {}
     kind = getattr(tl, str(job.command.learner))
@@ -125,6 +130,12 @@ def evaluate(job: Job) -> None:
     rows, reward_fns = _rows(data.data, data), _reward_fns(job)
     if name := job[inputs.RewardArguments].reward_model:
         reward_fns.append(tl.RewardModel(*_load(job, name)))
+    if reward_fns:
+        unread(arguments, ["max_length"], "with a reward. max_prompt_length limits prompts")
+    else:
+        reason = "without a reward, where nothing is sampled"
+        unread(arguments, ["num_samples", "pass_at", "seed"], reason)
+        unread(rollout, {field.name for field in dataclasses.fields(rollout)} - {"chat_template_kwargs"}, reason)
     model, tokenizer = _load(job)
     if reward_fns:
         sampling = {"num_samples": arguments.num_samples, "pass_at": arguments.pass_at, "seed": arguments.seed}
@@ -167,6 +178,8 @@ def inspect(job: Job) -> None:
 def generate(job: Job) -> None:
     arguments = job[inputs.GenerateArguments]
     require((arguments.prompt is None) != (arguments.data is None), "Give either --prompt or --data.")
+    if arguments.prompt is not None:
+        unread(arguments, ["columns", "prompt_template"], "on --prompt")
     output = Path(arguments.output).expanduser() if arguments.output else None
     if output:
         require(not output.exists(), f"{output} already exists.")

@@ -2,9 +2,8 @@
 
 import argparse
 import dataclasses
-import difflib
 import io
-import itertools
+import os
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -13,7 +12,8 @@ from typing import Any
 import jsonargparse
 
 from tunix_like.cli.commands import COMMANDS, Command
-from tunix_like.errors import UserError
+from tunix_like.cli.flags import parse_flags
+from tunix_like.errors import HostLost, UserError, printable
 
 PROGRAM = "tunix-like"
 PYTHON_ONLY = {"optimizer"}
@@ -39,7 +39,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         job = parse(list(sys.argv[1:] if arguments is None else arguments))
         pkgutil.resolve_name("tunix_like.cli.actions:run")(job)  # imports JAX, so only now
     except (UserError, OSError, argparse.ArgumentError) as error:
-        print(f"{PROGRAM}: error: {' '.join(str(error).split())}", file=sys.stderr)
+        print(f"{PROGRAM}: error: {printable(' '.join(str(error).split()))}", file=sys.stderr, flush=True)
+        if isinstance(error, HostLost):
+            os._exit(2)  # an orderly exit would wait for the lost host, and then abort with a page of output
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
@@ -65,29 +67,10 @@ def parse(arguments: list[str]) -> Job:
     known = [parser.add_argument(command.listed, nargs="+").dest] if command.listed else []
     for kind in command.settings:  # two classes may share a flag
         known += parser.add_class_arguments(kind, skip={*PYTHON_ONLY, *getattr(kind, "unused", ()), *known})
-    _refuse_typos(flags, known)
-    parsed = parser.parse_args(_with_switches_on(flags, command))
+    parsed = parse_flags(parser, flags, command, known)
     values = parser.instantiate(parsed)
     settings = [
         kind(**{field.name: values[field.name] for field in dataclasses.fields(kind) if field.name in known})
         for kind in command.settings
     ]
     return Job(command, settings, parser.dump(parsed))
-
-
-def _refuse_typos(flags: list[str], known: list[str]) -> None:
-    for flag in flags:
-        name = flag.partition("=")[0].removeprefix("--").partition(".")[0].rstrip("+")
-        if flag.startswith("--") and " " not in name and name not in (*known, "config", "help", "print_config"):
-            close = difflib.get_close_matches(name, known, 1)
-            raise UserError(f"Unknown flag --{name}. " + (f"Did you mean --{close[0]}?" if close else "See --help."))
-
-
-def _with_switches_on(flags: list[str], command: Command) -> list[str]:
-    """A true-or-false flag that is given without a value is true."""
-    fields = [field for kind in command.settings for field in dataclasses.fields(kind)]
-    switches = {f"--{field.name}" for field in fields if field.type in (bool, bool | None)}
-    return [
-        f"{flag}=true" if flag in switches and following.startswith("--") else flag
-        for flag, following in itertools.pairwise([*flags, "--"])
-    ]

@@ -1,7 +1,8 @@
 """Range checks for settings."""
 
+import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from tunix_like.errors import require
@@ -34,6 +35,17 @@ def share(config: object, *names: str) -> None:
 def one_of(config: object, name: str, choices: Sequence[str]) -> None:
     value = getattr(config, name)
     require(value in choices, f"{name} must be one of {', '.join(choices)}, but is {value!r}.")
+
+
+def unread(config: Any, names: Collection[str], reason: str) -> None:
+    """Refuses a value other than the default in any of the named fields, which nothing reads for that `reason`."""
+    fields = [field for field in dataclasses.fields(config) if field.name in names]
+    given = [field.name for field in fields if getattr(config, field.name) != _default(field)]
+    require(not given, f"{' and '.join(given)} would have no effect {reason}.")
+
+
+def _default(field: dataclasses.Field[Any]) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
 def listed(values: Any) -> list[Any]:

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from tunix_like.config.lora import LoRAConfig
 
+Source = dict[str, str] | str
+
 
 @dataclass(slots=True, kw_only=True)
 class ModelArguments:
@@ -39,13 +41,13 @@ class DataArguments:
 
     Args:
         data: A file, a built-in task (sums, gsm8k; add :test for the held-out split), hf:NAME[:CONFIG][@SPLIT], or
-            aligned text files such as {"source": "en.txt", "reference": "de.txt"}.
-        columns: New names for columns, such as {"prompt": "question"}.
+            aligned text files such as {"source": "en.txt", "reference": "de.txt"}. Repeat the flag for several.
+        columns: New names for columns, such as {"prompt": "question"}. {"category": []} leaves a column out.
         prompt_template: Makes the prompt from columns, as in "Translate into German: {source}".
         chat: Whether a prompt that is a string becomes a user's message, to go through the chat template.
     """
 
-    data: dict[str, str] | str
+    data: list[Source] | Source
     columns: dict[str, list[str] | str] = field(default_factory=dict)
     prompt_template: str | None = None
     chat: bool = False
@@ -59,7 +61,7 @@ class TrainingData(DataArguments):
         eval_data: Held-out rows, given as `data` is.
     """
 
-    eval_data: dict[str, str] | str | None = None
+    eval_data: list[Source] | Source | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -67,9 +69,9 @@ class RewardArguments:
     """Rewards.
 
     Args:
-        reward: A registered name or file.py:function, or a list of them.
+        reward: A registered name or file.py:function. Repeat the flag for several.
         reward_options: Keyword arguments by reward, such as {"format": {"pattern": "[0-9]+"}}.
-        reward_timeout: If set, each function from a file runs in worker processes, with these seconds a completion.
+        reward_timeout: If set, each function that could hang runs in worker processes, with these seconds a completion.
         reward_model: A sequence classifier with one label, whose score is added after those.
     """
 
@@ -180,7 +182,7 @@ class GenerateArguments(DataArguments):
         seed: Decides the samples.
     """
 
-    data: dict[str, str] | str | None = None  # type: ignore[assignment]
+    data: list[Source] | Source | None = None  # type: ignore[assignment]
     prompt: str | None = None
     output: str | None = None
     seed: int = 0

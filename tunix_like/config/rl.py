@@ -60,9 +60,16 @@ class AlgorithmConfig:
     # Whether the KL penalty is taken from the rewards, and not added to the loss.
     kl_in_reward: ClassVar[bool] = False
     compares_samples: ClassVar[bool] = False
+    # The class that carries the algorithm out. A learner must be it, or extend it.
+    learner: ClassVar[str] = "RLLearner"
 
     def __post_init__(self) -> None:
         self.check()
+
+    @property
+    def has_token_terms(self) -> bool:
+        """Whether the loss has an entropy bonus or a KL penalty."""
+        return bool(self.entropy_coef or (self.beta and not self.kl_in_reward))
 
     def check(self) -> None:
         """Refuses values out of range. Learners call it too, since a subclass may replace `__post_init__`."""
@@ -105,11 +112,14 @@ class DAPOConfig(GRPOConfig):
     overlong_buffer: int | None = None
     overlong_penalty: float = 1.0
     max_sampling_rounds: int = 10
+    learner: ClassVar[str] = "DAPOLearner"
 
     def check(self) -> None:
         GRPOConfig.check(self)
         checks.at_least(self, 1, "overlong_buffer", "max_sampling_rounds")
         checks.at_least(self, 0, "overlong_penalty")
+        if not self.overlong_penalty:
+            checks.unread(self, ["overlong_buffer"], "without an overlong_penalty")
 
 
 @dataclass(slots=True, kw_only=True)
@@ -216,6 +226,7 @@ class PPOConfig(AlgorithmConfig):
     critic_learning_rate: float | None = None
     kl_target: float | None = None
     kl_horizon: int = 10_000
+    learner: ClassVar[str] = "PPOLearner"
     kl_in_reward: ClassVar[bool] = True
 
     def check(self) -> None:
@@ -223,6 +234,8 @@ class PPOConfig(AlgorithmConfig):
         checks.share(self, "gamma", "gae_lambda")
         checks.positive(self, "value_clip", "critic_learning_rate", "kl_target", "kl_horizon")
         require(self.kl_target is None or self.beta, "kl_target needs a beta above 0 to start from.")
+        if self.kl_target is None:
+            checks.unread(self, ["kl_horizon"], "without a kl_target")
 
 
 @dataclass(slots=True, kw_only=True)
@@ -237,6 +250,7 @@ class OnlinePreferenceConfig(AlgorithmConfig):
     loss_fn: str = "dpo"
     num_generations: int = 2
     beta: float = 0.1
+    learner: ClassVar[str] = "OnlineDPOLearner"
     compares_samples: ClassVar[bool] = True
     unused: ClassVar[tuple[str, ...]] = (
         *CLIPPING,

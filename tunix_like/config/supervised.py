@@ -151,3 +151,9 @@ class DistillConfig(SFTConfig):
         checks.positive(self, "distill_temperature")
         checks.share(self, "alpha", "on_policy_share")
         require(0 < self.jsd_beta < 1, f"jsd_beta must be strictly between 0 and 1, but is {self.jsd_beta}.")
+        if self.divergence != "jsd":
+            checks.unread(self, ["jsd_beta"], f"on the divergence {self.divergence}")
+        if self.on_policy_share == 1:
+            checks.unread(self, ["alpha"], "at on_policy_share=1, where no row has given tokens")
+        elif self.alpha == 0 and self.on_policy_share == 0:
+            checks.unread(self, ["divergence", "distill_temperature"], "at alpha=0")

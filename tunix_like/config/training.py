@@ -18,6 +18,7 @@ class TrainingConfig:
         output_dir: The run's folder, for metrics, samples and the trained model. Without one, nothing is written.
         checkpoint_dir: A folder or gs:// path for checkpoints. The default is `checkpoints` in the run's folder.
         checkpoint_every: Steps between checkpoints. By default there is one every five minutes, and one at the end.
+        allow_changes: Whether to go on from a checkpoint although settings, code or rows that it learned from differ.
         max_steps: Steps to train for. Without it, `num_epochs` decides.
         num_epochs: Passes over the data, when `max_steps` is not given.
         batch_size: Data rows in one step, over all devices.
@@ -46,6 +47,7 @@ class TrainingConfig:
     output_dir: str | None = None
     checkpoint_dir: str | None = None
     checkpoint_every: int | None = None
+    allow_changes: bool = False
     max_steps: int | None = None
     num_epochs: int = 1
     batch_size: int = 32
@@ -71,6 +73,13 @@ class TrainingConfig:
 
     def __post_init__(self) -> None:
         self.output_dir, self.checkpoint_dir = (x and os.fspath(x) for x in (self.output_dir, self.checkpoint_dir))
+        self.check()
+
+    def check(self) -> None:
+        """Refuses values out of range, and settings that would have no effect."""
+        saves = self.output_dir or self.checkpoint_dir
+        for name in ("checkpoint_every", "allow_changes"):
+            require(saves or not getattr(self, name), f"{name} needs an output_dir or a checkpoint_dir.")
         checks.at_least(self, 1, "max_steps", "num_epochs", "batch_size", "eval_every")
         checks.at_least(self, 1, "micro_batch_tokens", "max_skipped_steps", "checkpoint_every", "patience")
         for name in ("keep_best", "profile"):

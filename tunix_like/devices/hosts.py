@@ -19,7 +19,7 @@ from jax._src import clusters
 from jax._src.clusters import cloud_tpu_cluster
 from jax.experimental import multihost_utils
 
-from tunix_like.errors import UserError, require
+from tunix_like.errors import UserError, explaining_device_failures, require
 from tunix_like.shapes import bucket
 
 Item = TypeVar("Item")
@@ -156,14 +156,15 @@ def gather(compute: Callable[[], Result]) -> list[Result]:
     """Every host's result, on every host. If one host fails, all do, so that none is left waiting."""
     if not several():
         return [compute()]
-    failure: Exception | None = None
+    failure: BaseException | None = None
     try:
         payload = cloudpickle.dumps((None, compute()))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         failure, payload = error, cloudpickle.dumps((f"Host {jax.process_index()} failed: {error}", None))
     wait_for_earlier_programs()
-    size = bucket(int(multihost_utils.process_allgather(np.int32(len(payload))).max()), least=1024)
-    payloads = multihost_utils.process_allgather(np.frombuffer(payload.ljust(size), np.uint8))
+    with explaining_device_failures():
+        size = bucket(int(multihost_utils.process_allgather(np.int32(len(payload))).max()), least=1024)
+        payloads = multihost_utils.process_allgather(np.frombuffer(payload.ljust(size), np.uint8))
     if failure:
         raise failure
     outcomes = [cloudpickle.loads(row.tobytes()) for row in payloads]

@@ -54,13 +54,16 @@ def spare_bytes(mesh: Mesh) -> int:
 
 
 def require_fit(fits: object, message: str) -> None:
+    if not fits:
+        refuse(UserError(message))
+
+
+def refuse(error: UserError) -> None:
     """Refuses a job that does not fit. A dry run takes note of the message and goes on, to find the job's peak."""
-    if fits:
-        return
     dry_run = simulation.current()
     if not dry_run:
-        raise UserError(message)
-    dry_run.shortfalls.append(message)
+        raise error
+    dry_run.shortfalls.append(str(error))
 
 
 def require_room(mesh: Mesh, needs: dict[str, float], advice: str) -> None:

@@ -1,11 +1,12 @@
 """Distillation from a teacher, on given answers or on the student's own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import jax
 
+from tunix_like.config import checks
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.config.supervised import DistillConfig, Divergence
 from tunix_like.config.training import TrainingConfig
@@ -25,8 +26,9 @@ from tunix_like.models.decoder import Decoder, Ends
 from tunix_like.models.snapshot import Binding, Part
 from tunix_like.objectives import distillation, reduce
 from tunix_like.rl.batch import Array
-from tunix_like.training import passes, run_folder
+from tunix_like.training import passes
 from tunix_like.training.feed import Work
+from tunix_like.training.fingerprint import fingerprint
 from tunix_like.training.metrics import Tally
 from tunix_like.training.packing import MicroBatch
 from tunix_like.training.readouts import Outputs, PerMicroBatch, Readout
@@ -71,7 +73,11 @@ class DistillLearner(SFTLearner):
         *,
         teacher: Decoder,
     ) -> None:
+        self.rollout_config = rollout_config or RolloutConfig()
         super().__init__(model, tokenizer, algo_config, training_config)
+        if not self.algo_config.on_policy_share:
+            sampling = [field.name for field in fields(RolloutConfig) if field.name != "chat_template_kwargs"]
+            checks.unread(self.rollout_config, sampling, "at on_policy_share=0, where nothing is sampled")
         teacher.require_language_head()
         require(teacher is not model, "The teacher is the very model being trained. Load it a second time.")
         require(teacher.mesh == model.mesh, "The teacher must be on the same mesh as the student.")
@@ -80,10 +86,13 @@ class DistillLearner(SFTLearner):
             "The teacher's vocabulary differs from the student's. Distillation compares them token by token.",
         )
         self.teacher, self._engine = Binding(teacher).for_inference(), Engine(self.examples.codec)
-        self.rollout_config = rollout_config or RolloutConfig()
         self._prompter = Prompter(
             model, self.examples.codec.using(self.rollout_config.chat_template_kwargs), self.rollout_config
         )
+
+    @property
+    def _review_method(self) -> str:
+        return "rl" if self.algo_config.on_policy_share == 1 else self.method
 
     @property
     def _lookahead(self) -> int:
@@ -102,7 +111,7 @@ class DistillLearner(SFTLearner):
         return PerMicroBatch(bind)
 
     def _job(self, rows: Rows) -> dict[str, Any]:
-        return super()._job(rows) | {"teacher": self._fingerprint and run_folder.fingerprint(self.teacher)}
+        return super()._job(rows) | {"teacher": fingerprint(self.teacher)}
 
     def _encode(self, row: Located) -> tuple[list[Example], list]:
         examples = self.examples.supervised(row)

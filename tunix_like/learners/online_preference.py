@@ -1,6 +1,7 @@
 """Online DPO, IPO and SimPO."""
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -36,6 +37,13 @@ class OnlineDPOLearner(RLLearner):
         pairs = jnp.arange(len(new_log_probs)).reshape(-1, 2)
         values, metrics = self.pair_loss(new_log_probs, batch.response_mask, reference, pairs)
         return values.mean(), metrics
+
+    def _apply_algo_config(self) -> None:
+        self.pair_loss = PairLoss(self.algo_config)
+        super()._apply_algo_config()
+
+    def _code(self) -> dict[str, Any]:
+        return super()._code() | {"preference loss": self.pair_loss.function}
 
     @property
     def _needs_reference(self) -> bool:

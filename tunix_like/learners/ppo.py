@@ -8,11 +8,14 @@ import numpy as np
 
 from tunix_like import registry
 from tunix_like.config.rl import PPOConfig
+from tunix_like.data.rows import Rows
 from tunix_like.learners.rl import RLLearner
 from tunix_like.objectives import advantages as estimators
 from tunix_like.rewards.functions import name_of
+from tunix_like.rewards.user_code import is_built_in
 from tunix_like.rl import losses
 from tunix_like.rl.batch import Array, RolloutBatch
+from tunix_like.training.fingerprint import fingerprint
 from tunix_like.training.metrics import Tally
 from tunix_like.training.objective import Objective
 from tunix_like.training.readouts import Outputs, Scores
@@ -35,7 +38,22 @@ class PPOLearner(RLLearner):
         )
         if self.algo_config.max_staleness:
             self.rl_cluster.share_memory(self.critic)
-        self._value_objective = Objective(self._value_loss)
+        saves = self._fingerprint is not None
+        self._critic_fingerprint = fingerprint(self.critic.binding.snapshot()) if saves else None
+        self._value_objective = self._make_value_objective()
+
+    def _make_value_objective(self) -> Objective:
+        return Objective(self._value_loss, exact_width=not is_built_in(self.value_loss_fn))
+
+    def _apply_algo_config(self) -> None:
+        super()._apply_algo_config()
+        self._value_objective = self._make_value_objective()
+
+    def _job(self, rows: Rows) -> dict[str, Any]:
+        return super()._job(rows) | {"critic": self._critic_fingerprint}
+
+    def _code(self) -> dict[str, Any]:
+        return super()._code() | {"value loss": self.value_loss_fn}
 
     def _assess(self, batch: RolloutBatch, tally: Tally) -> None:
         config = self.algo_config

@@ -1,5 +1,7 @@
 """Learning from preferences: pairs (DPO and its relatives), and single answers marked good or bad (KTO)."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -7,6 +9,7 @@ from tunix_like.config.supervised import DPOConfig, KTOConfig, PreferenceConfig
 from tunix_like.config.training import TrainingConfig
 from tunix_like.data.examples import Example
 from tunix_like.data.rows import Located
+from tunix_like.errors import require
 from tunix_like.learners.supervised import Batch, SupervisedLearner
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.folder import Tokenizer
@@ -28,6 +31,7 @@ class DPOLearner(SupervisedLearner):
     config_class = DPOConfig
     config_base = PreferenceConfig
     default_learning_rate = 1e-6
+    method = "dpo"
 
     def __init__(
         self,
@@ -42,6 +46,17 @@ class DPOLearner(SupervisedLearner):
         self.name, self.pair_loss = self.algo_config.loss_fn, PairLoss(self.algo_config)
         if self.pair_loss.needs_reference:
             self.reference = Reference(reference_weights(self.trainer.binding, reference), self.training_config)
+        require(
+            self.reference or reference is None,
+            f"The reference would have no effect: the loss {self.name!r} does not read one. Leave it out.",
+        )
+
+    def _apply_algo_config(self) -> None:
+        self.pair_loss = PairLoss(self.algo_config)
+        super()._apply_algo_config()
+
+    def _code(self) -> dict[str, Any]:
+        return super()._code() | {"preference loss": self.pair_loss.function}
 
     def _encode(self, row: Located) -> tuple[list[Example], list]:
         return self.examples.pair(row), []
@@ -60,7 +75,7 @@ class DPOLearner(SupervisedLearner):
 class KTOLearner(SupervisedLearner):
     """KTO on `prompt`, `completion` and a true or false `label`. A pair counts as one row of each kind."""
 
-    name = "kto"
+    name = method = "kto"
     config_class = KTOConfig
     default_learning_rate = 1e-6
     reference: Reference

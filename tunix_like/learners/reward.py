@@ -20,7 +20,7 @@ from tunix_like.training.reward_model import to_be_scored
 class RewardLearner(SupervisedLearner):
     """The Bradley-Terry loss on pairs. It gives `model` a scalar head, in place, and so exports as a classifier."""
 
-    name = "reward"
+    name = method = "reward"
     config_class = RewardConfig
     default_learning_rate = 1e-5
     scalar_head = True

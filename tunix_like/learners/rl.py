@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,22 +20,27 @@ from tunix_like.errors import require
 from tunix_like.generate.engine import Engine
 from tunix_like.generate.protocol import derive_seed
 from tunix_like.objectives import policy, reduce
-from tunix_like.rewards import functions
+from tunix_like.rewards import functions, user_code
 from tunix_like.rewards.functions import RewardFn, name_of
+from tunix_like.rewards.workers import Isolated
 from tunix_like.rl import losses, summary
 from tunix_like.rl.batch import Array, RolloutBatch
 from tunix_like.rl.cluster import RLCluster
 from tunix_like.rl.early_reference import EarlyReference
 from tunix_like.rl.graph import Graph, Node
 from tunix_like.rl.rollouts import Draw, RolloutSource, SingleTurn
-from tunix_like.training import run_folder
-from tunix_like.training.feed import Work
+from tunix_like.rl.unread_settings import refuse_unread_settings
+from tunix_like.training import digests
+from tunix_like.training.feed import Feed, Work
+from tunix_like.training.fingerprint import fingerprint
+from tunix_like.training.job import crc
 from tunix_like.training.loop import Learner
 from tunix_like.training.metrics import Tally
 from tunix_like.training.objective import Objective
 from tunix_like.training.readouts import LogProbs, LogProbsAndEntropy
 from tunix_like.training.reference import Reference
 from tunix_like.training.reward_model import RewardModel
+from tunix_like.training.row_stream import RowStream
 from tunix_like.training.trie import Sequences
 
 TRAINING, EVALUATION, MINI_BATCHES = range(3)
@@ -50,6 +55,7 @@ class RLLearner(Learner):
     config_class: type[AlgorithmConfig] = AlgorithmConfig
     config_base: type[AlgorithmConfig] | None = None  # if more than `config_class` and its subclasses will do
     default_learning_rate = 1e-6
+    method = "rl"
 
     def __init__(
         self,
@@ -63,25 +69,29 @@ class RLLearner(Learner):
     ) -> None:
         self.rl_cluster, self.rollout_config = rl_cluster, rollout_config or RolloutConfig()
         self.algo_config = algo_config or self.config_class()
-        config, self.rollouts = self.algo_config, rollouts or SingleTurn()
+        config = self.algo_config
         require(
             isinstance(config, self.config_base or self.config_class),
             f"{type(self).__name__} needs a {self.config_class.__name__}, not a {type(config).__name__}.",
         )
+        require(
+            any(base.__name__ == config.learner for base in type(self).__mro__),
+            f"{type(self).__name__} would leave out a part of {config.algo_variant}. "
+            f"A {type(config).__name__} needs {config.learner}.",
+        )
         config.check()
         require(self.rollout_config.temperature > 0, "RL needs a temperature above 0: greedy samples are all alike.")
         require(not (config.max_staleness and hosts.several()), "On several hosts, max_staleness must be 0.")
-        self.name, self.beta, self._temperature = (
-            config.algo_variant,
-            config.beta,
-            float(self.rollout_config.temperature),
-        )
+        self.name = config.algo_variant
+        self.beta = self._configured_beta = config.beta  # PPO may adapt the first
+        self._temperature = float(self.rollout_config.temperature)
         self.advantage_estimator = registry.advantage_estimators[config.advantage_estimator]
         self.policy_loss_fn = registry.policy_losses[config.policy_loss_fn]
         self.reward_manager = registry.reward_managers[config.reward_manager](
             listed(reward_fns) + rl_cluster.reward_fns, config
         )
-        self.rollouts.attach(rl_cluster, self.rollout_config, self.reward_manager)
+        self.rollouts = (rollouts or SingleTurn()).attached(rl_cluster, self.rollout_config, self.reward_manager)
+        self._refuse_unread_settings()
         self._count = self.rollouts.samples_per_state(config.num_generations)
         require(
             self._count > 1 or not config.compares_samples, f"{self.name} compares siblings, so it needs a width of 2."
@@ -124,6 +134,42 @@ class RLLearner(Learner):
             terms.append(config.beta * policy.kl_k3(new_log_probs, batch.ref_log_probs))
         return loss + sum(term if jnp.ndim(loss) == 2 else self._reduce(term, mask) for term in terms), metrics
 
+    def _refuse_unread_settings(self) -> None:
+        config, cluster = self.algo_config, self.rl_cluster
+        require(
+            cluster.reference is None or self._needs_reference or self.rollouts.uses_reference,
+            f"The reference would have no effect: {self.name} does not read one with these settings. "
+            "Give a beta above 0 where there is a KL penalty, or leave the reference out (--reference null).",
+        )
+        require(
+            not cluster.was_given_critic or config.learner == "PPOLearner", f"Only PPO has a critic, not {self.name}."
+        )
+        refuse_unread_settings(
+            config,
+            None if self._replaces("compute_loss") else self.policy_loss_fn,
+            None if self._replaces("compute_advantages") else self.advantage_estimator,
+        )
+
+    def _apply_algo_config(self) -> None:
+        config = self.algo_config
+        require(
+            self.reference or not self._needs_reference,
+            "beta was 0 when the learner was made, so it has no reference. Make a new learner on the same model.",
+        )
+        self._objective = None
+        self.__dict__.pop("_early_reference", None)
+        if config.beta != self._configured_beta:
+            self.beta = self._configured_beta = config.beta
+
+    @property
+    def _columns_asked_for(self) -> Collection[str]:
+        if not isinstance(self.rollouts, SingleTurn) or not user_code.is_built_in(self.reward_manager):
+            return ["*"]
+        signatures = map(functions.signature, self.reward_manager.reward_fns)
+        parameters = [parameter for signature in signatures for parameter in signature.parameters.values()]
+        parameters = [parameter for parameter in parameters if parameter.name != "_"]  # which by custom is not read
+        return ["*" if parameter.kind is parameter.VAR_KEYWORD else parameter.name for parameter in parameters]
+
     @property
     def _needs_reference(self) -> bool:
         return bool(self.algo_config.beta)
@@ -149,17 +195,48 @@ class RLLearner(Learner):
 
     def _job(self, rows: Rows) -> dict[str, Any]:
         options = [functions.options_of(fn) for fn in self.reward_manager.reward_fns]  # one may be a service's key
-        return super()._job(rows) | {"reward options": run_folder.digest(options)}
+        models = [fn.weights for fn in self.reward_manager.reward_fns if isinstance(fn, RewardModel)]
+        return super()._job(rows) | {"reward options": crc(options), "reward models": list(map(fingerprint, models))}
+
+    def _code(self) -> dict[str, Any]:
+        code: dict[str, Any] = {
+            "advantage estimator": self.advantage_estimator,
+            "policy loss": self.policy_loss_fn,
+            "reward manager": type(self.reward_manager),
+            "rollouts' class": type(self.rollouts),
+        }
+        for i, fn in enumerate(self.reward_manager.reward_fns):
+            name = f"reward {name_of(fn)}"
+            code[f"{name} {i + 1}" if name in code else name] = fn.fn if isinstance(fn, Isolated) else fn
+        code |= {f"rollouts' {name}": value for name, value in self._rollout_settings.items() if not _is_plain(value)}
+        return super()._code() | code
+
+    def _yardstick(self, held_out: Rows | None) -> int | None:
+        rows = super()._yardstick(held_out)
+        rewards = [[name_of(fn), functions.options_of(fn)] for fn in self.reward_manager.reward_fns]
+        return rows and digests.of_data([rows, crc(rewards), self.algo_config.reward_weights])
+
+    @functools.cached_property
+    def _rollout_settings(self) -> dict[str, Any]:
+        return self.rollouts.settings()
 
     def _settings(self) -> dict[str, Any]:
-        return super()._settings() | {"rewards": [name_of(fn) for fn in self.reward_manager.reward_fns]}
+        rewards = {"rewards": [name_of(fn) for fn in self.reward_manager.reward_fns]}
+        rollouts = {f"rollouts.{name}": value for name, value in self._rollout_settings.items() if _is_plain(value)}
+        return super()._settings() | rewards | {"rollouts": type(self.rollouts).__name__} | rollouts
 
     def _state(self) -> dict[str, Any]:
         return super()._state() | {"beta": self.beta}
 
-    def _restore(self, arrays: dict[str, Any], state: dict[str, Any]) -> None:
-        super()._restore(arrays, state)
-        self.beta = state["beta"]
+    def _restore(self, arrays: dict[str, Any], state: dict[str, Any], stream: RowStream) -> None:
+        super()._restore(arrays, state, stream)
+        if getattr(self.algo_config, "kl_target", None) and state["job"]["beta"] == self.algo_config.beta:
+            self.beta = state["beta"]
+
+    def _feed(self) -> Feed:
+        if self.rollouts.is_busy:  # an earlier run left behind a thread that hangs in the user's code
+            self.rollouts = self.rollouts.attached(self.rl_cluster, self.rollout_config, self.reward_manager)
+        return super()._feed()
 
     def _begin(self, work: Work) -> None:
         super()._begin(work)
@@ -244,9 +321,7 @@ class RLLearner(Learner):
 
     def _update(self, batch: RolloutBatch, advantages: np.ndarray, rate: float, tally: Tally) -> None:
         inputs, readout = (batch, advantages), LogProbsAndEntropy(self._temperature)
-        self._objective = self._objective or losses.objective(
-            self.compute_loss, self._reduce, inputs, self._built_in_loss
-        )
+        self._objective = self._objective or losses.objective(self.compute_loss, self._reduce, self._built_in_loss)
         with tally.phase("update"):
             plan = self.trainer.plan(batch.sequences(self._rows_that_count(batch, advantages)))
             tally.add_all(self.trainer.step(plan, readout, self._objective, inputs, rate))
@@ -257,8 +332,7 @@ class RLLearner(Learner):
 
     def _rows_that_count(self, batch: RolloutBatch, advantages: np.ndarray) -> np.ndarray | None:
         """Rows without advantage add nothing to a built-in loss without other terms, so the model need not see them."""
-        config = self.algo_config
-        if not self._built_in_loss or config.entropy_coef or (config.beta and not config.kl_in_reward):
+        if not self._built_in_loss or self.algo_config.has_token_terms:
             return None
         counting = np.count_nonzero(advantages, 1) > 0
         if not counting.any():  # one row still gives the metrics, and the optimizer still takes its step
@@ -269,8 +343,14 @@ class RLLearner(Learner):
         return getattr(getattr(self, stage), "__func__", None) is not getattr(RLLearner, stage)
 
     def _reduce(self, values: Array, mask: Array) -> Array:
+        if jnp.ndim(values) == 1 and self.algo_config.mask_truncated:  # the masked rows are no part of the mean
+            return reduce.token_mean(values[:, None], mask.any(1, keepdims=True))
         if jnp.ndim(values) < 2:
             return jnp.mean(values)
         return reduce.aggregate(
             values, mask, self.algo_config.loss_agg_mode, self.rollout_config.max_tokens_to_generate
         )
+
+
+def _is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, str | int | float)

@@ -13,7 +13,7 @@ from tunix_like.training.trie import Sequences
 class SFTLearner(SupervisedLearner):
     """The mean cross-entropy of the trained tokens: the assistant's turns, a completion, or all of a plain text."""
 
-    name = "sft"
+    name = method = "sft"
     config_class = SFTConfig
     default_learning_rate = 2e-5
 

@@ -107,6 +107,9 @@ class SupervisedLearner(Learner):
     def _keeps(self, row: Located) -> bool:
         return not isinstance(self._try_encoding(row), str)
 
+    def _length(self, row: Located) -> int:
+        return max(len(example.ids) for example in self._encode(row)[0])
+
     def _try_encoding(self, row: Located) -> tuple[list[Example], list[Any]] | str:
         """The row's encoding, or the reason to drop it."""
         try:

@@ -34,6 +34,7 @@ class Source:
     prefix: str = "model."  # of the text model's tensors
     untouched: Mapping[str, Callable[[], Any]] = field(default_factory=dict)  # readers of the other tensors
     failed_kernels: tuple[str, ...] = ()  # a note on each that the reference stands in for
+    tokenizer: Any = None  # the one that `load` returned with the model; an adapter may have its own
     token_count: int = 0  # of the tokenizer, when it was loaded
     # Files that an export passes on. They are held, because the folder may be gone or replaced by then.
     processor_files: Mapping[str, bytes] = field(default_factory=dict)

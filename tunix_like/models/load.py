@@ -71,6 +71,7 @@ def load(
     pieces = [place / "tokenizer.model" for place in (folder, model.source.folder)]
     model.source = dataclasses.replace(
         model.source,
+        tokenizer=tokenizer,
         token_count=len(tokenizer),
         sentence_pieces=next((path.read_bytes() for path in pieces if path.is_file()), None),
         processor_files={path.name: path.read_bytes() for path in model.source.folder.glob("*processor_config.json")},

@@ -56,7 +56,7 @@ def leave_one_out(rewards: PerRow, group_ids: Int[np.ndarray, " b"], **_: Any) -
 @register_advantage_estimator("reinforce")
 def with_baseline(rewards: PerRow, config: Any, **_: Any) -> PerRow:
     """reward - the batch's mean, or the reward itself. A lone reward has no baseline, which would cancel it."""
-    if config.baseline == "none" or len(rewards) == 1:
+    if getattr(config, "baseline", "batch_mean") == "none" or len(rewards) == 1:
         return np.nan_to_num(rewards)
     return _center(rewards, np.zeros(len(rewards), int)).deviation
 

@@ -7,6 +7,7 @@ from typing import Any
 from jaxtyping import Array, Float, Int
 
 from tunix_like import registry
+from tunix_like.config import checks
 from tunix_like.errors import require
 from tunix_like.objectives import reduce
 
@@ -15,14 +16,14 @@ class PairLoss:
     """The loss that `config.loss_fn` names, with the config's fields as its keyword arguments."""
 
     def __init__(self, config: Any) -> None:
-        self._fn, self._name = registry.preference_losses[config.loss_fn], config.loss_fn
+        self.function, self._name = registry.preference_losses[config.loss_fn], config.loss_fn
         self._settings = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
-        names = inspect.signature(self._fn).parameters
+        names = inspect.signature(self.function).parameters
         self.needs_reference = "ref_chosen" in names or "ref_rejected" in names
-        require(
-            not self._settings.get("label_smoothing") or "label_smoothing" in names,
-            f"The preference loss {self._name!r} has no label_smoothing.",
-        )
+        # The user's own loss may read any of the others from its keyword arguments.
+        is_built_in = self.function.__module__.startswith("tunix_like.")
+        optional = {"label_smoothing", "length_normalize", "gamma"} if is_built_in else {"label_smoothing"}
+        checks.unread(config, optional - names.keys(), f"on the preference loss {self._name!r}")
 
     def __call__(
         self,
@@ -37,7 +38,7 @@ class PairLoss:
             arguments |= {name: reduce.row_sums(log_probs, mask)[rows], f"{name}_lengths": mask.sum(1)[rows]}
             if ref_totals is not None:
                 arguments[f"ref_{name}"] = ref_totals[rows]
-        result = self._fn(**arguments, **self._settings)
+        result = self.function(**arguments, **self._settings)
         loss, metrics = result if isinstance(result, tuple) else (result, {})
         require(
             getattr(loss, "shape", None) in ((), (len(pairs),)),

@@ -149,7 +149,7 @@ class MathEquivalence(Isolated):
     """1 if the completion's result equals the gold. math-verify needs a main thread, so it runs in workers."""
 
     def __init__(self, timeout: float = 20.0, workers: int | None = None) -> None:
-        super().__init__(math, timeout, 0.0, workers)
+        super().__init__(math, timeout, workers=workers)
 
     def check_row(self, row: Row) -> None:
         """Refuses a gold that can't be read, or that does not score 1 against itself."""

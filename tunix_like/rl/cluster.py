@@ -51,6 +51,7 @@ class RLCluster:
         rollout_engine: RolloutEngine | None = None,
     ) -> None:
         self.actor, self.tokenizer, self.reference, self.critic = actor, tokenizer, reference, critic
+        self.was_given_critic = critic is not None
         check_reference(actor, reference)
         require(critic is not actor, "The critic must be a model of its own. Leave it out to use a copy of the actor.")
         require(

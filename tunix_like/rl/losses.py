@@ -45,7 +45,6 @@ def checked_loss(result: Any, mask: Array, culprit: str) -> Result:
 def objective(
     compute_loss: Callable[[Array, RolloutBatch, Array], Result],
     reduce: Callable[[Array, Array], Array],
-    example: Inputs,
     built_in: bool,
 ) -> Objective:
     def unreduced(outputs: Outputs, inputs: Inputs) -> Result:
@@ -63,8 +62,5 @@ def objective(
         values, metrics = unreduced(outputs, inputs)
         return reduce(values, inputs[0].response_mask), metrics
 
-    # A user's loss that reduces over tokens itself may count padding, so it gets arrays no wider than the batch.
-    outputs = dict.fromkeys(("log_probs", "entropy"), example[1])
-    return Objective(
-        loss, exact_width=not built_in and jax.eval_shape(lambda *x: unreduced(*x)[0], outputs, example).ndim < 2
-    )
+    # A user's loss may count padding, as `advantages.mean()` does, so it gets arrays no wider than the batch.
+    return Objective(loss, exact_width=not built_in)

@@ -25,6 +25,7 @@ from tunix_like.rewards.manager import AbstractRewardManager, BatchRewards, Sequ
 from tunix_like.rl import summary
 from tunix_like.rl.cluster import RLCluster
 from tunix_like.rl.graph import Graph, Node
+from tunix_like.training import interrupts
 from tunix_like.training.metrics import Tally
 from tunix_like.training.reward_model import RewardModel
 
@@ -72,6 +73,11 @@ class RolloutSource(abc.ABC):
         self.cluster, self.rewards = cluster, rewards
         self.prompter = Prompter(cluster.actor, cluster.codec.using(config.chat_template_kwargs), config)
         self._sampling, self._scoring = threading.Lock(), threading.Lock()
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a thread is sampling or scoring with this source."""
+        return self._sampling.locked() or self._scoring.locked()
 
     @abc.abstractmethod
     def _sample(self, draw: Draw, config: RolloutConfig) -> list[Graph]: ...
@@ -125,11 +131,10 @@ class RolloutSource(abc.ABC):
         }
 
     def _score(self, graphs: Sequence[Graph], tally: Tally) -> None:
-        """Adds the reward functions' scores to each step's last turn. Each host scores its share of the rows."""
+        """Adds the reward functions' scores to each step's last turn."""
         if not self.rewards.can_score:
             return
-        names = list(dict.fromkeys(name for graph in graphs for name in graph.row))
-        for share, result in hosts.in_shares(graphs, lambda share: self._call_manager(share, names)):
+        for share, result in self._scores_by_share(graphs):
             steps = [step for graph in share for step in graph.steps()]
             for step, reward, token_rewards in zip(steps, result.rewards, result.token_rewards, strict=True):
                 if reward is not None:
@@ -139,6 +144,13 @@ class RolloutSource(abc.ABC):
                 _rank_last({steps[i] for i in result.rank_last}, share)
             for name, (values, reducer) in result.log_metrics.items():
                 tally.add(summary.manager_metric_name(name), values, reducer)
+
+    def _scores_by_share(self, graphs: Sequence[Graph]) -> list[tuple[Sequence[Graph], BatchRewards]]:
+        """Each host scores its share of the rows, unless a reward model needs all hosts to give it the same ones."""
+        names = list(dict.fromkeys(name for graph in graphs for name in graph.row))
+        if any(isinstance(fn, RewardModel) for fn in self.rewards.reward_fns):
+            return [(graphs, hosts.gather(lambda: self._call_manager(graphs, names))[0])]
+        return interrupts.in_shares(graphs, lambda share: self._call_manager(share, names))
 
     def _call_manager(self, graphs: Sequence[Graph], names: list[str]) -> BatchRewards:
         rows = [

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -99,11 +98,8 @@ def detect(codec: ChatCodec) -> Format:
     """The format that reads back a call which the model's own template wrote."""
     call = {"id": "call00000", "type": "function", "function": {"name": "probe", "arguments": {"key": "value"}}}
     asking = [{"role": "user", "content": "?"}]
-    text = codec.render([*asking, {"role": "assistant", "content": "", "tool_calls": [call]}])
-    turn = codec.decode(
-        codec.encode_rendered(text[len(os.path.commonprefix([text, codec.render_prompt(asking)])) :].rstrip())[0][:-1],
-        keep_control=True,
-    )
+    (written,) = codec.turns([*asking, {"role": "assistant", "content": "", "tool_calls": [call]}], None, [1])
+    turn = codec.decode(codec.encode_rendered(written.answer).ids[:-1], keep_control=True)
     for name, parse in registry.tool_formats.items():
         with user_code.blaming(f"The tool format {name}"), contextlib.suppress(ValueError):
             if [found[:2] for found in parse(turn)] == [("probe", {"key": "value"})]:

@@ -31,7 +31,8 @@ from tunix_like.rewards.manager import AbstractRewardManager
 from tunix_like.rl.cluster import RLCluster
 from tunix_like.rl.graph import Graph, Node
 from tunix_like.rl.rollouts import SUPPLIED_COLUMNS, Draw, RolloutSource
-from tunix_like.training import run_folder, scoring
+from tunix_like.training import scoring
+from tunix_like.training.fingerprint import fingerprint
 from tunix_like.training.planner import Planner
 from tunix_like.training.readouts import LogProbs
 from tunix_like.training.trie import Sequences
@@ -320,7 +321,7 @@ class _ModelTarget:
 
     def settings(self) -> dict[str, Any]:
         config = {f"target_config.{name}": value for name, value in dataclasses.asdict(self._config).items()}
-        return {"target": run_folder.fingerprint(Binding(self.model).snapshot())} | config
+        return {"target": fingerprint(Binding(self.model).snapshot())} | config
 
     def answer(self, prompts: list[Prompt], seeds: list[int]) -> list[str]:
         with blaming("The target"):

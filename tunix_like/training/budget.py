@@ -9,6 +9,7 @@ import numpy as np
 
 from tunix_like.config.training import TrainingConfig
 from tunix_like.devices import memory, sharding
+from tunix_like.errors import SequenceTooLong, UserError
 from tunix_like.kernels.attention import QUERY_BLOCK
 from tunix_like.kernels.rule import Kernel
 from tunix_like.models import footprint
@@ -122,12 +123,15 @@ def _require_room_for_one(model: Snapshot, longest: int, room: float, training: 
         return peak_bytes(model, Sizes(length, length, length, length, SMALLEST_CHUNK), training, recompute)
 
     least = needed(PADDING_ALLOWANCE * longest)
-    shorter = "shorter sequences, " if needed(1) < room / 2 else ""
-    memory.require_fit(
-        least <= room,
-        f"A sequence of {longest} tokens needs about {least / 2**30:.1f} GiB, which a device does not have left. "
-        f"Use {shorter}LoRA or more devices.",
-    )
+    if least <= room:
+        return
+    message = f"A sequence of {longest} tokens needs about {least / 2**30:.1f} GiB, which a device does not have left."
+    if needed(1) >= room / 2:
+        memory.refuse(UserError(f"{message} Use LoRA or more devices."))
+        return
+    lengths = range(1, longest)
+    fitting = bisect.bisect_right(lengths, room / OVERESTIMATE, key=lambda length: needed(PADDING_ALLOWANCE * length))
+    memory.refuse(SequenceTooLong(f"{message} Use shorter sequences, LoRA or more devices.", fitting))
 
 
 def _is_faster_flat(spec: ModelSpec, lengths: np.ndarray) -> bool:

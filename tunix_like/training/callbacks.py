@@ -1,6 +1,7 @@
 """Code that watches a run: the class that users extend, and the ones that `TrainingConfig` turns on."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from tunix_like import profiling
 from tunix_like.config.training import TrainingConfig
+from tunix_like.devices import hosts
 from tunix_like.errors import UserError, require
 from tunix_like.models.export import export
 from tunix_like.training.metrics import Metrics
@@ -33,11 +35,24 @@ class Callback:
 class Best(Callback):
     """Keeps the model with the best held-out result, and stops a run that no longer improves on it."""
 
-    def __init__(self, config: TrainingConfig, folder: Path | None, say: Say, saved: dict[str, Any] | None) -> None:
+    def __init__(
+        self, config: TrainingConfig, folder: Path | None, say: Say, saved: dict[str, Any] | None, yardstick: int | None
+    ) -> None:
+        """`saved` is a checkpoint's `state`. Its score counts only if it was measured with the same `yardstick`."""
         self._config, self._folder, self._say = config, folder, say
-        asked = [config.best_metric, config.keep_best]
-        fresh: dict[str, Any] = {"asked": asked, "score": None, "misses": 0}
-        self.state = saved if saved and saved["asked"] == asked else fresh  # a checkpoint holds it
+        measure = {"asked": [config.best_metric, config.keep_best], "yardstick": yardstick}
+        is_comparable = saved is not None and all(saved.get(name, value) == value for name, value in measure.items())
+        self.has_started_again = saved is not None and not is_comparable
+        self.state: dict[str, Any] = (saved if saved and is_comparable else {"score": None, "misses": 0}) | measure
+
+    def set_earlier_aside(self, step: int) -> None:
+        """Keeps the model that was best by the earlier measure."""
+        kept = ""
+        if self._config.keep_best and self._folder and hosts.is_first() and (self._folder / "best").exists():
+            names = (self._folder / f"best-until-{step}{f'-{i}' if i else ''}" for i in itertools.count())
+            target = next(name for name in names if not name.exists())
+            kept = f" The earlier best is in {(self._folder / 'best').rename(target)}"
+        self._say(f"The held-out rows or their measure have changed, so the best evaluation is sought afresh.{kept}")
 
     @property
     def spent(self) -> bool:

@@ -1,16 +1,18 @@
 """Prepares the batches of coming steps on another thread, while the device trains."""
 
 import collections
+import functools
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from tunix_like.data.order import Order
 from tunix_like.data.rows import Located
 from tunix_like.devices import hosts
 from tunix_like.training.metrics import Tally
+from tunix_like.training.row_stream import RowStream, Visit
+from tunix_like.training.threads import StoppableThreads
 
 
 @dataclass
@@ -23,7 +25,7 @@ class Work:
     weights: Any = None  # what the learner kept of the model for this step ...
     version: int = 0  # ... and the number of steps that it had been trained for
     batch: Any = None  # None if there is nothing to learn from
-    start: int = 0  # of its rows in the data
+    visits: list[Visit] = field(default_factory=list)  # of all the rows that were drawn for it
     tally: Tally = field(default_factory=Tally)
 
 
@@ -35,8 +37,7 @@ class Feed:
 
     def __init__(
         self,
-        order: Order,
-        position: int,
+        stream: RowStream,
         end: int | None,
         batch_size: int,
         begin: Callable[[Work], None],
@@ -44,11 +45,11 @@ class Feed:
         lookahead: int,
         preview: Callable[[int, dict[int, Located]], None],
     ) -> None:
-        self._order, self._position, self._end, self._batch_size = order, position, end, batch_size
+        self._stream, self._position, self._end, self._batch_size = stream, stream.used_count, end, batch_size
         # Hosts must launch their programs in one order, which threads would not keep.
         self._begin, self._prepare, self._lookahead = begin, prepare, 0 if hosts.several() else lookahead
-        self._workers, self._drawing = ThreadPoolExecutor(lookahead + 1, "prepare"), threading.RLock()
-        self._pending: collections.deque[tuple[Work, Future[Work]]] = collections.deque()
+        self._workers, self._drawing = StoppableThreads(), threading.RLock()
+        self._pending: collections.deque[Future[Work]] = collections.deque()
         self._preview = preview
         self._read_ahead: Future[list[Located]] | None = None
 
@@ -56,12 +57,7 @@ class Feed:
         return self
 
     def __exit__(self, *_: Any) -> None:
-        self._workers.shutdown(cancel_futures=True)
-
-    @property
-    def position(self) -> int:
-        """Where in the data the step after the last one handed out starts."""
-        return self._pending[0][0].start if self._pending else self._position
+        self._workers.stop()
 
     def next(self, step: int, total_steps: int) -> Work:
         """The prepared work of `step`. A failure in preparing it is raised here."""
@@ -73,15 +69,14 @@ class Feed:
             return work
         for coming in range(step + len(self._pending), min(step + 1 + self._lookahead, total_steps)):
             if self._position != self._end:
-                work = self._begun(coming)
-                self._pending.append((work, self._workers.submit(self._run, work)))
-        return self._pending.popleft()[1].result()
+                self._pending.append(self._workers.submit(self._run, self._begun(coming)))
+        return self._pending.popleft().result()
 
     def _begun(self, step: int) -> Work:
-        with self._drawing:
-            work = Work(step, draw=self._draw, start=self._position)
-            with work.tally.phase("data"):
-                work.rows = self._draw(self._batch_size)
+        work = Work(step)
+        work.draw = functools.partial(self._draw, work.visits)
+        with work.tally.phase("data"):
+            work.rows = work.draw(self._batch_size)
         self._begin(work)
         return work
 
@@ -95,15 +90,21 @@ class Feed:
 
     def _read_and_preview(self, step: int, positions: range) -> list[Located]:
         """This host's share of a step's rows."""
-        rows = [self._order.row(position) for position in hosts.own_share(positions)]
+        rows = [self._stream.row(position) for position in hosts.own_share(positions)]
         self._preview(step, dict(zip(hosts.own_share(range(len(positions))), rows, strict=True)))
         return rows
 
-    def _draw(self, count: int) -> list[Located]:
+    def _draw(self, visits: list[Visit], count: int) -> list[Located]:
+        """The next rows, which are added to `visits`."""
         with self._drawing:
             positions = self._next_positions(count)
             self._position = positions.stop
             ahead, self._read_ahead = self._read_ahead, None
-            if ahead:
-                return hosts.map_batches(lambda _: ahead.result(), positions)
-            return hosts.map_shared(self._order.row, positions)
+
+            def read(share: Sequence[int]) -> list[tuple[Located, Visit]]:
+                rows = ahead.result() if ahead else [self._stream.row(position) for position in share]
+                return [(row, self._stream.visit(position, row)) for position, row in zip(share, rows, strict=True)]
+
+            drawn = hosts.map_batches(read, positions)
+        visits += [visit for _, visit in drawn]
+        return [row for row, _ in drawn]

@@ -1,14 +1,18 @@
 """Holds SIGTERM and Ctrl-C back until the run can be saved, and cuts short the work that a save need not wait for."""
 
+import contextlib
 import contextvars
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, Self, TypeVar
 
 from tunix_like.devices import hosts
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+HELD_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
 
 # Set while `Interrupts.abandon_on_signal` runs its work.
 _watching: contextvars.ContextVar["Interrupts | None"] = contextvars.ContextVar("watching", default=None)
@@ -32,7 +36,10 @@ class Interrupts:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # a closed terminal, unless nohup says to ignore it
+                numbers.append(signal.SIGHUP)
+            self._previous = {number: signal.signal(number, self._note) for number in numbers}
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
@@ -56,6 +63,16 @@ class Interrupts:
         finally:
             self._raise_at_once = False
 
+    def leave_on_signal(self, work: Callable[[], Result]) -> Result | None:
+        """Runs work that involves no other host, and returns None if a signal came before its end."""
+        try:
+            self._raise_at_once = True
+            return None if self.received else work()
+        except Interrupted:
+            return None
+        finally:
+            self._raise_at_once = False
+
     def _note(self, number: int, _: Any) -> None:
         if self.received and number == signal.SIGINT:
             raise KeyboardInterrupt
@@ -65,6 +82,25 @@ class Interrupts:
             raise Interrupted(self.received)
 
 
+@contextlib.contextmanager
+def held() -> Iterator[None]:
+    """Runs signal handlers only after the block, in which old arrays are deleted before new ones take their place."""
+    if threading.current_thread() is not threading.main_thread():  # no handler runs on other threads
+        yield
+        return
+    received: list[int] = []
+    try:
+        with contextlib.ExitStack() as handlers:
+            for number in HELD_SIGNALS:
+                if callable(handler := signal.getsignal(number)):
+                    handlers.callback(signal.signal, number, handler)
+                    signal.signal(number, lambda number, frame: received.append(number))
+            yield
+    finally:
+        for waiting in received:
+            signal.raise_signal(waiting)
+
+
 def poll() -> None:
     """Within `abandon_on_signal`, raises `Interrupted` if any host has had a signal. All hosts call it together."""
     watching = _watching.get()
@@ -72,6 +108,18 @@ def poll() -> None:
         return
     if number := max(hosts.gather(lambda: watching.received)):
         raise Interrupted(number)
+
+
+def in_shares(items: Sequence[Item], work: Callable[[Sequence[Item]], Result]) -> list[tuple[Sequence[Item], Result]]:
+    """As `hosts.in_shares`, for work that may hang. Once a host has left its share on a signal, all are interrupted."""
+    watching = _watching.get()
+    if watching is None or not hosts.several():
+        return hosts.in_shares(items, work)
+    results = hosts.in_shares(items, lambda share: watching.leave_on_signal(lambda: work(share)))
+    finished = [(share, result) for share, result in results if result is not None]
+    if len(finished) < len(results):
+        poll()
+    return finished
 
 
 def stop(number: int) -> NoReturn:

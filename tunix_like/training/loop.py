@@ -1,27 +1,34 @@
 """The loop that every learner runs: rows in order, a step at a time, with evaluation, logs and an export."""
 
 import abc
+import contextlib
 import functools
+import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from tunix_like.config.training import TrainingConfig
 from tunix_like.data.order import Order, row_at
+from tunix_like.data.review import review
 from tunix_like.data.rows import Located, Row, Rows, as_rows
 from tunix_like.devices import hosts, sharding, simulation
-from tunix_like.errors import require
+from tunix_like.errors import OutOfMemory, SequenceTooLong, UserError, require
 from tunix_like.models.folder import Tokenizer
 from tunix_like.models.snapshot import Binding
-from tunix_like.training import interrupts, run_folder
+from tunix_like.training import digests, interrupts
 from tunix_like.training.callbacks import Callback
 from tunix_like.training.drops import Drops
 from tunix_like.training.feed import Feed, Work
+from tunix_like.training.fingerprint import fingerprint
+from tunix_like.training.job import Job
 from tunix_like.training.metrics import Metrics, Tally
 from tunix_like.training.planner import Planner
 from tunix_like.training.reference import Reference
 from tunix_like.training.rehearsal import rehearse
+from tunix_like.training.row_stream import RowStream
 from tunix_like.training.run import Run
+from tunix_like.training.settings import SettingsWatch, fields_of
 from tunix_like.training.trainer import Trainer
 
 # Checking a row costs as much as tokenizing it. What this time does not reach is checked when it is used.
@@ -29,27 +36,39 @@ SECONDS_TO_CHECK_AHEAD = 3
 ROWS_TO_CHECK_AT_ONCE = 64
 # Adapters need a higher rate than full weights to move as far.
 LORA_RATE_FACTOR = 10
+RL_STAGES = ("flatten", "collate_fn", "compute_advantages", "compute_loss")
 
 
 class Learner(abc.ABC):
     """A subclass says how to check rows, prepare them, learn from them and evaluate on them."""
 
     name: str
+    method: str  # which of its views of a row the data is judged by: "sft", "dpo", "kto", "reward" or "rl"
     default_learning_rate: float
     algo_config: Any
     rollout_config: Any = None
     reference: Reference | None = None
 
     def __init__(self, binding: Binding, tokenizer: Tokenizer, training_config: TrainingConfig | None) -> None:
+        for stage in RL_STAGES:
+            require(
+                self.method == "rl" or not hasattr(self, stage),
+                f"{type(self).__name__}.{stage} would never be called: only RL learners have that stage. "
+                "For a loss on pairs, use registry.register_preference_loss_fn.",
+            )
         self.model, self.tokenizer = binding.model, tokenizer
         self.training_config = training_config or TrainingConfig()
         rate = self.default_learning_rate * (LORA_RATE_FACTOR if self.model.source.lora else 1)
         self.trainer = Trainer(binding, self.training_config, rate)
         self.trainers = {"model": self.trainer}  # all that a checkpoint holds
         saves = self.training_config.output_dir or self.training_config.checkpoint_dir
-        self._fingerprint = run_folder.fingerprint(binding.snapshot()) if saves else None
-        self.steps_done = self.rows_done = 0
-        self.total_steps = self.training_config.max_steps
+        self._fingerprint = fingerprint(binding.snapshot()) if saves else None
+        self.steps_done = 0
+        self._stream: RowStream | None = None  # of the latest call of `train`
+        self._planned_total: int | None = None
+        # What tells whether another max_length would have given the same steps. Format 1 did not record it.
+        self._lengths_seen: dict[str, float] = {"longest_sequence": 0, "dropped_rows": 0}
+        self._watch = SettingsWatch(self._configs)
         self.samples: list[dict[str, Any]] = []  # of the latest step or evaluation
 
     @abc.abstractmethod
@@ -67,6 +86,40 @@ class Learner(abc.ABC):
     @abc.abstractmethod
     def _evaluate(self, rows: Sequence[Located], start: int, tally: Tally) -> None:
         """Adds to `tally` the results for the held-out rows from `start` on."""
+
+    @property
+    def total_steps(self) -> int | None:
+        """The step at which the schedule ends."""
+        return self.training_config.max_steps or self._planned_total
+
+    @property
+    def rows_done(self) -> int:
+        """The number of rows that `train` has used, over all epochs."""
+        return self._stream.used_count if self._stream else 0
+
+    @property
+    def _configs(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("training_config", "algo_config", "rollout_config")}
+
+    @property
+    def _review_method(self) -> str:
+        return self.method
+
+    @property
+    def _columns_asked_for(self) -> Collection[str]:
+        """The columns that the user's code reads, with "*" if it may read any."""
+        return ()
+
+    def _apply_algo_config(self) -> None:
+        """Makes again whatever was made from `algo_config`, after a field of it has changed."""
+        self.__dict__.pop("_objective", None)
+
+    def _follow_settings(self) -> None:
+        self._watch.follow(self._configs, self._apply_algo_config)
+
+    def _length(self, row: Located) -> int:
+        """What tells the longest row of a batch."""
+        return len(str(row))
 
     @property
     def _lookahead(self) -> int:
@@ -90,6 +143,7 @@ class Learner(abc.ABC):
 
     def _begin(self, work: Work) -> None:
         """Gives `work` whatever it needs of the model as it is now. It runs between updates."""
+        self._follow_settings()
         for trainer in self.trainers.values():
             trainer.start()
 
@@ -105,20 +159,38 @@ class Learner(abc.ABC):
     def _finish(self, work: Work, began: float) -> Metrics:
         rate = self.trainer.optimizer.rate(self.steps_done, self.total_steps)
         if work.batch is not None:
-            self._learn(work.batch, rate, work.tally)
+            with self._naming_the_longest(work.rows):
+                self._learn(work.batch, rate, work.tally)
         self.steps_done += 1
+        if self._stream:
+            self._stream.mark_used(work.visits)
+        if seen := self._lengths_seen:
+            seen["longest_sequence"] = max(seen["longest_sequence"], work.tally.largest("tokens"))
+            seen["dropped_rows"] += len(work.tally.dropped)
         self.samples, metrics, seconds = work.tally.samples, work.tally.reduce(), time.perf_counter() - began
         if self.training_config.optimizer is None:
             metrics["learning_rate"] = rate
         speed = metrics.get("tokens", 0) / seconds
         return {"step": float(self.steps_done), **metrics, "tokens_per_second": speed, "seconds/step": seconds}
 
+    @contextlib.contextmanager
+    def _naming_the_longest(self, rows: Sequence[Located]) -> Iterator[None]:
+        try:
+            yield
+        except SequenceTooLong as error:
+            longest = max(filter(self._keeps, rows), key=self._length)
+            limit = f" max_length (--max_length {error.fitting}) leaves such rows out."
+            raise UserError(f"{longest.where}: {error}{limit if self.method != 'rl' else ''}") from error
+
     def evaluate(self, rows: Rows | Iterable[Row]) -> Metrics:
         """Metrics over held-out rows, each counted once. The model does not change."""
+        self._follow_settings()
         indexed, tally, size = as_rows(rows), Tally(), self._eval_batch_size
         for start in range(0, len(indexed), size):
             interrupts.poll()
-            self._evaluate([row_at(indexed, i) for i in range(start, min(start + size, len(indexed)))], start, tally)
+            batch = [row_at(indexed, i) for i in range(start, min(start + size, len(indexed)))]
+            with self._naming_the_longest(batch):
+                self._evaluate(batch, start, tally)
         Drops().add(tally).require_use()
         self.samples = tally.samples
         return tally.reduce()
@@ -137,40 +209,85 @@ class Learner(abc.ABC):
         If the folder holds this job already, training goes on from its latest checkpoint. A `recipe`, the YAML that
         reruns the job, is kept there as config.yaml. Within `dry_run`, it only writes plan.json, and takes no step.
         """
+        self._follow_settings()
         config = self.training_config
         sharding.require_present(self.model.mesh)
         order = Order(as_rows(rows), config.seed, config.shuffle)
         held_out = None if eval_rows is None else as_rows(eval_rows)
+        for name in ("keep_best", "patience", "eval_every"):
+            require(held_out or not getattr(config, name), f"{name} needs held-out rows. Give eval_rows (--eval_data).")
+        self._require_one_length(len(order.rows))
+        stream = RowStream(order, self._stream.state() if self._stream else None)
+        # Without a checkpoint to answer to, other rows simply begin another pass.
+        stream = RowStream(order) if stream.change and self._fingerprint is None else stream
+        steps_left = self._planned_steps(stream) - self.steps_done
         require(
-            held_out or not (config.keep_best or config.patience),
-            "keep_best and patience go by held-out rows. Give eval_rows (--eval_data).",
-        )
-        end = None if config.max_steps else config.num_epochs * len(order.rows)
-        require(
-            self._plan_steps(end) > self.steps_done,
+            steps_left > 0,
             f"This learner has taken its {self.steps_done} steps. Raise max_steps or num_epochs, or make a new one.",
         )
-        count = min((self._plan_steps(end) - self.steps_done) * config.batch_size, len(order.rows))
-        self._check_ahead(order.row, range(self.rows_done, self.rows_done + count))
+        count = min(steps_left * config.batch_size, len(order.rows))
+        self._check_ahead(stream.row, range(stream.used_count, stream.used_count + count))
         if held_out:
             self._check_ahead(functools.partial(row_at, held_out), range(len(held_out)))
+        remarks = review(order.rows, held_out, self._review_method, self._columns_asked_for)
         for trainer in self.trainers.values():
             trainer.start()
         if dry_run := simulation.current():
-            rehearse(dry_run, self, order, max(count, config.batch_size) if end is None else count, held_out)
+            rehearse(dry_run, self, order, max(count, config.batch_size) if config.max_steps else count, held_out)
             return []
-        with Run(self, self._job(order.rows), lambda: self._plan_steps(end), recipe, callbacks) as run:
-            self.total_steps = self._plan_steps(end)
-            with self._feed(order, end) as feed:
-                history = list(self._steps(run, feed, self.total_steps, end, held_out))
+        job = None if self._fingerprint is None else Job(self._job(order.rows), self._digest_code)
+        with self._using(stream), Run(self, job, order, self._yardstick(held_out), recipe, callbacks) as run:
+            for remark in remarks:
+                run.warn(remark)
+            self._planned_total = run.total_steps
+            with self._watch.training(), self._feed() as feed:
+                history = list(self._steps(run, feed, held_out))
             run.finish()
         return history
 
-    def _feed(self, order: Order, end: int | None) -> Feed:
-        size = self.training_config.batch_size
-        return Feed(order, self.rows_done, end, size, self._begin, self._prepare, self._lookahead, self._preview)
+    @contextlib.contextmanager
+    def _using(self, stream: RowStream) -> Iterator[None]:
+        """A call of `train` that is refused leaves the record of used rows as it was."""
+        earlier, steps_before = self._stream, self.steps_done
+        self._stream = stream
+        try:
+            yield
+        finally:
+            if self.steps_done == steps_before:
+                self._stream = earlier
 
-    def _steps(self, run: Run, feed: Feed, total: int, end: int | None, held_out: Rows | None) -> Iterator[Metrics]:
+    def _require_one_length(self, row_count: int) -> None:
+        config = self.training_config
+        steps = math.ceil(config.num_epochs * row_count / config.batch_size)
+        require(
+            config.num_epochs == 1 or (config.max_steps or 0) <= steps,
+            f"num_epochs={config.num_epochs} ends at step {steps}, but max_steps is {config.max_steps}. "
+            "Give only one of them.",
+        )
+
+    def _end(self, stream: RowStream) -> int | None:
+        """The number of rows after which training stops, if that is what decides."""
+        config = self.training_config
+        return None if config.max_steps else config.num_epochs * stream.rows_per_epoch
+
+    def _planned_steps(self, stream: RowStream | None = None) -> int:
+        """The step at which training will stop."""
+        stream = stream or self._stream
+        assert stream
+        config, end = self.training_config, self._end(stream)
+        if end is None:
+            return config.max_steps or 0
+        return self.steps_done + math.ceil(max(end - stream.used_count, 0) / config.batch_size)
+
+    def _feed(self) -> Feed:
+        assert self._stream
+        end, size = self._end(self._stream), self.training_config.batch_size
+        return Feed(self._stream, end, size, self._begin, self._prepare, self._lookahead, self._preview)
+
+    def _steps(self, run: Run, feed: Feed, held_out: Rows | None) -> Iterator[Metrics]:
+        assert self._stream
+        total, end = run.total_steps, self._end(self._stream)
+
         def over() -> bool:
             return self.steps_done >= total or self.rows_done == end or run.stopped
 
@@ -187,17 +304,22 @@ class Learner(abc.ABC):
             began = time.perf_counter()
             with run.saving_on_failure():
                 work = run.interruptible(lambda: feed.next(self.steps_done, total))
-            metrics, self.rows_done = self._finish(work, began), feed.position
+            with run.saving_on_failure(functools.partial(self._is_unchanged_since, self._updates)):
+                metrics = self._finish(work, began)
             with run.saving_on_failure():
                 run.stepped(metrics, work.tally)
                 metrics = metrics | evaluate_if_due()
             run.end_step()
             yield metrics
 
-    def _plan_steps(self, end: int | None) -> int:
-        """The step at which training will stop, given where in the data it does, if that is what decides."""
-        config = self.training_config
-        return config.max_steps or self.steps_done + max(-((self.rows_done - (end or 0)) // config.batch_size), 0)
+    @property
+    def _updates(self) -> int:
+        return sum(trainer.updates for trainer in self.trainers.values())
+
+    def _is_unchanged_since(self, updates: int, error: BaseException) -> bool:
+        """Whether a step that failed has left the weights as they were, on every host."""
+        on_all_hosts = not hosts.several() or (isinstance(error, UserError) and not isinstance(error, OutOfMemory))
+        return self._updates == updates and on_all_hosts
 
     def _check_ahead(self, read: Callable[[int], Located], places: Sequence[int]) -> None:
         def check(share: Sequence[int]) -> None:
@@ -212,14 +334,28 @@ class Learner(abc.ABC):
         """What must be the same for a checkpoint to be this job's."""
         return {
             "starting weights": self._fingerprint,
-            "reference": self._fingerprint and self.reference and run_folder.fingerprint(self.reference.weights),
-            "rows": len(rows),
-            "first rows": run_folder.digest([row_at(rows, i) for i in range(min(len(rows), 8))]),
+            "reference": self.reference and fingerprint(self.reference.weights),
+            "chat template": digests.of_data(self.tokenizer.chat_template),
+            "vocabulary": digests.of_data(self.tokenizer.get_vocab()),
         } | self._settings()
 
+    def _code(self) -> dict[str, Any]:
+        """The functions, classes and objects that the user may have written, by what they are for."""
+        own = {name: member for name, member in digests.members(type(self)).items() if name != "evaluate"}
+        return {"learner's class": own, "optimizer": self.training_config.optimizer}
+
+    def _digest_code(self) -> dict[str, int]:
+        return digests.of_code(self._code(), opaque=(Learner,))
+
+    def _yardstick(self, held_out: Rows | None) -> int | None:
+        """Two evaluations can be compared if this is the same for both."""
+        if not held_out or not (self.training_config.keep_best or self.training_config.patience):
+            return None
+        return sum(digests.of_data(row_at(held_out, i)) for i in range(len(held_out))) % 2**64
+
     def _settings(self) -> dict[str, Any]:
-        lora = {f"lora.{name}": value for name, value in run_folder.settings(self.model.source.lora).items()}
-        own = run_folder.settings(self.training_config, self.algo_config, self.rollout_config)
+        lora = {f"lora.{name}": value for name, value in fields_of(self.model.source.lora).items()}
+        own = fields_of(*self._configs.values())
         source = self.model.source
         machine = {"compute_dtype": self.model.compute_dtype.name, "failed_kernels": list(source.failed_kernels)}
         return {"learner": type(self).__name__, "model": source.name} | own | lora | machine
@@ -236,16 +372,18 @@ class Learner(abc.ABC):
         """With the arrays, all that a run is. Random draws need no state: they derive from the seed and the step."""
         return {
             "step": self.steps_done,
-            "data_position": self.rows_done,
+            "used_rows": self._stream and self._stream.state(),
+            **self._lengths_seen,
             "trainers": {name: trainer.state() for name, trainer in self.trainers.items()},
             "machine": str(self.model.mesh.abstract_mesh),
             "plans": [planner.state() for planner in self._planners],
         }
 
-    def _restore(self, arrays: dict[str, Any], state: dict[str, Any]) -> None:
-        self.steps_done, self.rows_done = state["step"], state["data_position"]
+    def _restore(self, arrays: dict[str, Any], state: dict[str, Any], stream: RowStream) -> None:
+        self.steps_done, self._stream = state["step"], stream
+        self._lengths_seen = {name: state[name] for name in self._lengths_seen if name in state}
         for name, trainer in self.trainers.items():
             trainer.restore(arrays[name], state["trainers"][name])
         if state["machine"] == str(self.model.mesh.abstract_mesh):  # the same shapes give the same bits
-            for planner, saved in zip(self._planners, state["plans"], strict=True):
+            for planner, saved in zip(self._planners, state["plans"], strict=False):  # a reference may be new or gone
                 planner.restore(saved)

@@ -68,11 +68,17 @@ class Optimizer:
     """
 
     def __init__(self, config: TrainingConfig, default_rate: float, weights: Tree, mesh: Mesh) -> None:
-        self.config = config
-        self.peak_rate = default_rate if config.learning_rate is None else config.learning_rate
-        self.rule = _adamw(config.weight_decay) if config.optimizer is None else config.optimizer
+        self.config, self._default_rate = config, default_rate
         require(isinstance(self.rule, optax.GradientTransformation), "optimizer must be an Optax optimizer.")
         self.state = [self._initial_state(piece, mesh) for piece in self._pieces(weights)]
+
+    @property
+    def peak_rate(self) -> float:
+        return self._default_rate if self.config.learning_rate is None else self.config.learning_rate
+
+    @property
+    def rule(self) -> optax.GradientTransformation:
+        return _adamw(self.config.weight_decay) if self.config.optimizer is None else self.config.optimizer
 
     def _pieces(self, tree: Tree) -> list[Any]:
         return list(tree.values()) if self.config.optimizer is None else [tree]

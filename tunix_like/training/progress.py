@@ -1,11 +1,14 @@
 """A progress bar in a terminal or notebook, and a line a step where output goes to a file."""
 
 import importlib.util
+import logging
 import sys
 
 from rich import progress
 from rich.console import Console
 
+from tunix_like.devices import hosts
+from tunix_like.errors import printable
 from tunix_like.training.metrics import Metrics
 
 SHOWN = ("loss", "reward", "accuracy", "kl")
@@ -46,4 +49,11 @@ class Progress:
         self.say(f"evaluation at step {step}  {_summary(metrics, 'eval/')}")
 
     def say(self, text: str) -> None:
-        self._console.print(text)
+        self._console.print(printable(text))
+
+    def warn(self, text: str) -> None:
+        """For what the user must hear even without a progress bar."""
+        if not self._console.quiet:
+            self.say(text)
+        elif hosts.is_first():
+            logging.getLogger("tunix_like").warning(printable(text))

@@ -12,7 +12,7 @@ from tunix_like.data.rows import Row
 from tunix_like.errors import require
 from tunix_like.models import folder as files
 from tunix_like.models.decoder import Decoder
-from tunix_like.models.snapshot import Binding
+from tunix_like.models.snapshot import Binding, Snapshot
 from tunix_like.training import scoring
 from tunix_like.training.planner import Planner
 from tunix_like.training.readouts import Scores
@@ -40,8 +40,12 @@ class RewardModel:
         self._binding = Binding(model)
         self.planner = Planner(TrainingConfig())
         self.options = {"model": model.source.name}
-        codec = ChatCodec(tokenizer or files.load_tokenizer(model.source.folder))
+        codec = ChatCodec(tokenizer or model.source.tokenizer)
         self._examples = Examples(codec, model.spec.max_positions)
+
+    @property
+    def weights(self) -> Snapshot:
+        return self._binding.snapshot()
 
     def __call__(
         self,

@@ -1,70 +1,59 @@
 """What a training run shows and leaves behind: progress, logs, checkpoints, the export and the report."""
 
 import contextlib
-import json
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, Protocol, Self, TypeVar
-
-from etils import epath
+from typing import Any, Self, TypeVar
 
 from tunix_like.config.checks import listed
-from tunix_like.config.training import TrainingConfig
+from tunix_like.data.order import Order
 from tunix_like.devices import hosts
-from tunix_like.errors import UserError, require
-from tunix_like.models.decoder import Decoder
+from tunix_like.errors import HostLost, UserError, require
 from tunix_like.models.export import export
-from tunix_like.models.folder import Tokenizer
 from tunix_like.report.page import write_report
 from tunix_like.training import interrupts, run_folder
 from tunix_like.training.advice import Advisor
 from tunix_like.training.callbacks import Best, Callback, Profiler, WeightsAndBiases
 from tunix_like.training.drops import Drops
-from tunix_like.training.metrics import Metrics, RunLog, Tally
+from tunix_like.training.job import Job
+from tunix_like.training.metrics import Metrics, Tally
 from tunix_like.training.progress import Progress
+from tunix_like.training.resumption import Resumable, Resumption, resume
+from tunix_like.training.run_log import RunLog
 
 Result = TypeVar("Result")
 
 SECONDS_BETWEEN_CHECKPOINTS = 300
 
 
-class Resumable(Protocol):
-    name: str
-    model: Decoder
-    tokenizer: Tokenizer
-    training_config: TrainingConfig
-    steps_done: int
-
-    def _settings(self) -> dict[str, Any]: ...
-
-    def _arrays(self) -> dict[str, Any]: ...
-
-    def _state(self) -> dict[str, Any]: ...
-
-    def _restore(self, arrays: dict[str, Any], state: dict[str, Any]) -> None: ...
-
-
 class Run:
-    """Entering it claims the folder, and resumes the learner from the latest checkpoint there."""
+    """Entering it claims the folder, and resumes the learner from the latest checkpoint there.
+
+    Args:
+        job: What the checkpoints must have been made by. It is None if nothing is saved.
+        yardstick: A digest of what evaluations measure with: the held-out rows and the rewards.
+    """
 
     def __init__(
         self,
         learner: Resumable,
-        job: dict[str, Any],
-        total: Callable[[], int],
+        job: Job | None,
+        order: Order,
+        yardstick: int | None,
         recipe: str | None,
         callbacks: Sequence[Callback],
     ) -> None:
-        self._learner, self._job, self._total, self._recipe = learner, job, total, recipe
+        self._learner = learner
+        self._job = job
+        self._order = order
+        self._yardstick = yardstick
+        self._recipe = recipe
         self._config, self._callbacks = learner.training_config, listed(callbacks)
         require(all(isinstance(one, Callback) for one in self._callbacks), "callbacks must be instances of Callback.")
         self._stack, self._interrupts = contextlib.ExitStack(), interrupts.Interrupts()
-        self.folder = Path(self._config.output_dir).expanduser().resolve() if self._config.output_dir else None
+        self.folder = run_folder.output_folder(self._config)
         self.stopped = False  # by a callback
         self._log: RunLog | None = None
-        self._last_logged_evaluation: int | None = None
-        self._checkpoints: Any = None
         self._unlogged: Metrics = {}
         self._best: Best | None = None
         self._wandb_id: str | None = None
@@ -74,48 +63,45 @@ class Run:
     def __enter__(self) -> Self:
         learner = self._learner
         with self._stack:
-            saved = self._resume() if self._config.checkpoint_dir or self.folder else {}
-            self.evaluated_at: int = saved.get("evaluated_at", learner.steps_done or -1)
+            resumption = Resumption()
+            if self._job:
+                resumption = resume(learner, self._job, self._order, self._recipe, self._stack)
+                self._stack.enter_context(self._interrupts)
+            self._checkpoints, self._first_step = resumption.checkpoints, learner.steps_done
+            self.evaluated_at: int = resumption.state.get("evaluated_at", learner.steps_done or -1)
+            self.total_steps = learner._planned_steps()
             visible = self._config.progress and hosts.is_first()
-            self._progress = Progress(learner.name, learner.steps_done, self._total(), visible)
+            self._progress = Progress(learner.name, learner.steps_done, self.total_steps, visible)
             self._stack.callback(self._progress.close)
-            if self.folder and hosts.is_first():
-                self._log = RunLog(self.folder, learner.steps_done, learner._settings())
-                # A checkpoint from before its step's evaluation has that made up for each time that it is resumed.
-                self._last_logged_evaluation = _last_step(self.folder / "eval.jsonl")
-                self._stack.callback(self._report)
-                self._stack.callback(self._log.close)
-            self._callbacks[:0] = self._built_in_callbacks(saved)
+            for note in resumption.notes:
+                self._progress.warn(note)
+            hosts.gather(lambda: self._open_outputs(resumption.state))
             self._drops, self._stack = Drops(used=learner.steps_done > 0), self._stack.pop_all()
-        if learner.steps_done:
+        if 0 < learner.steps_done < self.total_steps and not self.stopped:
             self._progress.say(f"Going on from step {learner.steps_done}.")
         return self
 
     def __exit__(self, *error: Any) -> None:
         self._stack.__exit__(*error)
 
-    def _resume(self) -> dict[str, Any]:
-        """The state in the checkpoint that the learner now goes on from, if there is one."""
-        from tunix_like.training.checkpoints import Checkpoints  # Orbax takes a second to import
+    def warn(self, text: str) -> None:
+        self._progress.warn(text)
 
-        given, stack = self._config.checkpoint_dir or f"{self.folder}/checkpoints", self._stack
-        place = epath.Path(given if "://" in given else Path(given).expanduser().resolve())
-        hosts.on_first(lambda: bool(stack.enter_context(run_folder.claim(self.folder, place, self._job, self._recipe))))
-        hosts.gather(
-            lambda: require(place.exists(), f"Every host must see {place}. Give a shared or gs:// checkpoint_dir.")
-        )
-        saved = self._checkpoints = stack.enter_context(contextlib.closing(Checkpoints(place)))
-        state = saved.state() if saved.latest else {}
-        if saved.latest > self._learner.steps_done:
-            self._learner._restore(saved.restore(self._learner._arrays()), state)
-        stack.enter_context(self._interrupts)
-        return state
+    def _open_outputs(self, saved: dict[str, Any]) -> None:
+        if self.folder and hosts.is_first():
+            self._log = RunLog(self.folder, self._learner.steps_done, self._learner._settings())
+            self._stack.push(self._report)
+            self._stack.callback(self._log.close)
+        self._callbacks[:0] = self._built_in_callbacks(saved)
 
     def _built_in_callbacks(self, saved: dict[str, Any]) -> list[Callback]:
         config, learner, say = self._config, self._learner, self._progress.say
         found: list[Callback] = [Advisor(say)]
         if config.keep_best or config.patience:
-            self._best = Best(config, self.folder, say, saved.get("best"))
+            self._best = Best(config, self.folder, say, saved.get("best"), self._yardstick)
+            if self._best.has_started_again:
+                self._best.set_earlier_aside(learner.steps_done)
+                self.evaluated_at = -1
             self.stopped = self._best.spent
             found.append(self._best)
         if config.wandb_project and hosts.is_first():
@@ -124,18 +110,23 @@ class Run:
             self._stack.push(logger.close)
             found.append(logger)
         if config.profile and self.folder and hosts.is_first():
-            found.append(profiler := Profiler(learner.steps_done, self._total(), self.folder, say))
+            found.append(profiler := Profiler(learner.steps_done, self.total_steps, self.folder, say))
             self._stack.callback(profiler.close)
         return found
 
-    def _notify(self, event: str, metrics: Metrics) -> None:
-        """Every host runs the callbacks, and any of them may stop the run."""
-        answers = hosts.gather(lambda: [getattr(one, event)(self._learner, dict(metrics)) for one in self._callbacks])
-        self.stopped |= any(map(any, answers))
+    def _notify(self, event: str, metrics: Metrics, write: Callable[[RunLog], None]) -> None:
+        """The first host logs, and every host runs the callbacks. Any of them may stop the run, or fail it."""
+
+        def answers() -> list[Any]:
+            if self._log:
+                write(self._log)
+            return [getattr(callback, event)(self._learner, dict(metrics)) for callback in self._callbacks]
+
+        self.stopped |= any(map(any, hosts.gather(answers)))
 
     @contextlib.contextmanager
-    def saving_on_failure(self) -> Iterator[None]:
-        """For work between updates, where a row, a reward or a callback may fail while the weights are whole.
+    def saving_on_failure(self, can_save: Callable[[BaseException], bool] = lambda error: True) -> Iterator[None]:
+        """For work in which a row, a reward or a callback may fail while the weights are those of the last step.
 
         It also saves and stops the run when a signal has cut `interruptible` work short.
         """
@@ -144,8 +135,9 @@ class Run:
         except interrupts.Interrupted as interruption:
             self._save_now()
             interrupts.stop(interruption.number)
-        except Exception:
-            self._save_now()
+        except (Exception, SystemExit) as error:
+            if not isinstance(error, HostLost) and can_save(error):
+                self._save_now()
             raise
 
     def interruptible(self, work: Callable[[], Result]) -> Result:
@@ -165,53 +157,68 @@ class Run:
         step = self._learner.steps_done
         self._drops.add(tally, self._progress.say)
         self._progress.step(step, metrics)
-        if self._log:
-            self._log.append("samples.jsonl", step, tally.samples)
-            self._log.append("dropped.jsonl", step, [{"reason": reason} for reason in tally.dropped])
         self._unlogged = metrics
-        self._notify("on_step", metrics)
+
+        def write(log: RunLog) -> None:
+            log.append("samples.jsonl", step, tally.samples)
+            log.append("dropped.jsonl", step, [{"reason": reason} for reason in tally.dropped])
+
+        self._notify("on_step", metrics, write)
 
     def evaluated(self, results: Metrics, samples: list[dict[str, Any]]) -> Metrics:
         step, metrics = self._learner.steps_done, {f"eval/{name}": value for name, value in results.items()}
         self._progress.evaluation(step, metrics)
-        if self._log and step != self._last_logged_evaluation:
-            self._log.metrics(step, metrics, "eval.jsonl")
-            self._log.append("samples.jsonl", step, [{**sample, "held_out": True} for sample in samples])
         self._unlogged = self._unlogged and self._unlogged | metrics
-        self._notify("on_evaluation", metrics)
+
+        def write(log: RunLog) -> None:
+            # A checkpoint from before its step's evaluation has that made up for each time that it is resumed.
+            if step != log.last_evaluation or (self._best and self._best.has_started_again):
+                log.metrics(step, metrics, "eval.jsonl")
+                log.append("samples.jsonl", step, [{**sample, "held_out": True} for sample in samples])
+
+        self._notify("on_evaluation", metrics, write)
         self.evaluated_at = step
         return metrics
 
     def _log_step(self) -> None:
         """A step's line waits for its evaluation, and comes before any save: no checkpoint is ahead of the logs."""
-        if self._log and self._unlogged:
-            self._log.metrics(self._learner.steps_done, self._unlogged)
-        self._unlogged = {}
+        metrics, self._unlogged = self._unlogged, {}
+        if self._log and metrics:
+            self._log.metrics(self._learner.steps_done, metrics)
 
     def end_step(self) -> None:
-        self._log_step()
+        if not self._checkpoints:
+            return
         step, every = self._learner.steps_done, self._config.checkpoint_every
-        if self._checkpoints:
+
+        def log_and_vote() -> tuple[bool, int]:
+            self._log_step()
             due = step % every == 0 if every else time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS
-            votes = hosts.gather(lambda: (due, self._interrupts.received))
-            if signal_number := max(number for _, number in votes):
-                self._save_now()
-                interrupts.stop(signal_number)
-            if votes[0][0]:
-                self._save()
+            return due, self._interrupts.received
+
+        with self.saving_on_failure():
+            votes = hosts.gather(log_and_vote)
+        if signal_number := max(number for _, number in votes):
+            self._save_now()
+            interrupts.stop(signal_number)
+        first_host_is_due = votes[0][0]
+        if first_host_is_due:
+            self._save()
 
     def _save_now(self) -> None:
         """Before the run stops early."""
-        self._log_step()
+        with contextlib.suppress(UserError):  # the checkpoints may lie on another disk than the logs
+            self._log_step()
         if self._checkpoints and self._drops.used:
             self._save()
             self._checkpoints.wait()
             self._progress.say(f"Step {self._learner.steps_done} is saved. The same command goes on from there.")
 
     def _save(self) -> None:
+        assert self._checkpoints and self._job
         own = {"best": self._best and self._best.state, "wandb_id": self._wandb_id, "evaluated_at": self.evaluated_at}
         state = self._state_before_work or self._learner._state()
-        self._checkpoints.save(self._learner.steps_done, self._learner._arrays(), state | own)
+        self._checkpoints.save(self._learner.steps_done, self._learner._arrays(), state | self._job.state() | own)
         self._saved_at = time.monotonic()
 
     def finish(self) -> None:
@@ -223,22 +230,23 @@ class Run:
         if self._checkpoints:
             self._save()
             self._checkpoints.wait()
+        if self._learner.steps_done == self._first_step:
+            remedy = "patience" if self.stopped else "max_steps or num_epochs"
+            self.warn(f"Nothing was trained: this job had ended at step {self._first_step}. Raise {remedy} to go on.")
         if self.folder:
             if model.source.lora:
                 export(model, tokenizer, self.folder / "adapter", merge=False)
-            self._progress.say(f"The trained model is in {export(model, tokenizer, self.folder / 'model')}")
+            exported = export(model, tokenizer, self.folder / "model")
+            which = "Its model" if self._learner.steps_done == self._first_step else "The trained model"
+            self._progress.say(f"{which} is in {exported}")
         for callback in self._callbacks:
             callback.on_end(self._learner)
 
-    def _report(self) -> None:
+    def _report(self, failure: type[BaseException] | None, *_: Any) -> None:
         """A run that stops early gets one too. A report that fails is no reason to fail, or to hide why a run did."""
         assert self.folder
         try:
             write_report([self.folder], self.folder / "report.html")
         except (OSError, UserError) as error:
-            self._progress.say(f"The report was not written: {error}")
-
-
-def _last_step(log: Path) -> int | None:
-    lines = log.read_bytes().splitlines() if log.is_file() else []
-    return json.loads(lines[-1])["step"] if lines else None
+            if not failure:
+                self._progress.say(f"The report was not written: {error}")

@@ -15,7 +15,7 @@ from tunix_like.config.training import TrainingConfig
 from tunix_like.devices import arrays, memory, sharding, simulation
 from tunix_like.errors import require
 from tunix_like.models.snapshot import Binding
-from tunix_like.training import balance, budget, passes, scoring, tape
+from tunix_like.training import balance, budget, digests, interrupts, passes, scoring, tape
 from tunix_like.training.loss_scale import LossScale
 from tunix_like.training.objective import Objective, Pool
 from tunix_like.training.optimizer import Optimizer, Tree, global_norm, in_float32, zeros_like
@@ -35,7 +35,7 @@ class Trainer:
         )
         self.planner, self.scoring_planner = Planner(config, training=True), Planner(config)
         self.memory_share = 1.0  # less where sampling goes on beside training
-        self.skipped_steps = self._skipped_in_a_row = 0
+        self.updates = self.skipped_steps = self._skipped_in_a_row = 0
         self._couples_rows, self.default_rate = False, default_rate
         self.loss_scale = LossScale() if binding.model.compute_dtype == jnp.float16 else None
         self._planned_ahead: Plan | None = None
@@ -76,10 +76,21 @@ class Trainer:
 
     def state(self) -> dict[str, Any]:
         loss_scale = self.loss_scale and dataclasses.asdict(self.loss_scale)
-        return {"skipped_steps": self.skipped_steps, "couples_rows": self._couples_rows, "loss_scale": loss_scale}
+        return {
+            "skipped_steps": self.skipped_steps,
+            "couples_rows": self._couples_rows,
+            "loss_scale": loss_scale,
+            "optimizer_layout": self.optimizer_layout,
+        }
+
+    @functools.cached_property
+    def optimizer_layout(self) -> int:
+        """A digest of the names and shapes in the optimizer's state."""
+        leaves = jax.tree.leaves_with_path(self.optimizer.state)
+        return digests.of_data([(jax.tree_util.keystr(path), leaf.shape) for path, leaf in leaves])
 
     def restore(self, saved: dict[str, Any], state: dict[str, Any]) -> None:
-        self.optimizer.state = saved["optimizer"]
+        self.optimizer.state = saved.get("optimizer", self.optimizer.state)
         self.binding.assign(saved["weights"])
         self.skipped_steps, self._couples_rows = state["skipped_steps"], state["couples_rows"]
         if self.loss_scale and state.get("loss_scale"):
@@ -122,7 +133,8 @@ class Trainer:
         )
         if math.isfinite(metrics["grad_norm"]):
             self._skipped_in_a_row = 0
-            with sharding.using(self.mesh):
+            with interrupts.held(), sharding.using(self.mesh):
+                self.updates += 1
                 weights = self.binding.snapshot().trained
                 updated = self.optimizer.update(weights, grads, metrics["grad_norm"], rate, self._scale)
                 self.binding.assign(jax.block_until_ready(updated))
@@ -136,7 +148,8 @@ class Trainer:
         require(
             self._skipped_in_a_row < self.config.max_skipped_steps,
             f"The gradient was not finite in {self._skipped_in_a_row} updates in a row (the last loss was "
-            f"{metrics['loss']}). None of them was applied. Check the loss function, or lower the learning rate."
+            f"{metrics['loss']}). None of them was applied. Check the loss function, or lower the learning rate "
+            "(to go on in the same folder, with --allow_changes)."
             f"{overflow}",
         )
         return metrics | {"skipped_steps": float(self.skipped_steps)}
