@@ -36,12 +36,12 @@ bench: $(VENV)/.has-test
 # COMET needs NumPy 1, and so can't share the package's environment.
 $(VENV)-comet/.ready:
 	$(PYTHON) -m venv $(VENV)-comet
-	$(VENV)-comet/bin/python -m pip install --quiet torch==2.13.0 unbabel-comet==2.2.7 'setuptools<81'
+	$(VENV)-comet/bin/python -m pip install --quiet --no-compile torch==2.13.0 unbabel-comet==2.2.7 'setuptools<81'
 	touch $@
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg
-	$(VENV)/bin/python -m pip install --quiet --editable '.[$*]'
+	$(VENV)/bin/python -m pip install --quiet --no-compile --editable '.[$*]'
 	touch $@
