@@ -230,7 +230,7 @@ def test_a_row_with_media_is_refused(load, name):
         ({"system": "Be wordy.", "messages": [SYSTEM, HI]}, "'system' and the system message hold different texts"),
         ({"system": "A", "system_prompt": "B", "prompt": "Hi"}, "'system' and 'system_prompt' hold different"),
         ({"prompt": "Hi", "chosen": '[{"role": "assistant", "content": "Go'}, "'chosen' seems to hold messages"),
-        ({"prompt": "Hi", "chosen": f"[{HI}\n {GOOD}]"}, "'chosen' seems to hold messages"),
+        ({"prompt": "Hi", "chosen": f"[{HI} ... {GOOD}]"}, "'chosen' seems to hold messages"),
         ({"prompt": [HI, {"role": "narrator", "content": "x"}]}, "role is 'narrator'"),
         ({"instruction": "Hi", "history": "We met."}, "'history' must be a list"),
     ],

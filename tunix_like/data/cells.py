@@ -1,35 +1,35 @@
 """Lists and objects that were stored as text, as in a table's cell, or as arrays, as pandas holds them."""
 
-import ast
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from tunix_like.data.literals import literal_of
 from tunix_like.data.messages import ROLES
 from tunix_like.data.text_files import check_nesting, parse_json
 from tunix_like.errors import UserError
 
 OPENS_AN_OBJECT = re.compile(r"\s*(\[\s*)?\{")
 OPENS_A_MESSAGE = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']""", re.IGNORECASE)
+OPENS_WITH_PYTHON_QUOTE = re.compile(r"[\s\[{]*'")
 NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
 NAMES_A_CONTENT = re.compile(r"""["'](content|value|tool_calls|function_call)["']\s*:""", re.IGNORECASE)
-LONGEST_PYTHON_LITERAL = 2**20  # Python's parser takes hundreds of bytes of memory for each character.
 CONTENT_KEYS = frozenset({"content", "value", "tool_calls", "function_call"})
 
 
 def _parse_cell(text: str) -> Any:
-    """JSON, or else the Python literal that pandas writes for a list or a dict."""
+    """JSON, or else what pandas and `datasets` write for a list or a dict."""
     try:
         value = parse_json(text)
     except UserError as not_json:
-        if len(text) > LONGEST_PYTHON_LITERAL:
-            raise
         try:
-            value = ast.literal_eval(text.strip())
-        except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
-            raise not_json from None
+            value = literal_of(text)
+        except ValueError as error:
+            if not OPENS_WITH_PYTHON_QUOTE.match(text):
+                raise not_json from None
+            raise UserError(f"{error} Write the data set again as JSON lines or Parquet.") from error
     if isinstance(value, list | dict):
         check_nesting(value)
     return value

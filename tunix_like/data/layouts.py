@@ -66,7 +66,7 @@ def _with_known_names(given: Row) -> dict[str, Any]:
 def _parse_standard_columns(row: dict[str, Any]) -> None:
     """Brings messages and tools to one spelling. Other columns stay as they are, for reward functions to read."""
     if row.get("messages") is not None:
-        messages = as_structure(row["messages"])
+        messages = as_structure(as_messages(row["messages"], "messages"))
         row["messages"] = conversation([] if is_blank(messages) else messages, "messages")
     for name in ("prompt", *ANSWERS):
         if name in row and isinstance(value := as_messages(row[name], name), list | tuple | Mapping):
@@ -92,7 +92,8 @@ def _share_gpt(row: dict[str, Any]) -> None:
     """A conversation under another name than `messages`."""
     if not is_blank(row.get("messages")):
         return
-    if not is_blank(conversations := as_structure(row.get("conversations"))):
+    conversations = as_structure(as_messages(row.get("conversations"), "conversations"))
+    if not is_blank(conversations):
         row["messages"] = conversation(conversations, "conversations")
         del row["conversations"]
     elif is_blank(row.get("prompt")) and is_messages(text := as_messages(row.get("text"), "text")):
