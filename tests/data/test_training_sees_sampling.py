@@ -15,8 +15,7 @@ from tunix_like.data.chat import ChatCodec
 from tunix_like.data.examples import Examples
 from tunix_like.data.layouts import standardize
 from tunix_like.models import folder as files
-from tunix_like.models.chat_fallbacks import exported_template
-from tunix_like.models.chat_template import FIXED_DATE
+from tunix_like.models.chat_fallbacks import FIXED_DATE, exported_template
 
 CONVERSATIONS = 12
 WORDS = ["the", "cat", "12", "3.5", "naïve", "你好", "(a)", "x_y", "...", "Why?", "{{x}}", "-", "e"]

@@ -199,8 +199,9 @@ def test_the_exported_template_renders_tools_as_they_are_trained(tokenizer, tmp_
 
 
 @pytest.mark.parametrize("name", ["Qwen3-0.6B", "Llama-3.2-1B-Instruct", "gemma4"])
-def test_a_template_that_lacks_nothing_is_exported_as_it_is(shared, name):
-    assert exported_template(templates.tokenizer(shared, name)) == templates.source(shared, name)
+def test_a_template_that_lacks_nothing_is_exported_as_it_is_but_for_the_date(shared, name):
+    undated = templates.source(shared, name).replace('strftime_now("%d %b %Y")', "'26 Jul 2024'")
+    assert exported_template(templates.tokenizer(shared, name)) == undated
 
 
 @pytest.mark.parametrize("name", ["deepseek_r1_distill", "phi_4", "gemma-2-2b-it", "Mistral-7B-Instruct-v0.3"])

@@ -1,9 +1,10 @@
-"""Columns that hold what comes before the user's message: the system text, and earlier exchanges."""
+"""Columns that hold what comes before the user's message: the system text, tools, and earlier exchanges."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from tunix_like.data.cells import as_messages, as_structure, is_messages
+from tunix_like.data.formatted import is_formatted
 from tunix_like.data.messages import conversation
 from tunix_like.data.rows import Row, is_blank
 from tunix_like.errors import UserError
@@ -95,12 +96,29 @@ def ask(row: Row, text: str) -> Messages:
 def needs_chat(row: Row, system: str | None) -> bool:
     """Whether the row has context that only messages have a place for.
 
-    A blank system column counts too, so that all the rows of a table get the same form.
+    A blank system or tools column counts too, so that all the rows of a table get the same form. A prompt that a
+    template has already formatted stays a string.
     """
-    history = history_of(row)
-    if system is None and not history:
-        return False
-    context = [system or "", *(message["content"] for message in history or [])]
-    written = row.get("prompt") or row.get("chosen")
-    is_written_out = isinstance(written, str) and any(context) and all(text.strip() in written for text in context)
-    return not is_written_out
+    has_context = system is not None or "tools" in row or bool(history_of(row))
+    return has_context and not is_formatted(row.get("prompt") or row.get("chosen"))
+
+
+def check_written_out(row: Row, system: str | None) -> None:
+    """A prompt that stays a string must hold the row's context, since nothing else shows that to the model."""
+    context = {
+        "history": [message["content"] for message in history_of(row) or []],
+        "tools": [str(tool["function"].get("name", "")) for tool in row.get("tools", ()) if _is_schema(tool)],
+    }
+    if system:
+        context[next(name for name in SYSTEM_COLUMNS if not is_blank(row.get(name)))] = [system]
+    for name, texts in context.items():
+        written = " ".join(row["prompt"].split()) if texts else ""
+        if not all(" ".join(text.split()) in written for text in texts):
+            raise UserError(
+                f"The prompt is already formatted by a template, but lacks what the column {name!r} holds. Write that "
+                f"""into the prompt, give the prompt as plain text, or add "{name}": [] to --columns to leave it out."""
+            )
+
+
+def _is_schema(tool: Any) -> bool:
+    return isinstance(tool, Mapping) and isinstance(tool["function"], Mapping)

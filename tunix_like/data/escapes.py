@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from tunix_like.data.reasoning import REASONING_MARKERS
-from tunix_like.data.turns import TRACER
+from tunix_like.data.turns import DISGUISE, TRACER
 from tunix_like.errors import UserError
 from tunix_like.models.chat_fallbacks import probe_call, probe_tool
 from tunix_like.models.chat_template import MARK, QUESTION, ChatTemplate, any_of
@@ -19,7 +19,7 @@ from tunix_like.models.chat_template import MARK, QUESTION, ChatTemplate, any_of
 # Unicode sets these code points aside for a program's internal use. Between them stands an escaped token's number.
 OPEN, CLOSE = "\ufdd0", "\ufdd1"
 ESCAPED = re.compile(f"{OPEN}([0-9]+){CLOSE}")
-INTERNAL = (OPEN, MARK, TRACER)
+INTERNAL = (OPEN, MARK, TRACER, DISGUISE)
 
 # Models' makers ship special tokens that start or end a text, or stand for media, and that no template mentions.
 STRUCTURAL = re.compile(

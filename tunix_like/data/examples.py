@@ -58,9 +58,9 @@ class Examples:
         if row.get("prompt") is not None and "completion" in row:
             if isinstance(row["completion"], str) and not row["completion"].strip():
                 raise Dropped("The completion is blank.")
-            return self._answers(row, "completion")
+            return self._answers({**row, "completion": _without_bad_answers(row["completion"])}, "completion")
         if row.get("messages"):
-            return self._turns(row["messages"], row.get("tools"), 0)
+            return self._turns(_without_bad_answers(row["messages"]), row.get("tools"), 0)
         if "text" in row:
             return self._text(as_text(row["text"], "text"))
         if row.get("prompt") is not None and "chosen" in row:
@@ -174,6 +174,16 @@ class Examples:
         if len(example.ids) > self.max_length:
             raise Dropped(f"It has {len(example.ids)} tokens, and max_length is {self.max_length}.")
         return example
+
+
+def _without_bad_answers(messages: Any) -> Any:
+    """Makes each message whose `label` is false context only. Pairs and KTO learn from bad answers, but not SFT."""
+    if not isinstance(messages, list):
+        return messages
+    return [
+        {**message, "weight": 0} if TRUTH_VALUES.get(str(message.get("label")).lower()) is False else message
+        for message in messages
+    ]
 
 
 def _trained_turns(messages: Sequence[Message], first: int) -> list[int]:

@@ -144,7 +144,7 @@ def _split_texts(row: dict[str, Any], chat: bool) -> None:
         raise UserError(
             "There is no 'prompt', and the start that 'chosen' and 'rejected' share does not show where the user's "
             """message ends. Name its column with --columns '{"prompt": "NAME"}', or train on the texts as they are, """
-            "without --chat or a system column."
+            "without --chat and without a system or tools column."
         )
     row["prompt"] = prompt
     row["chosen"] = chosen[len(prompt) :]

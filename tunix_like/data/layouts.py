@@ -11,7 +11,7 @@ from typing import Any
 from tunix_like.data import context_columns
 from tunix_like.data.cells import as_messages, as_structure, is_messages
 from tunix_like.data.implied_prompts import ANSWERS, split_off_prompt
-from tunix_like.data.messages import as_text, conversation, tool_schemas
+from tunix_like.data.messages import TRAINED_IF_TRUE, TRUTH_VALUES, as_text, conversation, tool_schemas
 from tunix_like.data.rows import Row, is_blank
 from tunix_like.errors import UserError
 
@@ -36,12 +36,16 @@ def standardize(given: Row, chat: bool = False, keep_prompt: bool = False) -> di
     for adapt in (_openai_preference, _share_gpt, _functions, _question, _verl, _translation):
         adapt(row)
     _parse_standard_columns(row)
+    _mask_beside_messages(row)
+    _answer_beside_messages(row)
 
     system = context_columns.system_text(row)
     chat = chat or context_columns.needs_chat(row, system)
     split_off_prompt(row, chat, keep_prompt)
     if chat and isinstance(row.get("prompt"), str):
         row["prompt"] = context_columns.ask(row, row["prompt"])
+    elif isinstance(row.get("prompt"), str):
+        context_columns.check_written_out(row, system)
     for name in ("messages", "prompt"):
         if system and isinstance(row.get(name), list) and row[name]:
             row[name] = context_columns.with_system(row[name], system, row)
@@ -73,9 +77,40 @@ def _parse_standard_columns(row: dict[str, Any]) -> None:
             row[name] = conversation(value, name)
     if "tools" in row:
         tools = as_structure(row["tools"])
+        if isinstance(tools, str) and not is_blank(tools):
+            raise UserError(
+                f"The column 'tools' must hold a list of schemas in JSON, but is {tools!r:.60}. If it means something "
+                """else, rename it, or add "tools": [] to --columns to leave it out."""
+            )
         row["tools"] = tool_schemas(None if is_blank(tools) else tools)
     if "winner" in row and "answer_a" in row:
         row["winner"] = as_structure(row["winner"])
+
+
+def _mask_beside_messages(row: dict[str, Any]) -> None:
+    """A list with a 0 or a 1 for each message says which are trained on."""
+    for name in TRAINED_IF_TRUE if row.get("messages") else ():
+        marks = as_structure(row.get(name))
+        if not isinstance(marks, list | tuple) or len(marks) != len(row["messages"]):
+            continue
+        truths = [TRUTH_VALUES.get(str(mark).lower()) for mark in marks]
+        if None not in truths:
+            for message, is_trained in zip(row["messages"], truths, strict=True):
+                message["weight"] = message.get("weight", 1) if is_trained else 0
+            del row[name]
+
+
+def _answer_beside_messages(row: dict[str, Any]) -> None:
+    """Messages that end in a question may have their answer in a column of its own."""
+    if not row.get("messages") or row["messages"][-1]["role"] == "assistant":
+        return
+    for name in ("response", "output"):
+        if is_blank(row.get(name)) or not all(is_blank(row.get(other)) for other in ANSWERS):
+            continue
+        if is_messages(answer := as_messages(row[name], name)):
+            row["completion"] = conversation(answer, name)
+        elif not isinstance(answer, list | Mapping):
+            row["completion"] = answer
 
 
 def _openai_preference(row: dict[str, Any]) -> None:

@@ -92,6 +92,10 @@ def _message(given: Mapping[str, Any]) -> dict[str, Any]:
         content = refusal
     require(content is not None or calls, f"A message of role {speaker!r} has no content.")
     message: dict[str, Any] = {"role": ROLES[speaker], "content": _content("" if content is None else content)}
+    if isinstance(content, list) and (weight := _weight_of_parts(content, message["role"])) is not None:
+        stated = _take_weight(fields)
+        require(not (stated == 0 and weight), "A message is marked as not trained on, but its parts as trained on.")
+        fields["weight"] = weight
     if not fields and not calls:
         return message
 
@@ -106,6 +110,8 @@ def _message(given: Mapping[str, Any]) -> dict[str, Any]:
         message["role"] == "assistant" or not (calls or reasoning),
         f"A message of role {speaker!r} has {'tool calls' if calls else 'reasoning'}, which only the assistant's can.",
     )
+    if message["role"] != "assistant":
+        fields.pop("masked", None)  # torchtune's default is false on every message, so it asks for nothing here.
     if (weight := _take_weight(fields)) is not None:
         message["weight"] = weight
     _refuse_unknown_meanings(fields, has_reasoning=bool(reasoning))
@@ -136,6 +142,23 @@ def _take_weight(fields: dict[str, Any]) -> int | None:
         f"A message's {' and '.join(map(repr, is_trained))} disagree on whether it is trained on.",
     )
     return int(all(is_trained.values())) if is_trained else None
+
+
+def _weight_of_parts(parts: list[Mapping[str, Any]], role: str) -> int | None:
+    """As `_take_weight`, for what the parts of a message's content say. They must agree."""
+    weights = set()
+    for part in parts:
+        fields = {str(key).lower(): value for key, value in part.items() if value is not None}
+        weights.add(_take_weight(fields))
+        _refuse_unknown_meanings(fields, has_reasoning=False)
+    if 0 not in weights:
+        return 1 if 1 in weights else None
+    require(
+        weights == {0} or (role != "assistant" and 1 not in weights),
+        "Only some parts of a message are marked as trained on, but a message is trained on whole or not at all. "
+        "Remove the marks. To train only the end of an answer, put its start last in 'prompt', as the assistant's.",
+    )
+    return 0
 
 
 def _refuse_unknown_meanings(fields: Mapping[str, Any], has_reasoning: bool) -> None:

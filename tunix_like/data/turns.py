@@ -25,6 +25,8 @@ THOUGHT_LAYOUTS = {"<think>": ("\n", "\n", "\n\n"), "<|channel>": ("thought\n", 
 PROMPT_TAIL = 64
 # Like MARK, a code point for internal use. It shows that a piece of an answer came through the template.
 TRACER = "\ufdd3"
+# Another one. Inside a thought's marker, it keeps the template from acting on a marker that an answer only mentions.
+DISGUISE = "\ufdd4"
 
 
 class Turn(NamedTuple):
@@ -41,13 +43,15 @@ class TurnRenderer:
 
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
-        own_markers = [pair for pair in REASONING_MARKERS if pair[1] in template.source]
+        own_markers = [pair for pair in REASONING_MARKERS if any(marker in template.source for marker in pair)]
         self._reads_thoughts = bool(own_markers)
         self.opening, self.closing = (own_markers or REASONING_MARKERS)[0]
         empty_thought = rf"{re.escape(self.opening)}(?:{CHANNEL_NAME})?\s*{re.escape(self.closing)}\s*"
         self._empty_thought_at_start = re.compile(rf"\A\s*{empty_thought}")
         self._empty_thought_at_end = re.compile(rf"{empty_thought}\Z")
         self._end_token = any_of(template.end_tokens)
+        self._marker = any_of([self.opening, self.closing])
+        self._closing_in_a_sentence = re.compile(rf"""[ `'"(]{re.escape(self.closing)}(?!\n)""")
 
     def prompt(self, messages: Sequence[Message], tools: Tools) -> str:
         """The text that sampling continues. If the last message is the assistant's, it is the start of the answer."""
@@ -63,11 +67,14 @@ class TurnRenderer:
 
     def turn(self, history: Sequence[Message], message: Message, tools: Tools) -> Turn:
         """The assistant's `message` after `history`."""
+        prompt = self._prompt_after(history, tools)
+        if self._only_mentions_markers(prompt, message):
+            disguised = self._marker.sub(lambda marker: marker[0][0] + DISGUISE + marker[0][1:], message["content"])
+            message = {**message, "content": disguised}
         require(
             not (message.get("reasoning_content") and self._holds_thought(message["content"])),
             f"An answer has reasoning both in a field and in its content, before {self.closing}. Keep one of them.",
         )
-        prompt = self._prompt_after(history, tools)
         answer = self._as_template_writes(history, prompt, message, tools)
         if answer is None:
             # The history may be all that is in the way, so the template is asked again without it.
@@ -77,7 +84,7 @@ class TurnRenderer:
                 answer = self._as_template_writes([QUESTION], short_prompt, message, tools)
             if answer is None:
                 answer = self._assembled(prompt, short_prompt, message, tools)
-        return Turn(prompt, answer)
+        return Turn(prompt, answer.replace(DISGUISE, ""))
 
     def continued_turn(self, messages: Sequence[Message], rest: Message, tools: Tools) -> Turn:
         """The `rest` of the answer that the last of `messages` begins."""
@@ -134,6 +141,16 @@ class TurnRenderer:
         """Whether `content` has markers that this template reads. To other templates, they are ordinary text."""
         return self._reads_thoughts and (self.closing in content or content.lstrip().startswith(self.opening))
 
+    def _only_mentions_markers(self, prompt: str, message: Message) -> bool:
+        """Whether the content speaks of a thought's markers, and does not start with a thought."""
+        content = message["content"]
+        if self.closing not in content or content.lstrip().startswith(self.opening):
+            return False
+        if opened_reasoning(prompt[-PROMPT_TAIL:]) and not message.get("reasoning_content"):
+            return False
+        opens_midway = self.opening in content.partition(self.closing)[0]
+        return opens_midway or self.closing not in self._closing_in_a_sentence.sub("", content)
+
     def _thought_at_end(self, prompt: str) -> str:
         """The opened or empty thought in which `prompt` ends, if any."""
         tail = prompt[-PROMPT_TAIL:]
@@ -161,11 +178,24 @@ class TurnRenderer:
         if not whole.startswith(prompt):
             return None
         answer = self._ended(whole[len(prompt) :])
-        if not (_holds_in_order(answer, parts) and _holds_in_order(answer, _call_names(message))):
+        if not _holds_in_order(answer, _call_names(message)):
             return None
+        if not _holds_in_order(answer, parts):
+            # The template's filters may have changed the text, or the prompt may end in its first words.
+            keeps_the_ends = answer.count(TRACER) == len(parts)
+            if not (keeps_the_ends and self._keeps_the_start(history, marked, tools)):
+                return None
         if self._thought_at_end(prompt) and answer.lstrip().startswith(self.opening):
             return None
         return answer.replace(TRACER, "")
+
+    def _keeps_the_start(self, history: Sequence[Message], message: Message, tools: Tools) -> bool:
+        """Whether the template writes the content from its start. One that removes reasoning does not."""
+        if not message["content"].strip():
+            return True
+        return DISGUISE * 2 in self.template.render(
+            [*history, {**message, "content": DISGUISE * 2 + message["content"].lstrip()}], tools
+        )
 
     def _assembled(self, prompt: str, short_prompt: str, message: Message, tools: Tools) -> str:
         """The answer's reasoning in the model's markers, and then the rest as the template writes it."""
@@ -209,6 +239,10 @@ class TurnRenderer:
         if not calls and TRACER not in written:
             require(TRACER in whole, "The chat template leaves out the text of the assistant's messages.")
             written = self._ended(whole[whole.index(TRACER) :])
+            # The prompt may end in an opener of its own, which an answer need not repeat.
+            opener = header.removeprefix(whole[: whole.index(TRACER)]).strip()
+            if opener and text.startswith(opener):
+                text = text.removeprefix(opener).removeprefix(header[len(header.rstrip()) :])
         require(
             _holds_in_order(written, _call_names(message)),
             "The chat template does not write this answer's tool calls after the prompt that it renders for them.",
@@ -221,7 +255,16 @@ class TurnRenderer:
                 'Remove that text, or give the message "weight": 0.',
             )
             written = TRACER + written
-        return written.replace(TRACER, text)
+        return written.replace(TRACER, self._filtered(text, stand_in, tools))
+
+    def _filtered(self, text: str, message: Message, tools: Tools) -> str:
+        """`text` after the filters that the template applies to a content, but with any thought left in it."""
+        markers = self._marker.findall(text)
+        traced = TRACER + self._marker.sub(TRACER, text) + TRACER
+        pieces = self.template.render([QUESTION, {**message, "content": traced}], tools).split(TRACER)[1:-1]
+        if len(pieces) != len(markers) + 1:
+            return text
+        return "".join(piece + marker for piece, marker in zip(pieces, [*markers, ""], strict=True))
 
     def _ended(self, answer: str) -> str:
         """`answer` up to its first end token. If the template wrote none, the tokenizer's is added."""

@@ -15,8 +15,10 @@ from tunix_like.data.cells import as_structure
 from tunix_like.data.columns import columns_flag, missing_columns
 from tunix_like.data.contents import texts_in, trained_columns
 from tunix_like.data.context_columns import SYSTEM_COLUMNS
+from tunix_like.data.formatted import is_formatted
 from tunix_like.data.implied_prompts import REPLACED_PROMPT
 from tunix_like.data.layouts import question_columns
+from tunix_like.data.messages import ABOUT_TRAINING
 from tunix_like.data.remapping import source_columns
 from tunix_like.data.rows import MOST_NAMES_SHOWN, Located, Row, is_blank, listing
 from tunix_like.errors import UserError
@@ -38,6 +40,12 @@ ANSWER_NAME = re.compile(
 REASONING_NAME = re.compile(r"(complex_)?(reasoning(_content)?|thinking|thoughts?|cot|chain_of_thought)")
 VERDICT_NAME = re.compile(r"label|kto_tag|(is_)?(correct|good|desirable)")
 WEIGHT_NAME = re.compile(r"(sample_|example_|loss_)?weight|loss(_mask)?")
+REPLY_NAME = re.compile(r"(\w+_)?(answer|response|output|completion|reply|solution|target|assistant)s?")
+CHOICE_OF_TURNS_NAME = re.compile(r"train_on(_\w+)?|\w+_to_train")
+# A tokenizer makes these, and they say nothing of the loss.
+TOKENIZER_MASKS = ("attention_mask", "special_tokens_mask")
+IGNORED_LABEL = "-100"
+NUMBER_OR_TRUTH = re.compile(r"-?\d+(\.\d+)?|true|false")
 # The last word in the name of a column that says where a row came from or describes it.
 BOOKKEEPING_WORDS = frozenset(
     """id ids idx index uid uuid key hash sha md5 no num number row line page unnamed url uri link path file filename
@@ -89,9 +97,13 @@ def check_columns(rows: Sequence[Located], method: str, used: Collection[str]) -
 
     if method == "sft":
         _refuse_idle_options(rows)
+        _refuse_masks(columns)
+        _refuse_lost_answers(columns)
         _refuse_labelled_text(rows, columns)
         _refuse_bad_answers(columns)
         _refuse_lost_reasoning(unused)
+    elif method != "rl":
+        _refuse_masks(columns)
     _refuse_weights(columns)
     if inputs:
         raise _left_out_of_prompt(inputs, rows)
@@ -193,10 +205,12 @@ def _repeats_the_row(column: _Column) -> bool:
 
 
 def _refuse_mixed_prompts(rows: Sequence[Located]) -> None:
-    """A system text or a history turns a prompt into messages. Rows that have none must not stay plain text."""
-    plain = [row for row in rows if isinstance(row.get("prompt"), str)]
+    """A system text, tools or a history turn a prompt into messages. Rows that have none must not stay plain text."""
+    plain = [row for row in rows if isinstance(row.get("prompt"), str) and not is_formatted(row["prompt"])]
     chats = [row for row in rows if isinstance(row.get("prompt"), list)]
     names = [name for name in (*SYSTEM_COLUMNS, "history") if any(name in row for row in chats)]
+    if any(row.get("tools") and "messages" not in row for row in chats):
+        names.append("tools")
     if not plain or not names:
         return
     if plain[0].options:
@@ -287,6 +301,51 @@ def _refuse_lost_reasoning(unused: Sequence[_Column]) -> None:
         if REASONING_NAME.fullmatch(_spelled(column.name)) and not _repeats_the_row(column):
             remedy = "To train on it, put it into the answer, or into the assistant's message as 'reasoning_content'."
             raise _ambiguous([column], "would not be trained on", remedy)
+
+
+def _refuse_lost_answers(columns: Sequence[_Column]) -> None:
+    """Messages that end in a question may have their answer in a column that no layout knows."""
+    for column in columns:
+        unanswered = [
+            row
+            for row in column.rows
+            if trained_columns(row, "sft") == ["messages"]
+            and row["messages"]
+            and row["messages"][-1]["role"] != "assistant"
+        ]
+        if REPLY_NAME.fullmatch(_spelled(column.name)) and 2 * len(unanswered) > len(column.rows):
+            row = unanswered[0]
+            remedy = "To train on it, put it into 'completion' as text."
+            if row.options and isinstance(row[column.name], str | int | float):
+                remedy = f"To train on it, give {columns_flag(row, {'completion': column.name})}."
+            raise _ambiguous([column], "seems to answer the last message, but would not be trained on", remedy)
+
+
+def _refuse_masks(columns: Sequence[_Column]) -> None:
+    for column in columns:
+        if any(_is_loss_mask(column.name, row[column.name]) for row in column.rows):
+            remedy = (
+                """Put what is not trained on into 'prompt' and the rest into 'completion', or give "weight": 0 to """
+                "each message that is not trained on."
+            )
+            raise _ambiguous([column], "says what to train on, but would go unused", remedy)
+
+
+def _is_loss_mask(name: Any, value: Any) -> bool:
+    """Whether a field picks the tokens or the turns that are trained on."""
+    name = _spelled(name)
+    if CHOICE_OF_TURNS_NAME.fullmatch(name):
+        return True
+    is_labels = name.endswith(("label", "labels", "label_ids", "target_ids"))
+    if not (is_labels or ABOUT_TRAINING.search(name)) or name.endswith(TOKENIZER_MASKS):
+        return False
+    items = as_structure(value)
+    if not isinstance(items, list | tuple):
+        return False
+    marks = {text.lower().removesuffix(".0") for text in texts_in(items)}
+    if is_labels:
+        return IGNORED_LABEL in marks
+    return all(map(NUMBER_OR_TRUTH.fullmatch, marks)) and not marks <= {"1", "true"}
 
 
 def _refuse_weights(columns: Sequence[_Column]) -> None:

@@ -4,6 +4,8 @@ Each fallback is Jinja that rewrites `messages` before the model's own template 
 export all use the extended template, so a server renders what was trained.
 """
 
+import datetime
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +17,10 @@ Message = Mapping[str, Any]
 
 # What a template raises when it can't render a conversation.
 TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ValueError, LookupError)
+
+# Templates that print today's date get Llama 3's own fallback, so that a prompt has the same tokens on any day.
+TODAY = re.compile(r"strftime_now\(\s*([\"'])(.*?)\1\s*\)")
+FIXED_DATE = datetime.datetime(2024, 7, 26)
 
 # llama.cpp must be able to run this Jinja too. It has no `dict()`, and its `selectattr` needs a value to compare with.
 TEXT_MACRO = r"""
@@ -148,16 +154,16 @@ FOLD_SYSTEM = r"""
 def exported_template(tokenizer: Tokenizer) -> str | dict[str, str] | None:
     """The chat template that training and sampling use: the tokenizer's own, after the fallbacks that it needs.
 
-    A template that was exported needs no more of them, so it comes back unchanged.
+    Today's date is replaced by a fixed one. A template that was exported needs no more, so it comes back unchanged.
     """
     own = tokenizer.chat_template
     if isinstance(own, dict):
         # These are the two that transformers chooses between by itself.
         return {
-            name: _extended(tokenizer, template) if name in ("default", "tool_use") else template
+            name: _undated(_extended(tokenizer, template) if name in ("default", "tool_use") else template)
             for name, template in own.items()
         }
-    return _extended(tokenizer, own) if own else None
+    return _undated(_extended(tokenizer, own)) if own else None
 
 
 def probe_tool(name: str) -> dict[str, Any]:
@@ -169,6 +175,10 @@ def probe_tool(name: str) -> dict[str, Any]:
 def probe_call(name: str, value: str, call_id: str = "call00000") -> dict[str, Any]:
     """A call of a `probe_tool`."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": {"key": value}}}
+
+
+def _undated(template: str) -> str:
+    return TODAY.sub(lambda call: repr(FIXED_DATE.strftime(call[2])), template)
 
 
 def _extended(tokenizer: Tokenizer, template: str) -> str:

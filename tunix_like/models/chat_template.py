@@ -1,21 +1,23 @@
 """Renders a tokenizer's chat template, and finds the tokens with which it ends an assistant's turn."""
 
-import datetime
+import difflib
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import jinja2
 
 from tunix_like.errors import UserError, require
 from tunix_like.models.chat_fallbacks import TEMPLATE_ERRORS, Message, exported_template, probe_call, probe_tool
 from tunix_like.models.folder import Tokenizer
 
-# Templates that print today's date get Llama 3's own fallback, so that a run has the same tokens on any day.
-TODAY = re.compile(r"strftime_now\(\s*([\"'])(.*?)\1\s*\)")
-FIXED_DATE = datetime.datetime(2024, 7, 26)
 # Unicode sets this code point aside for a program's internal use. It shows where a template puts a piece of text.
 MARK = "\ufdd2"
 QUESTION: Message = {"role": "user", "content": "?"}
+# Recipes give this variable to every model. A template without thinking has nothing to turn on or off.
+THINKING_SWITCH = "enable_thinking"
 
 
 class ChatTemplate:
@@ -25,13 +27,25 @@ class ChatTemplate:
         self.tokenizer = tokenizer
         self.variables = dict(variables or {})
         templates = exported_template(tokenizer) or {}
-        named = {"default": templates} if isinstance(templates, str) else templates
-        self._templates = {name: _undated(template) for name, template in named.items()}
+        self._templates = {"default": templates} if isinstance(templates, str) else templates
         self.source = "\n".join(self._templates.values())
+        for name in self.variables:
+            self._require_read(name)
+
+    def _require_read(self, variable: str) -> None:
+        if variable == THINKING_SWITCH or variable in _names_in(self.source):
+            return
+        close = difflib.get_close_matches(str(variable), [THINKING_SWITCH, *_names_in(self.source)], n=1, cutoff=0.7)
+        remedy = f"Did you mean {close[0]!r}?" if close else "Remove it."
+        raise UserError(f"chat_template_kwargs has {variable!r}, which the chat template never reads. {remedy}")
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] | None = None, **options: Any) -> str:
         """What `apply_chat_template` gives, with `options` passed on to it."""
-        require(self._templates, "The tokenizer has no chat template. Give prompts as strings, or set one.")
+        require(
+            self._templates,
+            "The tokenizer has no chat template. Give prompts as strings, or save a Jinja template as "
+            "chat_template.jinja in the model's folder. In Python, you can set tokenizer.chat_template instead.",
+        )
         name = "tool_use" if tools and "tool_use" in self._templates else "default"
         require(name in self._templates, "The tokenizer has several chat templates, and none is named 'default'.")
         try:
@@ -85,5 +99,13 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
-def _undated(template: str) -> str:
-    return TODAY.sub(lambda call: repr(FIXED_DATE.strftime(call[2])), template)
+@functools.lru_cache(maxsize=8)
+def _names_in(template: str) -> frozenset[str]:
+    """The names in a template's code, but for attributes. All the variables that it reads are among them."""
+    try:
+        tokens = [(kind, text) for _, kind, text in jinja2.Environment().lex(template)]
+    except jinja2.TemplateSyntaxError as error:
+        raise UserError(f"The model's chat template is not valid Jinja: {error}") from error
+    return frozenset(
+        text for (_, before), (kind, text) in itertools.pairwise(tokens) if kind == "name" and before != "."
+    )
