@@ -1,8 +1,8 @@
 """Reads gold answers, and scores completions against them. Every scorer that takes an `answer` goes through here."""
 
-import ast
 import contextlib
 import datetime
+import itertools
 import json
 import math
 import numbers
@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tunix_like.data.literals import literal_of
 from tunix_like.data.reasoning import split_reasoning
 from tunix_like.data.rows import Row
 from tunix_like.errors import UserError, require
@@ -22,39 +23,56 @@ Scorer = TypeVar("Scorer", bound=Callable[..., Any])
 # Where data sets keep the accepted answers of a gold that is a mapping: verl, SQuAD, TriviaQA and others.
 ANSWER_KEYS = ("target", "ground_truth", "answer", "answers", "text", "value", "aliases")
 _STARTS_LIKE_A_COLLECTION = re.compile(r"""\s*+[\[{]\s*+["']""")
+# NumPy prints numbers without commas. With them, [3, 4] may as well be an interval, and stays a text.
+_ARRAY_OF_NUMBERS = re.compile(r"\s*+\[\s*+-?\d[-+\d.e\s]*+\]\s*+")
+_NUMPY_SPELLING = re.compile(r"""\barray\(|['"\d]\s++\.\.\.\s++['"\d-]""")
 
 
 def gold_texts(gold: Any) -> list[str]:
     """Returns the texts that a row accepts as its answer. There are none if the gold is null, NaN or blank.
 
     A gold is a text or a number, a list of them, or a mapping that holds them under one of `ANSWER_KEYS`. A text
-    that spells a list of texts or such a mapping, as a CSV cell must, is read as one.
+    that spells a list of texts, a NumPy array or such a mapping, as a CSV cell must, is read as one.
 
     Raises:
         UserError: If the gold is anything else.
     """
-    if isinstance(gold, str) and _STARTS_LIKE_A_COLLECTION.match(gold):
+    if isinstance(gold, str) and (_STARTS_LIKE_A_COLLECTION.match(gold) or _ARRAY_OF_NUMBERS.fullmatch(gold)):
         gold = _collection_in(gold)
     return _accepted_texts(gold)
 
 
 def _collection_in(text: str) -> Any:
-    """Returns the answers that `text` spells in JSON or, as pandas writes them, in Python. Else it returns `text`."""
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = parse(text.strip())
-            if isinstance(value, list) and all(isinstance(member, str) for member in value):
-                return value
-            if isinstance(value, dict) and value.keys() & ANSWER_KEYS:
-                return value
-    return text
+    """Returns the answers that `text` spells in JSON, or as Python and NumPy print them. Else it returns `text`."""
+    try:
+        value = _parsed(text)
+    except ValueError as error:
+        require(not _NUMPY_SPELLING.search(text), f"The answer {text!r:.80} is a list that can't be read. {error}")
+        return text
+    if isinstance(value, dict):
+        return value if value.keys() & ANSWER_KEYS else text
+    holds_texts = all(member is None or isinstance(member, str) for member in value)
+    return value if holds_texts or _ARRAY_OF_NUMBERS.fullmatch(text) else text
+
+
+def _parsed(text: str) -> Any:
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return literal_of(text)
 
 
 def _accepted_texts(gold: Any) -> list[str]:
     if isinstance(gold, Mapping):
         keys = [key for key in ANSWER_KEYS if key in gold]
         require(keys, f"The answer {gold!r:.80} has none of the keys {', '.join(ANSWER_KEYS)}. Give its text instead.")
-        return [text for key in keys for text in _accepted_texts(gold[key])]
+        texts = {key: _accepted_texts(gold[key]) for key in keys}
+        answers = {key: set(texts[key]) for key in keys if key != "aliases"}
+        for (key, one), (other_key, other) in itertools.combinations(answers.items(), 2):
+            require(
+                one <= other or other <= one,
+                f"The answer {gold!r:.80} has different answers under {key!r} and {other_key!r}. Keep one of them.",
+            )
+        return list(dict.fromkeys(text for key in keys for text in texts[key]))
     if isinstance(gold, list | tuple) or (isinstance(gold, np.ndarray) and gold.ndim):
         return [text for member in gold for text in _spellings(member)]
     return _spellings(gold)

@@ -11,13 +11,28 @@ from fractions import Fraction
 
 MAX_DIGITS = 2000
 CONTEXT_LENGTH = 40  # how far before a numeral an operator is looked for
-SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+SCALES = {
+    **{"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12},
+    **{"lakh": 10**5, "crore": 10**7, "mn": 10**6, "mln": 10**6, "bn": 10**9, "bln": 10**9},
+    **{"百": 100, "千": 10**3, "万": 10**4, "萬": 10**4, "亿": 10**8, "億": 10**8},
+    **{"천": 10**3, "만": 10**4, "억": 10**8},
+}
+_SCALE_WORDS = "|".join(scale for scale in SCALES if scale.isascii())
+_SCALE_SIGNS = "".join(scale for scale in SCALES if not scale.isascii())
+# In 千米 (kilometre) and 百分点 (percentage point), the first sign belongs to the unit.
+_SCALE = rf"(?:(?i:{_SCALE_WORDS})s?\b|(?!千[米克瓦卡焦帕赫伏]|百[分帕])[{_SCALE_SIGNS}])"
 
 SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺"
 VULGAR_FRACTIONS = "¼-¾⅐-⅞"
 ANY_DIGIT = re.compile(rf"[\d{VULGAR_FRACTIONS}]")
 _UNIT_WITH_EXPONENT = re.compile(
-    r"(?<![A-Za-z])((?:[kcm]?m|in|ft|yd|mi|s|units?|feet|inches|meters|metres)\}?)\^(?:[23](?!\d)|\{[23]\})"
+    r"(?<![A-Za-z])((?:[kcm]?m|in|ft|yd|mi|s|units?|feet|inches|meters|metres)\}?)(?:\^?[23](?!\d)|\^\{[23]\})"
+)
+# A name such as CO2, H_2O or v1.5. A currency's code, a function, or the x or e of 3x4 and 1e5 does not begin one.
+_NAME_WITH_DIGITS = re.compile(
+    r"(?<![\\A-Za-z])(?!(?:USD|EUR|GBP|INR|JPY|CNY|RMB|CHF|CAD|AUD|Rs|sqrt|log|ln|sin|cos|tan)\d|x10[\^*])"
+    r"(?!(?<=\d)(?:[a-z]|[EX]\d)|(?<=\d\.)[eE]\d|(?<=\d )x\d)"
+    r"([A-Za-z]++)(?:\d|(?<=[A-Z])\}?_(?:\d|\{\d++\}))(?:[A-Za-z\d]|[._]\d)*+"
 )
 # Typography that does not change a value, with the plain spelling that the patterns below read.
 _RESPELLINGS = [
@@ -40,7 +55,8 @@ _RESPELLINGS = [
 
 _COMMA_GROUPS = r"(?!0)(?:\d{1,3}(?:,\d{3})++|\d\d?(?:,\d\d(?=,))++,\d{3})(?:\.\d++)?"  # 1,200.5 and 1,00,000
 _POINT_GROUPS = r"(?!0)\d{1,3}(?:(?:\.\d{3})++,\d++|(?:\.\d{3}){2,}+)"  # 1.200,5 and 1.200.000
-_SPACE_GROUPS = r"(?!0)\d{1,3}(?:[ _'’]\d{3}(?!\d))++(?:[.,]\d++)?"  # 1 200,5 and 1'200
+# 1 200,5 and 1'200, but not "3 100-dollar bills" or "Step 1 250".
+_SPACE_GROUPS = r"(?<!Step[ ])(?<!Day[ ])(?!0)\d{1,3}(?:(?![ ][1-9]\d\d-[A-Za-z])[ _'’]\d{3}(?!\d))++(?:[.,]\d++)?"
 _DECIMAL_COMMA = r"\d++,\d++"
 _DECIMAL = (
     rf"(?>(?<!\d[.,])(?:{_COMMA_GROUPS}|{_POINT_GROUPS}|{_DECIMAL_COMMA})(?![.,]?\d)"
@@ -69,7 +85,7 @@ NUMERAL = re.compile(
           | (?:\^|\*\*)(?P<power>{_EXPONENT})
         )?
     )
-    (?:(?:[ ]|[ ]?\\text\{{[ ]?)(?P<scale>(?i:hundred|thousand|[mb]illion|trillion))\b\}}?)?
+    (?:[ ]?(?P<in_text>\\text\{{[ ]?)?(?P<scale>{_SCALE}(?:[ ]?{_SCALE})?)(?(in_text)\}}?))?
     (?P<percent>[ ]?(?:%|per[ ]?cent\b|\\text\{{[ ]?%\}}))?
     """,
     re.VERBOSE,
@@ -77,11 +93,15 @@ NUMERAL = re.compile(
 # A numeral beside one of these is a part of something else, as in \sqrt{2}, x^2, 2\pi, 5k or 10:30.
 _BOUND_BEFORE = re.compile(
     r"(?:[\^√±]|\w_|[\w)}] ?(?:[/÷]|\\div|\\over) ?\(?|\d[.:]|(?:sqrt|\\log|\\ln|\\sin|\\cos|\\tan|\\pm|\\frac) ?"
+    rf"|\d ?(?:[{_SCALE_SIGNS}]++零?|(?:{_SCALE_WORDS}) )"  # the end of 3万5千 or of 1 million 200 thousand
     r"|(?:[\^_}\]]|\\sqrt|\\frac|\\overline|\\bar|\\dot)\{[^{}]*+|(?:[\^√]|sqrt|\b(?:log|ln|sin|cos|tan|exp))\([^()]*+)\Z"
 )
 _BOUND_AFTER = re.compile(
     r"[kMB]\b|‰|[.:/]\d|\.?\\(?:overline|bar|dot)\b|\)?\^(?!\{?\\circ)| ?[*/]? ?(?:\\?sqrt|\\?pi\b|[√π])"
+    rf"|(?<=[{_SCALE_SIGNS}])零?\d"
+    r"| (?i:and a half|halves|thirds|tenths|(?:hundred|thousand|million)ths?|millionen|millones|milliard\w*|mio|mrd)\b"
 )
+_SHORT_SCALE = re.compile(r"[Kmb]\b| [kKMB]\b")  # after an amount of money, as in $5m
 _OPENING_MARKUP = re.compile(r"(?:[\s*`]|\$(?![ ]?[\d.])|\\[(\[]|\\(?:boxed|fbox|text|textbf|mathbf|mathrm)\{)*+")
 _CLOSING_MARKUP = re.compile(r"(?P<currency> ?[€£¥₹₩₽])?(?:[\s*`$}]|\\[)\]])*+\.?(?:[\s*`$}]|\\[)\]])*+")
 
@@ -124,11 +144,14 @@ def number_of(numeral: re.Match[str]) -> Number | None:
     text, (start, end) = numeral.string, numeral.span()
     if _BOUND_BEFORE.search(text, max(start - CONTEXT_LENGTH, 0), start) or _BOUND_AFTER.match(text, end):
         return None
+    if numeral["currency"] and _SHORT_SCALE.match(text, end):
+        return None
     magnitude = _magnitude(numeral) if end - start <= MAX_DIGITS else None
     if magnitude is None:
         return None
     if numeral["scale"]:
-        magnitude *= SCALES[numeral["scale"].lower()]
+        for scale in re.findall("|".join(SCALES), numeral["scale"].lower()):
+            magnitude *= SCALES[scale]
     negative = numeral["sign"] not in (None, "+") or numeral["inner_sign"]
     currency = (numeral["currency"] or "").removeprefix("\\")
     return Number(-magnitude if negative else magnitude, bool(numeral["percent"]), currency)
@@ -195,8 +218,9 @@ def only_number(text: str) -> Number | None:
 
 
 def numerals_in(text: str) -> list[re.Match[str]]:
-    """Returns all the numerals in `text`. The exponent of a unit, as in cm^2, is not one."""
-    return list(NUMERAL.finditer(_UNIT_WITH_EXPONENT.sub(r"\1", plain_typography(text))))
+    """Returns all the numerals in `text`. The digits of a unit or a name, as in cm^2 or CO2, are not one."""
+    text = _UNIT_WITH_EXPONENT.sub(r"\1", plain_typography(text))
+    return list(NUMERAL.finditer(_NAME_WITH_DIGITS.sub(r"\1", text)))
 
 
 def final_number(text: str) -> Number | None:

@@ -10,26 +10,55 @@ FINAL_MARK = "####"
 _FIRST_HEADING = re.compile(r"^#### \**1\. +\S", re.MULTILINE)
 _NUMBERED_HEADING = re.compile(r" \**\d\d?\. +\S")
 _FURTHER_NUMBER = re.compile(r" ?(?:[-+*/×÷=,;]|\\times|\\cdot|\\pm|or|and|to) ?-?\$?\d")
+_ALTERNATIVE = re.compile(r"[^\n.]{0,40}?\bor\b(?:[^\n\d.]{0,20}\d| more\b| less\b)|</answer>\s*+<answer>")
+_LEAD_IN = re.compile(
+    r"\A(?:[ *]*+(?:(?:so|thus|therefore),? )?(?:the )?(?:final )?(?:answer|result)"
+    r"(?: is\b|(?=\**+ ?[:=]))[ *:=]*+(?=\S))?"
+    r"(?:\s*+<answer>)?",
+    re.IGNORECASE,
+)
+_NEXT_QUESTION = re.compile(r"^[ #*\[]*+(?:Question|Problem|Q)\**+[:\]]", re.MULTILINE)
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]")
 _BETWEEN_LISTED_BOXES = re.compile(r"(?:[\s$]|\\[()])*+(?:,? ?(?:and|or)|,)(?:[\s$]|\\[()])*+")
 _ANNOUNCES_RESULT = re.compile(r"(?:[\d)] ?=|>>|(?i:answer)(?: is)?:?|\bA:)[\s*]*+\Z")
 _LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mbox)\b|\^\{?\\circ|\\[$()\[\]]|(?<=[^\W\d])[-/](?=[^\W\d])")
-_MATHEMATICS = re.compile(r"[-\\^_+/<>≤≥≠±√π∞|]|\b(?:half|halves|thirds?|dozen|than|least|most|not|root|squared|pi)\b")
+_MATHEMATICS = re.compile(
+    r"[-\\^_+/<>≤≥≠±√π∞|]|\b(?:half|halves|thirds?|dozen|than|least|most|or (?:more|less|fewer)|not|root|squared|pi)\b"
+)
 _VARIABLE = re.compile(r"[A-Za-z](?![A-Za-z])|!")
 
 
 def marked_number(text: str) -> Number | None:
-    """Returns the number that directly follows the last `####` that has one, as GSM8K writes its results.
+    """Returns the number that follows `####`, as GSM8K writes its results.
 
-    It is None if that number only begins the result, as in `#### 3 + 4` or `#### 3 or 4`.
+    It is None if that number only begins the result, as in `#### 3 + 4` or `#### 3 or 4`, or if marks disagree.
     """
+    first, *others = _marked_numbers(_without_further_questions(text)) or [None]
+    return first if first and all(other and other.equals(first) for other in others) else None
+
+
+def _marked_numbers(text: str) -> list[Number | None]:
+    """Returns an entry for each mark that a numeral follows, which is None if that is not a whole result."""
     has_headings = _FIRST_HEADING.search(text)  # Markdown has the same mark
-    for piece in reversed(text.split(FINAL_MARK)[1:]):
+    numbers = []
+    for piece in text.split(FINAL_MARK)[1:]:
         if has_headings and _NUMBERED_HEADING.match(piece):
             continue
-        if numeral := numerals.leading_numeral(piece):
-            return None if _FURTHER_NUMBER.match(numeral.string, numeral.end()) else numerals.number_of(numeral)
-    return None
+        if numeral := numerals.leading_numeral(_LEAD_IN.sub("", piece)):
+            goes_on = any(pattern.match(numeral.string, numeral.end()) for pattern in (_FURTHER_NUMBER, _ALTERNATIVE))
+            numbers.append(None if goes_on else numerals.number_of(numeral))
+    return numbers
+
+
+def _without_further_questions(text: str) -> str:
+    """Returns `text` up to the first question after a result. A base model goes on to make up more of them."""
+    start = 0
+    for question in _NEXT_QUESTION.finditer(text):
+        section = text[start : question.start()]
+        if _marked_numbers(section) or boxed_result(section):
+            return text[: question.start()]
+        start = question.start()
+    return text
 
 
 def boxed_result(text: str) -> str | None:
@@ -60,12 +89,14 @@ def boxed_result(text: str) -> str | None:
 
 def stated_result(text: str) -> str | None:
     """Returns the marked or boxed result of a solution, whichever comes later, or None if it has neither."""
+    text = _without_further_questions(text)
     _, mark, after_mark = text.rpartition(FINAL_MARK)
+    after_mark = _LEAD_IN.sub("", after_mark)
     marked_line, _, further_lines = after_mark.strip().partition("\n")
     is_heading = further_lines and (_FIRST_HEADING.search(text) or not numerals.leading_numeral(marked_line))
     if not mark or not marked_line or is_heading:
         return boxed_result(text)
-    return boxed_result(after_mark) or marked_line.strip()
+    return boxed_result(after_mark) or marked_line.strip().removesuffix("</answer>")
 
 
 def gold_number(text: str) -> Number:

@@ -1,5 +1,6 @@
 """The `math` scorer, which compares expressions with math-verify, and plain numbers as the other scorers do."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Sequence
@@ -9,7 +10,8 @@ from typing import Any
 from tunix_like.data.rows import Row
 from tunix_like.errors import require
 from tunix_like.registry import register_scorer
-from tunix_like.rewards import numerals, solutions
+from tunix_like.rewards import notation, numerals, solutions
+from tunix_like.rewards.equivalence import is_equivalent
 from tunix_like.rewards.golds import gold_texts, score_answers
 from tunix_like.rewards.numerals import Number
 from tunix_like.rewards.workers import Isolated
@@ -22,32 +24,44 @@ _PROSE = re.compile(r"[A-Za-z]{2}[:,.]? ++[\w$*-]|\d [A-Za-z]{3}|[^\W\x00-\u03ff
 _WORDS = re.compile(r"[^\W\d_](?:[^\W\d_]|[ ']){4,}+|[^\W\x00-\u03ff\u2070-\u218f]++")
 _POSITIVE_SIGN = re.compile(r"(?:(?<=[A-Za-z]{2} )|(?<=: ))\+(?=[\d\\])")
 _PROSE_BREAK = re.compile(r"((?<![\\\w{])[A-Za-z]{2,}+(?![\w(}])|\n|[.,:] )")
-_LATEX_SYMBOL = re.compile(r"\\[A-Za-z]|[√π]|\d[a-z]\b|\^")
+_LATEX_SYMBOL = re.compile(r"\\[A-Za-z]|[√π]|\d[a-z]{1,2}\b|\d_|\^")
+_FORMULA = re.compile(r"(?<!\\)(\$\$?|\\[(\[])((?:\\[^)\]]|[^$\\])++)(\$\$?(?!\d)|\\[)\]])")
+_IDLE_SPACE = re.compile(r" (?!\d)|(?<!\d) ")
 _READ_RIGHTLY = re.compile(r"[-+]?\d++(?:[./]\d++)?%?")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Gold:
+    """An accepted answer: a number or the text of an expression, and its unit if that is a well-known one."""
+
+    value: Number | str
+    unit: str | None
 
 
 def _is_prose(text: str) -> bool:
     return bool(_PROSE.search(_NOT_PROSE.sub("#", text)))
 
 
-def _read_gold(text: str) -> Number | str:
-    """Returns a gold's number if it is one, and otherwise its expression."""
+def _read_gold(text: str) -> _Gold:
     result = solutions.stated_result(text) or text
+    unit = notation.final_unit(result)
     if number := numerals.only_number(result):
-        return number
-    if not _DELIMITED.search(result) and _is_prose(result) and numerals.ANY_DIGIT.search(result):
-        return solutions.gold_number(result)
-    return result
+        return _Gold(number, unit)
+    is_formula = _DELIMITED.search(result) or notation.is_clock_time(result) or not _is_prose(result)
+    if not is_formula and numerals.ANY_DIGIT.search(result):
+        return _Gold(solutions.gold_number(result), unit)
+    return _Gold(result, unit)
 
 
-def _read_golds(gold: Any) -> list[Number | str]:
+def _read_golds(gold: Any) -> list[_Gold]:
     return [_read_gold(text) for text in gold_texts(gold)]
 
 
-def _parsable_golds(gold: Any) -> list[Number | str]:
+def _parsable_golds(gold: Any) -> list[_Gold]:
     accepted = _read_golds(gold)
     for one in accepted:
-        require(isinstance(one, Number) or _parse(one, True) is not None, f"math-verify can't read {one!r:.80}.")
+        if isinstance(one.value, str) and not notation.is_clock_time(one.value):
+            require(_parse(one.value, True) is not None, f"math-verify can't read {one.value!r:.80}.")
     return accepted
 
 
@@ -76,20 +90,38 @@ def _with_delimiters(prose: str) -> str:
     return "".join(f" ${piece.strip(' .,:*')}$ " if _LATEX_SYMBOL.search(piece) else piece for piece in pieces)
 
 
+@functools.cache
+def _extraction_config() -> list[Any]:
+    """math-verify's defaults, without its removal of units, which also removes variables."""
+    import math_verify
+
+    normalization = dataclasses.replace(math_verify.LatexExtractionConfig().normalization_config, units=False)
+    return [math_verify.LatexExtractionConfig(normalization_config=normalization), math_verify.ExprExtractionConfig()]
+
+
 @functools.lru_cache(maxsize=256)
 def _parse(text: str, is_result: bool) -> Any:
     """Returns the SymPy expression in `text`, or None. `is_result` says that the text is nothing but the result."""
     import math_verify
     import sympy
 
-    if is_result and _WORDS.fullmatch(text):  # as a product of letters, a word would equal its anagrams
+    if (
+        is_result and _WORDS.fullmatch(text) and not re.search(r"\bpi\b|^(?:sin|cos|tan|log|ln) ", text)
+    ):  # as a product of letters, a word would equal its anagrams
         return sympy.Symbol(text.lower().replace(" ", ""), real=True)
     if len(text) > SEARCHED_LENGTH:
         text = "" if is_result else text[-SEARCHED_LENGTH:].partition(" ")[2]
     text = numerals.NUMERAL.sub(_respell, numerals.plain_typography(text))
-    if not _DELIMITED.search(text):
-        text = _with_delimiters(text) if _is_prose(text) and not is_result else rf"$\boxed{{{text.rstrip('.')}}}$"
-    found = math_verify.parse(text, fallback_mode="no_fallback")
+    latex, plain_numbers = _extraction_config()
+    targets = [latex, plain_numbers]
+    if not _DELIMITED.search(text) and (is_result or not _is_prose(text)):
+        if is_result:  # a number in a result that can't be parsed is only a part of it
+            targets = [latex]
+        text = rf"$\boxed{{{notation.explicit_latex(text.rstrip('.'))}}}$"
+    else:
+        text = text if _DELIMITED.search(text) else _with_delimiters(text)
+        text = _FORMULA.sub(lambda formula: formula[1] + notation.explicit_latex(formula[2]) + formula[3], text)
+    found = math_verify.parse(text, targets, fallback_mode="no_fallback")
     if not found:
         return None
     # math-verify rounds decimals to six places, which would make 0.0000001 equal to 0.0000002.
@@ -114,13 +146,18 @@ def _as_expression(number: Number) -> Any:
     return sympy.Rational(number.value / 100 if number.percent else number.value)
 
 
-def _is_equal(answer: str, gold: Number | str) -> bool:
-    import math_verify
-
+def _is_equal(answer: str, accepted: _Gold) -> bool:
+    gold = accepted.value
     stated = solutions.stated_result(answer)
     result = answer if stated is None else stated
-    if result == gold:
+    if isinstance(gold, str) and _IDLE_SPACE.sub("", result) == _IDLE_SPACE.sub("", gold):
         return True
+    if isinstance(gold, str) and notation.is_clock_time(gold):
+        same_time = notation.same_clock_time(gold, result)
+        if same_time is not None:  # otherwise the gold may be a ratio, such as 9:16
+            return same_time
+    if accepted.unit and notation.final_unit(result) not in (None, accepted.unit):
+        return False
     number = numerals.only_number(result)
     expression = _as_expression(number) if number else _parse(result, stated is not None)
     if expression is None and stated is None:  # math-verify finds a number only after a space
@@ -129,16 +166,17 @@ def _is_equal(answer: str, gold: Number | str) -> bool:
     if expression is None:
         return False
     if isinstance(gold, str):
-        return math_verify.verify(_parse(gold, True), expression)
+        has_set_braces = r"\{" in gold or r"\{" in result.rstrip().rpartition("\n")[2]
+        return is_equivalent(_parse(gold, True), expression, has_set_braces)
     if number := number or _as_number(expression):
         return number.equals(gold)
-    return math_verify.verify(_as_expression(gold), expression)
+    return is_equivalent(_as_expression(gold), expression)
 
 
 def math(completions: Sequence[str], answer: Sequence[Any], prefill: Sequence[str] | None = None) -> list[float | None]:
     """1 if the result in the final answer equals the gold. It must run on a main thread."""
 
-    def score(text: str, accepted: list[Number | str]) -> float:
+    def score(text: str, accepted: list[_Gold]) -> float:
         return float(bool(text) and any(_is_equal(text, gold) for gold in accepted))
 
     return score_answers(score, _parsable_golds, completions, answer, prefill)
@@ -153,7 +191,7 @@ class MathEquivalence(Isolated):
 
     def check_row(self, row: Row) -> None:
         """Refuses a gold that can't be read, or that does not score 1 against itself."""
-        for gold in _read_golds(row.get("answer")):
+        for gold in (accepted.value for accepted in _read_golds(row.get("answer"))):
             if isinstance(gold, str):
                 require(
                     self(completions=[gold], answer=[[gold]]) == [1],
