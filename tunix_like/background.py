@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
+import queue
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,17 +21,44 @@ def in_thread(work: Callable[[], Result], slots: threading.Semaphore | None = No
 
     def run() -> None:
         with slots or contextlib.nullcontext():
-            if not outcome.set_running_or_notify_cancel():
-                return
-            try:
-                outcome.set_result(work())
-            except StopIteration as error:  # asyncio can't deliver this one, and would wait for ever
-                outcome.set_exception(RuntimeError(repr(error)))
-            except BaseException as error:
-                outcome.set_exception(error)
+            _fulfil(outcome, work)
 
     threading.Thread(target=run, daemon=True).start()
     return outcome
+
+
+def _fulfil(outcome: Future[Result], work: Callable[[], Result]) -> None:
+    if not outcome.set_running_or_notify_cancel():
+        return
+    try:
+        outcome.set_result(work())
+    except StopIteration as error:  # asyncio can't deliver this one, and would wait for ever
+        outcome.set_exception(RuntimeError(repr(error)))
+    except BaseException as error:
+        outcome.set_exception(error)
+
+
+class OneThread:
+    """Runs calls in turn on one daemon thread, for objects that belong to a thread, such as an SQLite connection."""
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def submit(self, work: Callable[[], Result]) -> Future[Result]:
+        outcome: Future[Result] = Future()
+        self._calls.put((outcome, work))
+        if not self._thread:
+            self._thread = threading.Thread(target=self._serve, daemon=True)
+            self._thread.start()
+        return outcome
+
+    def close(self) -> None:
+        self._calls.put(None)
+
+    def _serve(self) -> None:
+        while call := self._calls.get():
+            _fulfil(*call)
 
 
 class _DaemonExecutor(ThreadPoolExecutor):

@@ -68,3 +68,8 @@ def test_control_characters_in_the_data_do_not_reach_the_terminal(folder, tmp_pa
     (tmp_path / "rows.csv").write_text("\x1b[2Jone,\x07two\n1,2\n")
     error = error_of(capsys, "inspect", "--model", str(folder), "--data", f"{tmp_path}/rows.csv")
     assert error.isprintable() and r"\x07two" in error
+
+
+def test_allow_changes_is_not_kept_in_the_recipe():
+    job = parse([*START, "--output_dir", "out", "--allow_changes"])
+    assert job[tl.TrainingConfig].allow_changes and "allow_changes: false" in job.yaml

@@ -129,3 +129,15 @@ def test_masked_rows_do_not_dilute_a_loss_on_rows():
     alone = rl(tl.RLOOConfig(num_generations=2, beta=0), Constant).step(ROWS)
     among_cut = rl(tl.RLOOConfig(beta=0, mask_truncated=True), Constant, [*SAMPLES, cut, cut]).step(ROWS)
     assert among_cut["grad_norm"] == pytest.approx(alone["grad_norm"], rel=1e-5)
+
+
+def test_a_stop_token_that_the_model_does_not_have_is_refused():
+    with pytest.raises(tl.UserError, match=r"stop_token_ids has \[99999\], but the model's ids end at 271"):
+        rl(tl.GRPOConfig(), rollout={"stop_token_ids": [99999]})
+
+
+def test_a_lora_config_that_is_changed_after_loading_leaves_the_model_alone():
+    config = tl.LoRAConfig(rank=2)
+    model, _ = tiny.load(lora=config)
+    config.rank = 8
+    assert model.source.lora.rank == 2

@@ -124,3 +124,11 @@ def test_a_wrong_path_or_mesh_is_refused(folder, tmp_path):
 def test_real_configs_have_their_published_sizes(shared, name, count):
     model = build(shared / "hf" / name, sharding.make_mesh())
     assert sum(variable.get_value().size for variable in variables(model).values()) == count
+
+
+def test_a_padding_token_without_an_embedding_is_not_exported_as_the_padding(tmp_path):
+    model, tokenizer = tiny.load(tiny.folder(vocab_size=tiny.TOKENS))
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    assert tiny.load(tl.export(model, tokenizer, tmp_path))[1].pad_token_id == tiny.END
+    with pytest.raises(tl.UserError, match="no embedding for the padding token"):
+        tl.RewardLearner(model, tokenizer)

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import json
 import os
+import sqlite3
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -427,3 +428,19 @@ def test_each_argument_of_a_source_shows_in_its_settings(frozen):
         assert kind(**arguments).settings() == settings
         for name, value in changes.items():
             assert kind(**arguments | {name: value}).settings() != settings, name
+
+
+def test_an_environment_may_keep_a_connection_that_belongs_to_its_thread(loaded):
+    class Database:
+        def __init__(self):
+            self.connection = sqlite3.connect(":memory:")
+
+        def reset(self, row):
+            self.connection.execute("create table answers as select 3 as reward")
+            return "Ask."
+
+        def step(self, text):
+            return tl.Reply(reward=self.connection.execute("select reward from answers").fetchone()[0], done=True)
+
+    short = tl.RolloutConfig(max_tokens_to_generate=4)
+    assert tl.evaluate(*loaded, [{"id": 1}] * 8, (), short, rollouts=tl.Episodes(Database))["reward"] == 3

@@ -1,5 +1,6 @@
 """Signals at any moment, damaged checkpoints, full disks and code that hangs."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -9,6 +10,7 @@ import signal
 import struct
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -19,7 +21,7 @@ import tunix_like as tl
 from tests import jobs, tiny
 from tests.training.test_reruns import ROWS, sft
 from tests.training.test_resume import contents, saved_steps
-from tunix_like.training import checkpoints, optimizer, threads
+from tunix_like.training import checkpoints, interrupts, optimizer, threads
 from tunix_like.training.run_log import RunLog
 
 PACKAGE = os.path.dirname(tl.__file__)  # noqa: PTH120
@@ -116,6 +118,28 @@ def test_a_reward_that_hangs_does_not_make_the_run_deaf(loaded, tmp_path, monkey
         assert learner.train(ROWS)[-1]["step"] == 5
     finally:
         release.set()
+
+
+@pytest.mark.parametrize("retries", [False, True])
+def test_a_bare_except_that_catches_the_signal_neither_spoils_a_step_nor_stops_the_save(
+    loaded, tmp_path, monkeypatch, retries
+):
+    def reward(completions):
+        if learner.steps_done == 1:
+            try:
+                signal.raise_signal(signal.SIGINT)
+            except BaseException:
+                while retries and not saved_steps(tmp_path):
+                    with contextlib.suppress(BaseException):
+                        time.sleep(0.01)
+        return tiny.share_of_letters(completions)
+
+    monkeypatch.setattr(interrupts, "SECONDS_TO_LEAVE", 0.05 if retries else 60)
+    options = {"output_dir": tmp_path, "batch_size": 4, "max_steps": 3}
+    learner = tiny.rl_learner(loaded, config=tl.GRPOConfig(num_generations=2), rewards=reward, **options)
+    with pytest.raises(KeyboardInterrupt):
+        learner.train(ROWS)
+    assert saved_steps(tmp_path) == [1] == [line["step"] for line in jobs.logged(tmp_path)]
 
 
 def test_a_callback_that_exits_has_the_run_saved(tmp_path):

@@ -72,11 +72,56 @@ def test_a_finished_job_says_that_nothing_was_trained(finished, capsys):
     assert "Nothing was trained" in said and "The trained model" not in said and "Going on" not in said
 
 
-@pytest.mark.parametrize("allow_changes", [False, True])
-def test_a_shorter_run_than_the_checkpoints_is_refused(finished, allow_changes):
-    with pytest.raises(tl.UserError, match="it has taken 2 steps, and max_steps is 1") as raised:
-        sft(finished, max_steps=1, allow_changes=allow_changes)
-    assert "allow_changes" not in str(raised.value)
+def test_a_shorter_run_is_refused_and_changes_that_train_nothing_are_not_recorded(finished, caplog):
+    with pytest.raises(tl.UserError, match="it has taken 2 steps, and max_steps is 1"):
+        sft(finished, max_steps=1)
+    records = [(finished / name).read_text() for name in ("job.json", "settings.json")]
+    assert sft(finished, max_steps=1, learning_rate=0.5, allow_changes=True) == []
+    assert "had ended at step 2" in caplog.text
+    assert [(finished / name).read_text() for name in ("job.json", "settings.json")] == records
+
+
+def test_a_script_that_trains_in_two_stages_can_be_rerun(tmp_path):
+    def script():
+        learner = tl.SFTLearner(*tiny.load(), None, tiny.training(output_dir=tmp_path, batch_size=4, max_steps=1))
+        first = learner.train(ROWS)
+        learner.training_config.max_steps = 2
+        return len(first), len(learner.train(ROWS))
+
+    assert [script(), script()] == [(1, 1), (0, 0)]
+
+
+def test_more_rows_do_not_lift_a_decayed_rate_unasked(tmp_path):
+    sft(tmp_path, ROWS[:4], schedule="cosine", max_steps=None, batch_size=2)
+    with pytest.raises(tl.UserError, match="the cosine schedule ended at step 2, and ends at 6"):
+        sft(tmp_path, schedule="cosine", max_steps=None, batch_size=2)
+
+
+def test_new_ids_do_not_make_other_rows(finished):
+    assert sft(finished, [row | {"uid": str(i)} for i, row in enumerate(ROWS)]) == []
+
+
+def test_the_models_config_and_its_end_token_belong_to_the_job(finished):
+    def rerun(model, tokenizer):
+        tl.SFTLearner(model, tokenizer, None, tiny.training(output_dir=finished, batch_size=4, max_steps=2)).train(ROWS)
+
+    with pytest.raises(tl.UserError, match=r"config\.json has changed"):
+        rerun(*tiny.load(tiny.folder(rms_norm_eps=0.1)))
+    model, tokenizer = tiny.load()
+    tokenizer.eos_token = tiny.CONTROL[0]
+    with pytest.raises(tl.UserError, match="the tokenizer has changed"):
+        rerun(model, tokenizer)
+
+
+def test_the_best_folder_is_described_as_it_is(tmp_path, capsys):
+    options = {"held_out": ROWS, "eval_every": 1, "checkpoint_every": 1, "keep_best": True, "learning_rate": 1e-2}
+    sft(tmp_path, **options)
+    shutil.rmtree(tmp_path / "checkpoints/2")
+    sft(tmp_path, max_steps=1, progress=True, **options)
+    assert "best holds the model of step 2" in capsys.readouterr().err
+    shutil.rmtree(tmp_path / "best")
+    sft(tmp_path, max_steps=1, progress=True, **options)
+    assert "That model is no longer in" in capsys.readouterr().err
 
 
 def test_fewer_epochs_than_the_checkpoints_are_refused(tmp_path):

@@ -73,4 +73,6 @@ def parse(arguments: list[str]) -> Job:
         kind(**{field.name: values[field.name] for field in dataclasses.fields(kind) if field.name in known})
         for kind in command.settings
     ]
+    if "allow_changes" in known:
+        parsed["allow_changes"] = False  # it holds for this one command, and not for whoever reruns the recipe
     return Job(command, settings, parser.dump(parsed))

@@ -44,6 +44,8 @@ class Prompter:
     def __init__(self, model: Decoder, codec: ChatCodec, config: RolloutConfig) -> None:
         model.require_language_head()
         self.codec, self.spec = codec, model.spec
+        absent = [i for i in config.stop_token_ids if not 0 <= i < model.spec.vocab_size]
+        require(not absent, f"stop_token_ids has {absent}, but the model's ids end at {model.spec.vocab_size - 1}.")
         self._end_ids = model.source.stop_ids | codec.stop_ids
         self.config = dataclasses.replace(config, stop_token_ids=sorted({*config.stop_token_ids, *self._end_ids}))
 

@@ -14,7 +14,7 @@ from tunix_like.data.chat import ChatCodec
 from tunix_like.data.examples import Dropped, Example, Examples
 from tunix_like.data.rows import Located, Rows, blaming
 from tunix_like.devices import hosts
-from tunix_like.errors import require
+from tunix_like.errors import UserError, require
 from tunix_like.models import token_rows
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.folder import Tokenizer
@@ -116,7 +116,11 @@ class SupervisedLearner(Learner):
             with blaming(row.where):
                 examples, extra = self._encode(row)
                 highest = max(example.ids.max() for example in examples)
-                require(highest < self.model.spec.vocab_size, f"The model has no embedding for token {highest}.")
+                if highest >= self.model.spec.vocab_size:
+                    raise UserError(
+                        f"The model has no embedding for token {highest}, {self.tokenizer.decode([highest])!r}. "
+                        "Leave it out of the tokenizer, or add one with resize_token_embeddings in transformers."
+                    )
         except Dropped as reason:
             return str(reason)
         return examples, extra

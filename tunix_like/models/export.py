@@ -50,7 +50,7 @@ def export(
     require(merge or (source.lora and not dtype), "merge=False needs a model with LoRA, and takes no dtype.")
 
     def write_small_files(place: Path) -> None:
-        tokenizer_files.write(tokenizer, place, source.sentence_pieces, generates=model.ends.score is None)
+        tokenizer_files.write(tokenizer, place, source.sentence_pieces, model.ends.score is None, model.spec.vocab_size)
         generation = _generation_config(model, tokenizer)
         (place / "generation_config.json").write_text(json.dumps(generation, indent=2))
 

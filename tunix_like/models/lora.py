@@ -1,5 +1,6 @@
 """Adds low-rank adapters to a model, and reads and writes them in PEFT's format."""
 
+import copy
 import dataclasses
 import json
 from pathlib import Path
@@ -37,7 +38,7 @@ def attach(model: Decoder, config: LoRAConfig) -> None:
             linear.lora_A = _adapter(start, model, None, in_axis)
             linear.lora_B = _adapter(np.zeros((outputs, config.rank)), model, out_axis, None)
             linear.lora_scale = config.scale
-    model.source = dataclasses.replace(model.source, lora=config)
+    model.source = dataclasses.replace(model.source, lora=copy.deepcopy(config))
 
 
 def _adapter(value: np.ndarray, model: Decoder, *axes: str | None) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 from flax import nnx
 
 from tunix_like.devices import arrays
+from tunix_like.errors import require
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.modules import Adapter, Linear
 
@@ -17,6 +18,10 @@ def attach(model: Decoder, pad_token_id: int | None) -> None:
     """Replaces the model's head, in place, by a scalar one that starts at zero. One that is there already stays."""
     if model.ends.score is not None:
         return
+    require(
+        (pad_token_id or 0) < model.spec.vocab_size,
+        "The model has no embedding for the padding token. Set tokenizer.pad_token = tokenizer.eos_token.",
+    )
     head = Linear(model.spec.dim, 1, (None, None))
     head.weight = Adapter(
         arrays.put(np.zeros(head.shape, np.float32), model.mesh, holds=arrays.WEIGHTS), axes=(None, None)

@@ -27,12 +27,13 @@ ENDS_KNOWN_TO_LLAMA_CPP = frozenset(
 )
 
 
-def write(tokenizer: Tokenizer, folder: Path, source_pieces: bytes | None, generates: bool) -> None:
+def write(tokenizer: Tokenizer, folder: Path, source_pieces: bytes | None, generates: bool, vocab_size: int) -> None:
     """Writes the tokenizer, and the chat template that training used.
 
     Args:
         source_pieces: The tokenizer.model of the folder that the model came from, if it had one.
         generates: False for a reward model, whose end token closes the texts that it scores and so must stay.
+        vocab_size: The number of tokens that the model has embeddings for.
     """
     as_trained = copy.copy(tokenizer)
     as_trained.chat_template = exported_template(tokenizer)
@@ -46,6 +47,8 @@ def write(tokenizer: Tokenizer, folder: Path, source_pieces: bytes | None, gener
     for key in ("auto_map", "is_local", "local_files_only"):  # they describe the source, not the export
         config.pop(key, None)
 
+    if (tokenizer.pad_token_id or 0) >= vocab_size:  # we never embed padding, but transformers does
+        config["pad_token"] = tokenizer.eos_token
     ends = ChatTemplate(tokenizer).end_tokens if generates else []
     if unknown := [end for end in ends if end != tokenizer.eos_token and end not in ENDS_KNOWN_TO_LLAMA_CPP]:
         config["eos_token"] = unknown[0]

@@ -31,7 +31,14 @@ class Logs:
         path = Path(folder).expanduser().resolve()
         require((path / "settings.json").is_file(), f"{folder} is not a run's folder: it has no settings.json.")
         steps, evaluations = (list(_records(path / name)) for name in ("metrics.jsonl", "eval.jsonl"))
-        return cls(path, steps, evaluations, _parse((path / "settings.json").read_bytes(), path / "settings.json"))
+        return cls(
+            path,
+            steps,
+            evaluations,
+            _parse(
+                (path / "settings.json").read_bytes(), path / "settings.json", "A rerun of the job writes it again."
+            ),
+        )
 
     def phases(self) -> dict[str, float]:
         """Mean seconds a step. The first steps compile, so those of a run's second half are taken."""
@@ -67,11 +74,13 @@ def names(runs: list[Logs]) -> list[str]:
 def _records(path: Path) -> Iterator[Record]:
     if path.is_file():
         with path.open("rb") as lines:
-            yield from (_parse(line, path) for line in lines if line.endswith(b"\n") and line.strip())
+            for number, line in enumerate(lines, 1):
+                if line.endswith(b"\n") and line.strip():
+                    yield _parse(line, f"{path}, line {number}", "Delete that line.")
 
 
-def _parse(text: bytes, path: Path) -> Record:
+def _parse(text: bytes, place: str | Path, remedy: str) -> Record:
     try:
         return json.loads(text)
     except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}") from error
+        raise UserError(f"{place} is damaged. {remedy}") from error

@@ -140,8 +140,14 @@ def call(culprit: str, fn: Callable[..., Any], *arguments: Any) -> Any:
         pending.cancel()
 
 
-async def call_async(culprit: str, fn: Callable[..., Any], *arguments: Any, timeout: float | None = None) -> Any:
-    """Like `call`, but a plain function gets a thread of its own, so that it may block.
+async def call_async(
+    culprit: str,
+    fn: Callable[..., Any],
+    *arguments: Any,
+    timeout: float | None = None,
+    thread: background.OneThread | None = None,
+) -> Any:
+    """Like `call`, but a plain function runs on `thread`, or on one of its own, so that it may block.
 
     After `timeout` seconds this raises TimeoutError. An async function is then cancelled, and a plain one is left.
     """
@@ -157,7 +163,8 @@ async def call_async(culprit: str, fn: Callable[..., Any], *arguments: Any, time
             return await result
     else:
         async with asyncio.timeout(timeout):
-            result = await asyncio.wrap_future(background.in_thread(begin))
+            submit = thread.submit if thread and not is_built_in(fn) else background.in_thread
+            result = await asyncio.wrap_future(submit(begin))
     if not inspect.isawaitable(result):
         return result
     pending = AsyncCall(culprit, result)

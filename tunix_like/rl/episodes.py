@@ -1,11 +1,13 @@
 """Multi-turn episodes with an environment."""
 
 import asyncio
+import contextlib
 import dataclasses
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from tunix_like.background import OneThread
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.data.chat import Message
 from tunix_like.data.messages import conversation
@@ -91,12 +93,16 @@ class Episodes(RolloutSource):
         return serve(self.cluster.rollout_engine, config, demand, everything)
 
     async def _group(self, row: Located, seed: int, draw: Draw, generate: Generate) -> Graph:
+        async def episode(index: int) -> Node:
+            with contextlib.closing(OneThread()) as thread:
+                return await self._episode(row, seed, index, draw, generate, thread)
+
         with blaming(row.where):
-            firsts = await _together([self._episode(row, seed, i, draw, generate) for i in range(draw.count)])
+            firsts = await _together([episode(index) for index in range(draw.count)])
         return Graph(row=row, children=firsts)
 
-    async def _new_environment(self) -> Any:
-        environment = await _call(self.make_environment)
+    async def _new_environment(self, thread: OneThread) -> Any:
+        environment = await _call(thread, self.make_environment)
         if not all(callable(getattr(environment, method, None)) for method in ("reset", "step")):
             raise UserError(
                 f"An environment needs reset and step, but make_environment gave {results.brief(environment)}."
@@ -106,10 +112,12 @@ class Episodes(RolloutSource):
     def _text_for_environment(self, context_ids: Sequence[int], tokens: list[int]) -> str:
         return self.prompter.codec.decode(self.prompter.without_end(tokens), keep_control=True)
 
-    async def _episode(self, row: Located, seed: int, index: int, draw: Draw, generate: Generate) -> Node:
-        environment = await self._new_environment()
+    async def _episode(
+        self, row: Located, seed: int, index: int, draw: Draw, generate: Generate, thread: OneThread
+    ) -> Node:
+        environment = await self._new_environment(thread)
         name = type(environment).__name__
-        history = _messages(await _call(environment.reset, row), f"{name}.reset")
+        history = _messages(await _call(thread, environment.reset, row), f"{name}.reset")
         with user_code.blaming(f"{name}.tools"):
             tools = user_code.well_formed(getattr(environment, "tools", None))
         ids = self.prompter.encode(history, tools)
@@ -122,7 +130,7 @@ class Episodes(RolloutSource):
             (sample,) = await generate(Request(ids, [derive_seed(seed, index, len(turns))]))
             completion = self.prompter.complete(_within(sample, self._limit - len(ids)))
             text = self._text_for_environment(ids, completion.tokens)
-            reply = _checked_reply(await _call(environment.step, text), f"{name}.step")
+            reply = _checked_reply(await _call(thread, environment.step, text), f"{name}.step")
             node = Node(
                 context=history,
                 context_ids=ids,
@@ -195,8 +203,8 @@ def _checked_metrics(metrics: Any, culprit: str) -> dict[str, float]:
     return checked
 
 
-async def _call(fn: Callable[..., Any], *arguments: Any) -> Any:
-    return await user_code.call_async(user_code.qualified_name(fn), fn, *arguments)
+async def _call(thread: OneThread, fn: Callable[..., Any], *arguments: Any) -> Any:
+    return await user_code.call_async(user_code.qualified_name(fn), fn, *arguments, thread=thread)
 
 
 async def _together(coroutines: list[Any]) -> list[Any]:

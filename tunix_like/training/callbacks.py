@@ -1,7 +1,7 @@
 """Code that watches a run: the class that users extend, and the ones that `TrainingConfig` turns on."""
 
 import contextlib
-import itertools
+import json
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -12,11 +12,13 @@ from tunix_like.config.training import TrainingConfig
 from tunix_like.devices import hosts
 from tunix_like.errors import UserError, require
 from tunix_like.models.export import export
+from tunix_like.training import run_folder
 from tunix_like.training.metrics import Metrics
 
 Say = Callable[[str], None]
 
 STEPS_BEFORE_PROFILE, STEPS_PROFILED = 2, 3
+BEST_RECORD = "evaluation.json"
 
 
 class Callback:
@@ -49,9 +51,7 @@ class Best(Callback):
         """Keeps the model that was best by the earlier measure."""
         kept = ""
         if self._config.keep_best and self._folder and hosts.is_first() and (self._folder / "best").exists():
-            names = (self._folder / f"best-until-{step}{f'-{i}' if i else ''}" for i in itertools.count())
-            target = next(name for name in names if not name.exists())
-            kept = f" The earlier best is in {(self._folder / 'best').rename(target)}"
+            kept = f" The earlier best is in {run_folder.set_best_aside(self._folder, step)}"
         self._say(f"The held-out rows or their measure have changed, so the best evaluation is sought afresh.{kept}")
 
     @property
@@ -70,9 +70,11 @@ class Best(Callback):
         )
         score, best = -named[name] if lower else named[name], self.state["score"]
         if math.isfinite(score) and (best is None or score > best):
-            if self._config.keep_best and self._folder:
-                export(learner.model, learner.tokenizer, self._folder / "best", merge=not learner.model.source.lora)
             found = f"step {learner.steps_done}, with {name} {named[name]:.4g}"
+            if self._config.keep_best and self._folder:
+                kept = self._folder / "best"
+                export(learner.model, learner.tokenizer, kept, merge=not learner.model.source.lora)
+                hosts.on_first(lambda: (kept / BEST_RECORD).write_text(json.dumps({"found": found})))
             self.state = self.state | {"score": score, "found": found, "misses": 0}
         else:
             self.state = self.state | {"misses": self.state["misses"] + 1}
@@ -82,8 +84,17 @@ class Best(Callback):
         if self.spent:
             self._say(f"Stopped early: {self.state['misses']} evaluations in a row did not improve.")
         if "found" in self.state:
-            kept = f" That model is in {self._folder}/best" if self._config.keep_best else ""
-            self._say(f"The best evaluation was at {self.state['found']}.{kept}")
+            self._say(f"The best evaluation was at {self.state['found']}.{self._whereabouts()}")
+
+    def _whereabouts(self) -> str:
+        """The folder may hold a later model than the checkpoint knew of, or have been lost while that was not."""
+        if not (self._config.keep_best and self._folder):
+            return ""
+        kept = self._folder / "best"
+        if not kept.exists():
+            return f" That model is no longer in {kept}"
+        found = run_folder.read_record(kept / BEST_RECORD).get("found", self.state["found"])
+        return f" That model is in {kept}" if found == self.state["found"] else f" {kept} holds the model of {found}."
 
 
 class Profiler(Callback):

@@ -2,10 +2,12 @@
 
 import contextlib
 import errno
+import functools
 import json
 import logging
 import os
 import re
+import sys
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -80,9 +82,7 @@ def set_aside(folder: epath.Path, step: int) -> epath.Path:
 class Checkpoints:
     def __init__(self, folder: epath.Path) -> None:
         self.folder = folder
-        # Orbax reports routine things as warnings, and a failed save once more than we do.
-        logging.getLogger("absl").setLevel(logging.CRITICAL)
-        logging.getLogger("asyncio").addFilter(_is_not_a_failed_write)
+        _quieten_orbax()
         options = ocp.CheckpointManagerOptions(
             max_to_keep=KEPT,
             cleanup_tmp_directories=True,
@@ -170,6 +170,20 @@ class Checkpoints:
                 f"A checkpoint could not be written to {self.folder}: {reason}.{intact} "
                 f"{advice}, and run the same command again."
             ) from error
+
+
+@functools.cache
+def _quieten_orbax() -> None:
+    """Orbax reports routine things as warnings, and a failed save once for each write that was still under way."""
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    logging.getLogger("asyncio").addFilter(_is_not_a_failed_write)
+    report = sys.unraisablehook
+
+    def report_others(unraisable: Any) -> None:
+        if not (unraisable.object is None and str(unraisable.exc_value) == "Event loop is closed"):
+            report(unraisable)
+
+    sys.unraisablehook = report_others
 
 
 def _is_not_a_failed_write(record: logging.LogRecord) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from tunix_like.devices import hosts
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+SECONDS_TO_LEAVE = 10
 HELD_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
 
 # Set while `Interrupts.abandon_on_signal` runs its work.
@@ -27,10 +29,17 @@ class Interrupted(BaseException):
 
 
 class Interrupts:
-    """`received` is the first signal, or 0. A second Ctrl-C is not held back."""
+    """`received` is the first signal, or 0. A second Ctrl-C is not held back.
 
-    def __init__(self) -> None:
+    Args:
+        save: Saves the run from within the signal handler, if the work catches `Interrupted` and goes on.
+    """
+
+    def __init__(self, save: Callable[[], None]) -> None:
         self.received = 0
+        self._save = save
+        self._reminder: threading.Timer | None = None
+        self._is_overdue = False
         self._previous: dict[signal.Signals, Any] = {}
         self._raise_at_once = False
 
@@ -59,27 +68,55 @@ class Interrupts:
         try:
             self._raise_at_once = not hosts.several()
             context.run(poll)
-            return context.run(work)
+            result = context.run(work)
         finally:
             self._raise_at_once = False
+            if reminder := self._reminder:
+                self._reminder = None
+                reminder.cancel()
+        if reminder:  # a bare `except` caught the signal, and so may have made up a result
+            raise Interrupted(self.received)
+        return result
 
     def leave_on_signal(self, work: Callable[[], Result]) -> Result | None:
         """Runs work that involves no other host, and returns None if a signal came before its end."""
         try:
             self._raise_at_once = True
-            return None if self.received else work()
+            result = None if self.received else work()
+            return None if self.received else result
         except Interrupted:
             return None
         finally:
             self._raise_at_once = False
 
     def _note(self, number: int, _: Any) -> None:
+        if self._is_overdue:
+            self._is_overdue = False
+            self._end_stuck_work(number)
+            return
         if self.received and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.received = self.received or number
         if self._raise_at_once:
             self._raise_at_once = False
+            if not hosts.several():
+                self._reminder = threading.Timer(SECONDS_TO_LEAVE, self._remind)
+                self._reminder.daemon = True
+                self._reminder.start()
             raise Interrupted(self.received)
+
+    def _remind(self) -> None:
+        self._is_overdue = True
+        signal.pthread_kill(threading.main_thread().ident or 0, self.received)
+
+    def _end_stuck_work(self, number: int) -> None:
+        """No exception leaves a loop that retries on any, so the process ends here. Ctrl-C leaves that to the user."""
+        if not self._reminder:  # the work has ended since the reminder was sent
+            return
+        self._save()
+        if number == signal.SIGINT:
+            raise KeyboardInterrupt
+        os._exit(128 + number)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,8 @@ FREE_TO_CHANGE = {
     *("keep_best", "patience", "best_metric"),
     *("micro_batch_tokens", "recompute", "decode_batch_size", "max_skipped_steps", "max_prompt_length"),
     *("compute_dtype", "failed_kernels"),
-    *("model", "progress", "profile", "wandb_project"),  # a model is known by its weights, wherever they lie
+    *("progress", "profile", "wandb_project", "algo_variant"),
+    "model",  # which is known by its weights, wherever they lie
 }
 # The checkpoint's arrays mean nothing once one of these, or a setting of LoRA, has changed.
 FIXED = ("learner", "starting weights", "critic", "trained tokens")
@@ -28,7 +29,8 @@ DIGESTED = {
     "reward models": "a reward model has other weights",
     "reward options": "the options of a reward have changed",
     "chat template": "the chat template has changed",
-    "vocabulary": "the tokenizer's vocabulary has changed",
+    "tokenizer": "the tokenizer has changed",
+    "model config": "the model's config.json has changed",
     "rollouts.target": "the target is another one",
     "optimizer": "the optimizer has changed",
 }
@@ -42,7 +44,7 @@ class Change:
 
     @property
     def can_be_allowed(self) -> bool:
-        return self.name not in (*FIXED, "length of the run") and not self.name.startswith("lora.")
+        return self.name not in FIXED and not self.name.startswith("lora.")
 
 
 class Job:
@@ -62,9 +64,7 @@ class Job:
         """A value that has changed while the run went on, such as a cache or a counter, is no part of the job."""
         now = self._digest_code()
         steady = {path: digest for path, digest in self._code.items() if now.get(path) == digest}
-        changing = tuple(f"{path} > " for path in self._code.keys() - steady.keys())
-        code = {path: digest for path, digest in steady.items() if not path.startswith(changing)}
-        return {"job": self.settings, "code": code}
+        return {"job": self.settings, "code": steady}
 
     def changes(self, state: Mapping[str, Any]) -> list[Change]:
         """How this job differs from the one that saved `state`. What that one did not record is not compared."""
@@ -83,12 +83,15 @@ class Job:
                 found.append(Change(root, f"the code or a value of the {root} has changed{place}"))
         return found
 
+    def has_decayed(self, steps: int) -> bool:
+        """Whether the rates of that many steps depend on the length of the run."""
+        return self.settings["schedule"] != "constant" and steps > self.settings["warmup_steps"] + 1
+
     def _has_mattered(self, name: str, old: Any, new: Any, state: Mapping[str, Any]) -> bool:
         """Whether the steps that were taken would have differed under the new value."""
         if name in ("max_steps", "num_epochs"):
             decides = name == "max_steps" or not self.settings["max_steps"]
-            has_decayed = self.settings["schedule"] != "constant" and state["step"] > self.settings["warmup_steps"] + 1
-            return decides and has_decayed
+            return decides and self.has_decayed(state["step"])
         if name == "max_length" and "longest_sequence" in state:
             longest = state["longest_sequence"]
             if new is not None and (old is None or new < old):

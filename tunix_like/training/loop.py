@@ -16,11 +16,11 @@ from tunix_like.devices import hosts, sharding, simulation
 from tunix_like.errors import OutOfMemory, SequenceTooLong, UserError, require
 from tunix_like.models.folder import Tokenizer
 from tunix_like.models.snapshot import Binding
-from tunix_like.training import digests, interrupts
+from tunix_like.training import code_digests, digests, interrupts
 from tunix_like.training.callbacks import Callback
 from tunix_like.training.drops import Drops
 from tunix_like.training.feed import Feed, Work
-from tunix_like.training.fingerprint import fingerprint
+from tunix_like.training.fingerprint import config_fingerprint, fingerprint, tokenizer_fingerprint
 from tunix_like.training.job import Job
 from tunix_like.training.metrics import Metrics, Tally
 from tunix_like.training.planner import Planner
@@ -68,6 +68,7 @@ class Learner(abc.ABC):
         self._planned_total: int | None = None
         # What tells whether another max_length would have given the same steps. Format 1 did not record it.
         self._lengths_seen: dict[str, float] = {"longest_sequence": 0, "dropped_rows": 0}
+        self._stages: list[list[int | None]] = []  # the max_steps and num_epochs of each finished call of `train`
         self._watch = SettingsWatch(self._configs)
         self.samples: list[dict[str, Any]] = []  # of the latest step or evaluation
 
@@ -222,10 +223,10 @@ class Learner(abc.ABC):
         stream = RowStream(order) if stream.change and self._fingerprint is None else stream
         steps_left = self._planned_steps(stream) - self.steps_done
         require(
-            steps_left > 0,
+            steps_left > 0 or self._fingerprint is not None,  # a run with a folder says that it had ended
             f"This learner has taken its {self.steps_done} steps. Raise max_steps or num_epochs, or make a new one.",
         )
-        count = min(steps_left * config.batch_size, len(order.rows))
+        count = min(max(steps_left, 0) * config.batch_size, len(order.rows))
         self._check_ahead(stream.row, range(stream.used_count, stream.used_count + count))
         if held_out:
             self._check_ahead(functools.partial(row_at, held_out), range(len(held_out)))
@@ -243,6 +244,7 @@ class Learner(abc.ABC):
             with self._watch.training(), self._feed() as feed:
                 history = list(self._steps(run, feed, held_out))
             run.finish()
+        self._stages.append([config.max_steps, config.num_epochs])
         return history
 
     @contextlib.contextmanager
@@ -277,7 +279,7 @@ class Learner(abc.ABC):
         config, end = self.training_config, self._end(stream)
         if end is None:
             return config.max_steps or 0
-        return self.steps_done + math.ceil(max(end - stream.used_count, 0) / config.batch_size)
+        return self.steps_done + stream.steps_until(end, config.batch_size)
 
     def _feed(self) -> Feed:
         assert self._stream
@@ -289,7 +291,7 @@ class Learner(abc.ABC):
         total, end = run.total_steps, self._end(self._stream)
 
         def over() -> bool:
-            return self.steps_done >= total or self.rows_done == end or run.stopped
+            return self.steps_done >= total or (end is not None and self.rows_done >= end) or run.stopped
 
         def evaluate_if_due() -> Metrics:
             due = over() or self.steps_done % (self.training_config.eval_every or total) == 0
@@ -336,22 +338,23 @@ class Learner(abc.ABC):
             "starting weights": self._fingerprint,
             "reference": self.reference and fingerprint(self.reference.weights),
             "chat template": digests.of_data(self.tokenizer.chat_template),
-            "vocabulary": digests.of_data(self.tokenizer.get_vocab()),
+            "tokenizer": tokenizer_fingerprint(self.tokenizer),
+            "model config": config_fingerprint(self.model.source.config),
         } | self._settings()
 
     def _code(self) -> dict[str, Any]:
         """The functions, classes and objects that the user may have written, by what they are for."""
-        own = {name: member for name, member in digests.members(type(self)).items() if name != "evaluate"}
+        own = {name: member for name, member in code_digests.members(type(self)).items() if name != "evaluate"}
         return {"learner's class": own, "optimizer": self.training_config.optimizer}
 
     def _digest_code(self) -> dict[str, int]:
-        return digests.of_code(self._code(), opaque=(Learner,))
+        return code_digests.of_code(self._code(), opaque=(Learner,))
 
     def _yardstick(self, held_out: Rows | None) -> int | None:
         """Two evaluations can be compared if this is the same for both."""
         if not held_out or not (self.training_config.keep_best or self.training_config.patience):
             return None
-        return sum(digests.of_data(row_at(held_out, i)) for i in range(len(held_out))) % 2**64
+        return sum(digests.of_row(row_at(held_out, i)) for i in range(len(held_out))) % 2**64
 
     def _settings(self) -> dict[str, Any]:
         lora = {f"lora.{name}": value for name, value in fields_of(self.model.source.lora).items()}
@@ -373,6 +376,8 @@ class Learner(abc.ABC):
         return {
             "step": self.steps_done,
             "used_rows": self._stream and self._stream.state(),
+            "total_steps": self.total_steps,
+            "earlier_stages": self._stages,
             **self._lengths_seen,
             "trainers": {name: trainer.state() for name, trainer in self.trainers.items()},
             "machine": str(self.model.mesh.abstract_mesh),

@@ -48,6 +48,7 @@ class Resumption:
     checkpoints: "Checkpoints | None" = None
     state: dict[str, Any] = field(default_factory=dict)  # of the checkpoint that the run goes on from
     notes: list[str] = field(default_factory=list)  # for the user
+    keeps_records: bool = False  # whether changed settings go unrecorded, because no step will be taken with them
 
 
 def resume(learner: Resumable, job: Job, order: Order, recipe: str | None, stack: contextlib.ExitStack) -> Resumption:
@@ -62,21 +63,23 @@ def resume(learner: Resumable, job: Job, order: Order, recipe: str | None, stack
         lambda: require(folder.exists(), f"Every host must see {folder}. Give a shared or gs:// checkpoint_dir.")
     )
 
-    latest = checkpoints.find_latest(folder)
+    latest, keeps_records = checkpoints.find_latest(folder), False
     if latest.step:
         state, stream = _upgraded(latest.state, output, folder, order)
-        changes = job.changes(state) + _changes_of_data(config, latest.step, stream)
+        changes = job.changes(state) + _changes_of_data(job, config, state, stream)
         refuse(changes, config)
         if output:
             hosts.on_first(lambda: run_folder.require_same_run(output, folder, job.settings))
         notes = [f"Going on although {summary(changes)}."] if changes else []
+        keeps_records = bool(changes) and latest.step >= _last_step(config, state, stream)
     else:
         notes = hosts.on_first(lambda: _start_afresh(learner, job, output, folder))
 
     def take_over() -> list[str]:
         # A checkpoint in format 1 does not hold its job, so job.json must go on describing that one.
         describes = _job_of_format_1(output, folder) if latest.state.get("format_version") == 1 else job.settings
-        run_folder.record(output, folder, describes, recipe)
+        if not keeps_records:
+            run_folder.record(output, folder, describes, recipe)
         return [
             f"Checkpoint {step} is damaged ({file}), so the run goes back to step {latest.step}. "
             f"It was moved to {checkpoints.set_aside(folder, step)}"
@@ -91,17 +94,30 @@ def resume(learner: Resumable, job: Job, order: Order, recipe: str | None, stack
             notes += _leave_out_other_optimizers(learner, arrays, state)
         with interrupts.held():
             learner._restore(saved.restore(arrays), state, stream)
-    return Resumption(saved, latest.state, notes)
+    return Resumption(saved, latest.state, notes, keeps_records)
 
 
-def _changes_of_data(config: TrainingConfig, step: int, stream: RowStream) -> list[Change]:
-    changes = [Change("rows", stream.change)] if stream.change else []
+def _last_step(config: TrainingConfig, state: dict[str, Any], stream: RowStream) -> int:
+    """The step at which the resumed run would end."""
+    rows = config.num_epochs * stream.rows_per_epoch
+    return config.max_steps or state["step"] + stream.steps_until(rows, config.batch_size)
+
+
+def _changes_of_data(job: Job, config: TrainingConfig, state: dict[str, Any], stream: RowStream) -> list[Change]:
+    changes, step = [Change("rows", stream.change)] if stream.change else [], state["step"]
+    if [config.max_steps, config.num_epochs] in state.get("earlier_stages", []):
+        return changes  # the script calls `train` again, and had got to a later call
     if config.max_steps and step > config.max_steps:
-        changes.append(Change("length of the run", f"it has taken {step} steps, and max_steps is {config.max_steps}"))
+        changes.append(Change("length", f"it has taken {step} steps, and max_steps is {config.max_steps}"))
     if not config.max_steps and stream.used_count > config.num_epochs * stream.rows_per_epoch:
         epochs = stream.used_count / stream.rows_per_epoch
-        text = f"it has trained for {epochs:.3g} epochs, and num_epochs is {config.num_epochs}"
-        changes.append(Change("length of the run", text))
+        changes.append(
+            Change("length", f"it has trained for {epochs:.3g} epochs, and num_epochs is {config.num_epochs}")
+        )
+    planned, last = state.get("total_steps"), _last_step(config, state, stream)
+    # Deleting a few bad rows may move the end by a step.
+    if planned and job.has_decayed(step) and abs(last - planned) > max(1, planned // 100):
+        changes.append(Change("length", f"the {config.schedule} schedule ended at step {planned}, and ends at {last}"))
     return changes
 
 
@@ -115,7 +131,10 @@ def _start_afresh(learner: Resumable, job: Job, output: Path | None, folder: epa
     earlier = run_folder.read_record(output / run_folder.JOB_FILE)
     comparable = {name: value for name, value in earlier.items() if name in job.settings}
     refuse(job.changes({"job": comparable, "step": 0}), learner.training_config)
-    return [f"{folder} has no checkpoint, so the run starts again from step {learner.steps_done}, with new logs."]
+    note = f"{folder} has no checkpoint, so the run starts again from step {learner.steps_done}, with new logs."
+    if (output / "best").exists() and not learner.training_config.keep_best:
+        note += f" The earlier best is in {run_folder.set_best_aside(output, learner.steps_done)}"
+    return [note]
 
 
 def _leave_out_other_optimizers(learner: Resumable, arrays: dict[str, Any], state: dict[str, Any]) -> list[str]:

@@ -58,7 +58,7 @@ class RowStream:
         return self._order.row(self._place_in_order(position))
 
     def visit(self, position: int, row: Located) -> Visit:
-        return Visit(self._place_in_order(position) // self.rows_per_epoch, digests.of_data(row))
+        return Visit(self._place_in_order(position) // self.rows_per_epoch, digests.of_row(row))
 
     def mark_used(self, visits: Iterable[Visit]) -> None:
         for epoch, digest in visits:
@@ -67,6 +67,10 @@ class RowStream:
         # One finished epoch stands for all before it.
         while len(self._used) > 1 and all(map(self._is_finished, sorted(self._used)[:2])):
             del self._used[min(self._used)]
+
+    def steps_until(self, end: int, batch_size: int) -> int:
+        """The number of steps after which `end` rows have been used."""
+        return math.ceil(max(end - self.used_count, 0) / batch_size)
 
     def state(self) -> dict[str, Any]:
         epochs = {str(epoch): base64.b64encode(used).decode() for epoch, used in sorted(self._used.items())}
@@ -125,6 +129,6 @@ class RowStream:
 
     def _digest_at(self, position: int) -> int:
         try:
-            return digests.of_data(self._order.row(position))
+            return digests.of_row(self._order.row(position))
         except UserError:  # no run has used such a row, and this one raises the error when it gets there
             return 0

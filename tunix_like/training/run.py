@@ -50,7 +50,7 @@ class Run:
         self._recipe = recipe
         self._config, self._callbacks = learner.training_config, listed(callbacks)
         require(all(isinstance(one, Callback) for one in self._callbacks), "callbacks must be instances of Callback.")
-        self._stack, self._interrupts = contextlib.ExitStack(), interrupts.Interrupts()
+        self._stack, self._interrupts = contextlib.ExitStack(), interrupts.Interrupts(self._save_now)
         self.folder = run_folder.output_folder(self._config)
         self.stopped = False  # by a callback
         self._log: RunLog | None = None
@@ -75,7 +75,7 @@ class Run:
             self._stack.callback(self._progress.close)
             for note in resumption.notes:
                 self._progress.warn(note)
-            hosts.gather(lambda: self._open_outputs(resumption.state))
+            hosts.gather(lambda: self._open_outputs(resumption))
             self._drops, self._stack = Drops(used=learner.steps_done > 0), self._stack.pop_all()
         if 0 < learner.steps_done < self.total_steps and not self.stopped:
             self._progress.say(f"Going on from step {learner.steps_done}.")
@@ -87,12 +87,15 @@ class Run:
     def warn(self, text: str) -> None:
         self._progress.warn(text)
 
-    def _open_outputs(self, saved: dict[str, Any]) -> None:
+    def _open_outputs(self, resumption: Resumption) -> None:
         if self.folder and hosts.is_first():
-            self._log = RunLog(self.folder, self._learner.steps_done, self._learner._settings())
+            has_settings = resumption.keeps_records and (self.folder / "settings.json").exists()
+            self._log = RunLog(
+                self.folder, self._learner.steps_done, None if has_settings else self._learner._settings()
+            )
             self._stack.push(self._report)
             self._stack.callback(self._log.close)
-        self._callbacks[:0] = self._built_in_callbacks(saved)
+        self._callbacks[:0] = self._built_in_callbacks(resumption.state)
 
     def _built_in_callbacks(self, saved: dict[str, Any]) -> list[Callback]:
         config, learner, say = self._config, self._learner, self._progress.say

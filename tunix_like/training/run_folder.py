@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import json
 import os
 from collections.abc import Mapping
@@ -119,5 +120,15 @@ def record(output: Path | None, checkpoints: epath.Path, job: Mapping[str, Any],
 def _replace(file: Path | epath.Path, text: str) -> None:
     """A full disk or a kill leaves the file as it was."""
     partial = file.with_name(f"{file.name}.partial")
-    partial.write_bytes(text.encode())
-    partial.replace(file)
+    try:
+        partial.write_bytes(text.encode())
+        partial.replace(file)
+    except OSError as error:
+        raise UserError(
+            f"{file} can't be written: {error.strerror}. Put that right, and run the same command again."
+        ) from error
+
+
+def set_best_aside(output: Path, step: int) -> Path:
+    names = (output / f"best-until-{step}{f'-{i}' if i else ''}" for i in itertools.count())
+    return (output / "best").rename(next(name for name in names if not name.exists()))

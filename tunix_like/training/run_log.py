@@ -19,7 +19,7 @@ SECONDS_BETWEEN_FLUSHES = 10
 class RunLog:
     """Every write happens in the caller's thread, so that a full disk is an error there and then."""
 
-    def __init__(self, folder: Path, steps_done: int, settings: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, steps_done: int, settings: dict[str, Any] | None) -> None:
         """Forgets what an interrupted run logged after `steps_done`, since those steps will be taken again."""
         # These are slow to import, and only a run with a folder needs them.
         from tensorboardX.event_file_writer import EventsWriter
@@ -29,7 +29,8 @@ class RunLog:
         self._event_type = Event
         self._flushed_at = time.monotonic()
         with self._explaining():
-            (folder / "settings.json").write_text(json.dumps(settings, indent=2))
+            if settings is not None:
+                (folder / "settings.json").write_text(json.dumps(settings, indent=2))
             last_steps = {name: _cut_after(folder / name, steps_done or -1) for name in LOG_FILES}
             self.last_evaluation = last_steps["eval.jsonl"]
             (folder / "tensorboard").mkdir(exist_ok=True)
