@@ -4,6 +4,7 @@ The task is to repeat the first word of a prompt. SFT stops early, so that GRPO 
 """
 
 import argparse
+import itertools
 import json
 import sys
 import tempfile
@@ -15,12 +16,12 @@ from benchmarks import random_model, workloads
 from tunix_like.cli.main import main as tunix_like
 
 WORDS = 18
+HELD_OUT = 256
 LEAST_GAIN = 0.1
 CONFIG = workloads.CONFIGS["small"] | {"num_hidden_layers": 2, "vocab_size": 128}
 
 
-def write_rows(path, count, seed):
-    prompts = np.random.default_rng(seed).integers(workloads.FIRST_WORD, WORDS, (count, 3))
+def write_rows(path, prompts):
     rows = [{"prompt": f"w{a} w{b} w{c}", "completion": f" w{a}", "answer": f"w{a}"} for a, b, c in prompts]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
@@ -41,8 +42,10 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         random_model.write(scratch / "random", CONFIG)
-        common["data"] = write_rows(scratch / "train.jsonl", 4096, seed=0)
-        common["eval_data"] = write_rows(scratch / "test.jsonl", 256, seed=1)
+        prompts = list(itertools.product(range(workloads.FIRST_WORD, WORDS), repeat=3))
+        prompts = np.random.default_rng(0).permutation(prompts)
+        common["data"] = write_rows(scratch / "train.jsonl", prompts[HELD_OUT:])
+        common["eval_data"] = write_rows(scratch / "test.jsonl", prompts[:HELD_OUT])
         before, after = train(
             "sft", scratch / "sft", model=scratch / "random", max_steps=20, learning_rate=5e-4, **common
         )

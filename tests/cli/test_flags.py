@@ -73,3 +73,10 @@ def test_control_characters_in_the_data_do_not_reach_the_terminal(folder, tmp_pa
 def test_allow_changes_is_not_kept_in_the_recipe():
     job = parse([*START, "--output_dir", "out", "--allow_changes"])
     assert job[tl.TrainingConfig].allow_changes and "allow_changes: false" in job.yaml
+
+
+def test_inspect_says_what_would_stop_training(folder, tmp_path, capsys):
+    (tmp_path / "rows.csv").write_text("text,category\nIt rains.,weather\nWe won.,sport\n")
+    main(["inspect", "--model", str(folder), "--data", f"{tmp_path}/rows.csv"])
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert last.startswith("Training would stop") and "category" in last

@@ -8,14 +8,14 @@ import numpy as np
 from tunix_like.data.columns import prompt_of
 from tunix_like.data.examples import Dropped, Example, Examples
 from tunix_like.data.order import row_at
+from tunix_like.data.review import review
 from tunix_like.data.rows import Row, Rows, blaming
-
-# Text from a file must not drive the terminal.
-VISIBLE = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
+from tunix_like.data.unused_columns import ANY_COLUMN
+from tunix_like.errors import UserError, printable
 
 
 def lines(rows: Rows, examples: Examples, method: str | None, show: int) -> Iterator[str]:
-    """The first rows with their trained tokens marked, then each row that would be dropped, then the lengths."""
+    """The first rows with their trained tokens marked, those that would be dropped, the lengths and the review."""
     method = method or _guess(row_at(rows, 0))
     yield f"Rows as {method} sees them. Trained tokens are between ⟦ and ⟧."
     lengths = []
@@ -33,12 +33,16 @@ def lines(rows: Rows, examples: Examples, method: str | None, show: int) -> Iter
         lengths.append(max(len(example.ids) for example in made))
         trained.append(sum(example.trained.sum() for example in made))
         for example in made if len(lengths) <= show else ():
-            yield f"\n── {row.where} ({len(example.ids)} tokens) ──\n{marked(example, examples).translate(VISIBLE)}\n"
+            yield f"\n── {row.where} ({len(example.ids)} tokens) ──\n{printable(marked(example, examples))}\n"
     yield f"{len(rows)} rows, of which {dropped} would be dropped."
     for name, values in (("Tokens in a row's longest sequence", lengths), ("Trained tokens in a row", trained)):
         if values:
             least, median, most_but_few, most = np.percentile(values, [0, 50, 95, 100]).round().astype(int)
             yield f"{name}: least {least}, median {median}, 95th percentile {most_but_few}, most {most}."
+    try:  # which columns the rewards of RL would read is not known here
+        yield from review(rows, None, method, [ANY_COLUMN] if method == "rl" else [])
+    except UserError as error:
+        yield f"Training would stop: {error}"
 
 
 def marked(example: Example, examples: Examples) -> str:
