@@ -7,7 +7,7 @@ demo: $(VENV)/.has-test
 	$(VENV)/bin/python -m examples.demo $(ARGS)
 
 test: $(VENV)/.has-test
-	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .

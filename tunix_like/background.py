@@ -2,17 +2,22 @@
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import os
 import queue
 import threading
 from collections.abc import Awaitable, Callable
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
+SECONDS_TO_STOP = 10
+
 _making_loop = threading.Lock()
+_stop_of_this_thread: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("stop", default=None)
 
 
 def in_thread(work: Callable[[], Result], slots: threading.Semaphore | None = None) -> Future[Result]:
@@ -36,6 +41,39 @@ def _fulfil(outcome: Future[Result], work: Callable[[], Result]) -> None:
         outcome.set_exception(RuntimeError(repr(error)))
     except BaseException as error:
         outcome.set_exception(error)
+
+
+class Stopped(BaseException):
+    """Ends a thread whose result is no longer wanted."""
+
+
+class StoppableThreads:
+    """Gives each call a daemon thread, which a run can leave behind if the user's code in it never returns."""
+
+    def __init__(self) -> None:
+        self._futures: list[Future[Any]] = []
+        self._stop = threading.Event()
+
+    def submit(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+        def call() -> Result:
+            _stop_of_this_thread.set(self._stop)
+            return function(*arguments)
+
+        future = in_thread(call)
+        self._futures = [*(earlier for earlier in self._futures if not earlier.done()), future]
+        return future
+
+    def stop(self) -> None:
+        """Has the calls end at their next `raise_if_stopped`, and waits a little for that."""
+        self._stop.set()
+        futures.wait(self._futures, SECONDS_TO_STOP)
+
+
+def raise_if_stopped() -> None:
+    """Marks a place where a thread of `StoppableThreads` can end without harm."""
+    stop = _stop_of_this_thread.get()
+    if stop and stop.is_set():
+        raise Stopped
 
 
 class OneThread:

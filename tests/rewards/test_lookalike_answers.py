@@ -162,3 +162,9 @@ def test_an_array_of_numbers_accepts_each_of_them(scorer, gold):
 def test_an_array_that_numpy_cut_short_is_refused(gold):
     with pytest.raises(tl.UserError, match="left out"):
         exact_match.check_row({"answer": str(gold)})
+
+
+@pytest.mark.parametrize("tag", ["reasoning", "thinking"])
+def test_reasoning_in_the_tags_that_a_prompt_asks_for_is_no_answer(tag):
+    completions = [f"<{tag}>12</{tag}><answer>none</answer>", f"<{tag}>So 12", f"<{tag}>3</{tag}><answer>12</answer>"]
+    assert tl.scorer("last_number")(completions=completions, answer=[12] * 3) == [0, 0, 1]

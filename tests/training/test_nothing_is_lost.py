@@ -21,30 +21,32 @@ import tunix_like as tl
 from tests import jobs, tiny
 from tests.training.test_reruns import ROWS, sft
 from tests.training.test_resume import contents, saved_steps
-from tunix_like.training import checkpoints, interrupts, optimizer, threads
+from tunix_like import background
+from tunix_like.devices import sharding
+from tunix_like.training import checkpoints, interrupts, optimizer
 from tunix_like.training.run_log import RunLog
 
 PACKAGE = os.path.dirname(tl.__file__)  # noqa: PTH120
 
 
-class SignalAtLine:
-    """Sends a signal when the main thread reaches its n-th line of the package, and counts those lines."""
+class SignalAtCall:
+    """Sends Ctrl-C as the main thread enters its n-th function of the package, where Python too looks for signals."""
 
-    def __init__(self, line=0, number=signal.SIGINT):
-        self.line, self.number, self.count = line, number, 0
+    def __init__(self, call=0):
+        self.call, self.count = call, 0
 
     def __enter__(self):
-        sys.settrace(lambda frame, *_: self._trace if frame.f_code.co_filename.startswith(PACKAGE) else None)
+        sys.settrace(self._trace)
         return self
 
     def __exit__(self, *_):
         sys.settrace(None)
 
     def _trace(self, frame, event, argument):
-        self.count += event == "line"
-        if event == "line" and self.count == self.line:
-            signal.raise_signal(self.number)
-        return self._trace
+        if frame.f_code.co_filename.startswith(PACKAGE):
+            self.count += 1
+            if self.count == self.call:
+                signal.raise_signal(signal.SIGINT)
 
 
 def assert_exports(learner, folder):
@@ -68,12 +70,12 @@ def test_a_signal_at_a_random_moment_leaves_a_model_that_exports_and_trains_on(t
 
     make("compiles")[1]()
     work = make("counts")[1]
-    with SignalAtLine() as whole:
+    with SignalAtCall() as whole:
         work()
     rng = random.Random(0)
     for trial in range(int(os.environ.get("SIGNAL_TRIALS", 8))):
         learner, work = make(f"run{trial}")
-        with pytest.raises(KeyboardInterrupt), SignalAtLine(rng.randint(1, int(0.95 * whole.count))):
+        with pytest.raises(KeyboardInterrupt), SignalAtCall(rng.randint(1, int(0.95 * whole.count))):
             work()
         assert_exports(learner, tmp_path / f"export{trial}")
         assert learner.step(ROWS[:4])["skipped_steps"] == 0
@@ -106,7 +108,7 @@ def test_a_reward_that_hangs_does_not_make_the_run_deaf(loaded, tmp_path, monkey
             release.wait()
         return tiny.share_of_letters(completions)
 
-    monkeypatch.setattr(threads, "SECONDS_TO_STOP", 0.1)
+    monkeypatch.setattr(background, "SECONDS_TO_STOP", 0.1)
     calls, release, hung = itertools.count(), threading.Event(), []
     config = tl.GRPOConfig(num_generations=2, max_staleness=staleness)
     learner = tiny.rl_learner(loaded, config=config, rewards=reward, output_dir=tmp_path, batch_size=4, max_steps=5)
@@ -140,6 +142,13 @@ def test_a_bare_except_that_catches_the_signal_neither_spoils_a_step_nor_stops_t
     with pytest.raises(KeyboardInterrupt):
         learner.train(ROWS)
     assert saved_steps(tmp_path) == [1] == [line["step"] for line in jobs.logged(tmp_path)]
+
+
+def test_a_reservation_that_ctrl_c_left_open_does_not_block_the_next_step(loaded):
+    never_ended = sharding.reserved(loaded[0].mesh)
+    never_ended.__enter__()
+    learner = tiny.rl_learner(loaded, config=tl.GRPOConfig(num_generations=2))  # its reference scores on a thread
+    assert "kl" in learner.step(ROWS[:2])
 
 
 def test_a_callback_that_exits_has_the_run_saved(tmp_path):

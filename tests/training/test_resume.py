@@ -250,11 +250,9 @@ def test_an_async_run_is_saved_while_its_rollout_is_still_under_way(loaded, tmp_
         if next(calls) == 2:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
             deadline = time.monotonic() + 60
-            try:
-                while time.monotonic() < deadline:  # until the run stops this thread
-                    time.sleep(0.01)
-            finally:
-                saved_during_rollout.extend(saved_steps(tmp_path))
+            while not saved_steps(tmp_path) and time.monotonic() < deadline:
+                time.sleep(0.01)
+            saved_during_rollout.extend(saved_steps(tmp_path))
         return tiny.share_of_letters(completions)
 
     calls, saved_during_rollout = itertools.count(), []

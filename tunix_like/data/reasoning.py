@@ -1,6 +1,7 @@
 """Separates a model's reasoning from its answer, for scorers, tools and chat templates alike."""
 
 import dataclasses
+import functools
 import re
 
 # The texts that open and close a thought.
@@ -9,13 +10,13 @@ REASONING_MARKERS: tuple[tuple[str, str], ...] = (
     ("<|channel>", "<channel|>"),  # Gemma 4
     ("[THINK]", "[/THINK]"),  # Mistral
 )
+# Prompts ask for these, and chat templates take them for ordinary text.
+PROMPTED_MARKERS = (("<reasoning>", "</reasoning>"), ("<thinking>", "</thinking>"))
 # Gemma 4 names the channel that it opens. The name is no part of the thought.
 CHANNEL_NAME = r"(?<=<\|channel>)thought\b"
 
-_CLOSING_OF = dict(REASONING_MARKERS)
-_ANY_OPENING = "|".join(re.escape(opening) for opening in _CLOSING_OF)
-_ANY_CLOSING = "|".join(re.escape(closing) for closing in _CLOSING_OF.values())
-_MARKER = re.compile(f"({_ANY_OPENING}|{_ANY_CLOSING})(?:{CHANNEL_NAME})?")
+_CLOSING_OF = dict(REASONING_MARKERS + PROMPTED_MARKERS)
+_ANY_OPENING = "|".join(re.escape(opening) for opening, _ in REASONING_MARKERS)
 _OPENING_AT_END = re.compile(rf"(?:{_ANY_OPENING})(?:{CHANNEL_NAME})?\s*+\Z")
 
 
@@ -38,7 +39,14 @@ def opened_reasoning(prompt_tail: str) -> str:
     return match[0] if match else ""
 
 
-def split_reasoning(text: str, prefill: str = "") -> SplitCompletion:
+@functools.cache
+def _any_marker(prompted: bool) -> re.Pattern[str]:
+    pairs = REASONING_MARKERS + PROMPTED_MARKERS if prompted else REASONING_MARKERS
+    markers = "|".join(re.escape(marker) for pair in pairs for marker in pair)
+    return re.compile(f"({markers})(?:{CHANNEL_NAME})?")
+
+
+def split_reasoning(text: str, prefill: str = "", prompted: bool = True) -> SplitCompletion:
     """Splits a completion into its reasoning and its answer.
 
     A text without markers is all answer, and is returned as it is. Otherwise each part loses the white space at its
@@ -48,8 +56,9 @@ def split_reasoning(text: str, prefill: str = "") -> SplitCompletion:
     Args:
         text: What the model wrote.
         prefill: The end of the prompt, if that has opened a thought already. `opened_reasoning` finds it.
+        prompted: Whether the markers that prompts ask for count, beside those of chat templates.
     """
-    first, *rest = _MARKER.split(prefill + text)
+    first, *rest = _any_marker(prompted).split(prefill + text)
     if not rest:
         return SplitCompletion("", text)
 

@@ -164,7 +164,7 @@ class TurnRenderer:
         content, reasoning = message["content"], message.get("reasoning_content", "")
         marked = dict(message)
         if self._holds_thought(content):
-            split = split_reasoning(content)
+            split = split_reasoning(content, prompted=False)
             if split.answer is None:
                 return None
             parts = [split.reasoning, self.closing, split.answer]
@@ -202,14 +202,14 @@ class TurnRenderer:
         content, reasoning = message["content"], message.get("reasoning_content", "").strip()
         if message.get("tool_calls") and self.closing in content and not reasoning:
             # A template may put the content after the calls, but the thought must come first.
-            split = split_reasoning(content)
+            split = split_reasoning(content, prompted=False)
             if split.answer is not None:
                 content, reasoning = split.answer, split.reasoning
         thought_so_far = self._thought_at_end(prompt)
         is_open = bool(thought_so_far) and self.closing not in thought_so_far
         in_content = self._holds_thought(content)
         if thought_so_far and not is_open:
-            split = split_reasoning(content)
+            split = split_reasoning(content, prompted=False)
             if reasoning or (in_content and (split.reasoning or split.answer is None)):
                 raise self._reasoning_is_off()
             content = (split.answer or "") if in_content else content

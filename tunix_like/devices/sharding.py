@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from tunix_like import background
 from tunix_like.devices import simulation, topology
 from tunix_like.errors import explaining_device_failures, require
 
@@ -89,9 +90,17 @@ def reserved(*meshes: Mesh) -> Iterator[None]:
         yield
 
 
+def drop_stale_reservations() -> None:
+    """For a thread that is in no `reserved` block. Ctrl-C can keep such a block from ending, and so from unlocking."""
+    for device, lock in list(_DEVICE_LOCKS.items()):
+        if lock._is_owned():  # type: ignore[attr-defined]
+            _DEVICE_LOCKS[device] = threading.RLock()
+
+
 @contextlib.contextmanager
 def using(mesh: Mesh) -> Iterator[None]:
     """Makes `mesh` the current one, and reserves it."""
+    background.raise_if_stopped()
     require_present(mesh)
     token = _CURRENT_MESH.set(mesh)
     try:

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from tunix_like import background
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.data.chat import ChatCodec
 from tunix_like.data.reasoning import opened_reasoning
@@ -113,9 +114,11 @@ class RolloutSource(abc.ABC):
         self._check_columns(draw.rows)
         config = dataclasses.replace(self.prompter.config, temperature=0.0) if draw.greedy else self.prompter.config
         with self._sampling, draw.tally.phase("rollout"):
+            background.raise_if_stopped()
             self.cluster.rollout_engine.update_weights(draw.weights)
             graphs = self._sample(draw, config)
         with self._scoring, draw.tally.phase("reward"):
+            background.raise_if_stopped()
             self._score(graphs, draw.tally)
         return graphs
 

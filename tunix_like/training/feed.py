@@ -8,11 +8,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from tunix_like.background import StoppableThreads
 from tunix_like.data.rows import Located
 from tunix_like.devices import hosts
 from tunix_like.training.metrics import Tally
 from tunix_like.training.row_stream import RowStream, Visit
-from tunix_like.training.threads import StoppableThreads
 
 
 @dataclass

@@ -144,6 +144,7 @@ class Learner(abc.ABC):
 
     def _begin(self, work: Work) -> None:
         """Gives `work` whatever it needs of the model as it is now. It runs between updates."""
+        sharding.drop_stale_reservations()
         self._follow_settings()
         for trainer in self.trainers.values():
             trainer.start()
