@@ -1,6 +1,7 @@
 """Signals at any moment, damaged checkpoints, full disks and code that hangs."""
 
 import contextlib
+import inspect
 import itertools
 import json
 import os
@@ -43,7 +44,8 @@ class SignalAtCall:
         sys.settrace(None)
 
     def _trace(self, frame, event, argument):
-        if frame.f_code.co_filename.startswith(PACKAGE):
+        # A generator is also entered when it is freed, and Python drops what is raised there.
+        if frame.f_code.co_filename.startswith(PACKAGE) and not frame.f_code.co_flags & inspect.CO_GENERATOR:
             self.count += 1
             if self.count == self.call:
                 signal.raise_signal(signal.SIGINT)
