@@ -23,6 +23,7 @@ from benchmarks import workloads
 from tunix_like.data.order import Order
 from tunix_like.devices import hosts
 from tunix_like.models import folder as files
+from tunix_like.training.row_stream import RowStream
 
 STEPS, WARMUP = 9, 2
 
@@ -83,13 +84,14 @@ def main():
     order = Order(tl.data.gsm8k("train", args.gsm8k), seed=0, shuffle=True)
     with tempfile.TemporaryDirectory() as scratch, tl.dry_run("h100:8") as dry_run:
         cluster = tl.RLCluster(*tl.load(write_model(Path(scratch, "model"))))
-        learner = tl.GRPOLearner(cluster, None, workloads.reward, tl.TrainingConfig(batch_size=args.rows))
+        config = tl.TrainingConfig(batch_size=args.rows, max_steps=STEPS)
+        learner = tl.GRPOLearner(cluster, None, workloads.reward, config)
         simulation = dry_run.simulation
         timeline = Timeline(simulation)
         simulation.launch, simulation.value = timeline.launching(simulation.launch), timeline.fetching(simulation.value)
         for count in args.hosts:
             host, device = [], []
-            with as_first_of(count), learner._feed(order, None) as feed:
+            with as_first_of(count), learner._using(RowStream(order)), learner._feed() as feed:
                 for step in range(STEPS):
                     began, timeline.device_seconds = time.perf_counter(), 0.0
                     learner._finish(feed.next(step, STEPS), began)
