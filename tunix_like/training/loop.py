@@ -373,10 +373,9 @@ class Learner(abc.ABC):
         return {name: trainer.arrays() for name, trainer in self.trainers.items()}
 
     def _state(self) -> dict[str, Any]:
-        """With the arrays, all that a run is. Random draws need no state: they derive from the seed and the step."""
+        """With the arrays and the used rows, all that a run is. Random draws derive from the seed and the step."""
         return {
             "step": self.steps_done,
-            "used_rows": self._stream and self._stream.state(),
             "total_steps": self.total_steps,
             "earlier_stages": self._stages,
             **self._lengths_seen,
@@ -384,6 +383,11 @@ class Learner(abc.ABC):
             "machine": str(self.model.mesh.abstract_mesh),
             "plans": [planner.state() for planner in self._planners],
         }
+
+    def _used_rows(self) -> dict[str, Any]:
+        """This grows with the run, so it is no part of `_state`, which is taken before every step."""
+        assert self._stream
+        return self._stream.state()
 
     def _restore(self, arrays: dict[str, Any], state: dict[str, Any], stream: RowStream) -> None:
         self.steps_done, self._stream = state["step"], stream

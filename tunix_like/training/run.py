@@ -220,7 +220,7 @@ class Run:
     def _save(self) -> None:
         assert self._checkpoints and self._job
         own = {"best": self._best and self._best.state, "wandb_id": self._wandb_id, "evaluated_at": self.evaluated_at}
-        state = self._state_before_work or self._learner._state()
+        state = (self._state_before_work or self._learner._state()) | {"used_rows": self._learner._used_rows()}
         self._checkpoints.save(self._learner.steps_done, self._learner._arrays(), state | self._job.state() | own)
         self._saved_at = time.monotonic()
 
