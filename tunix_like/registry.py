@@ -21,7 +21,7 @@ class Registry(dict[str, Any]):
         """A decorator. Your own names may be registered again, as happens when a notebook cell is rerun."""
 
         def add(entry: Entry) -> Entry:
-            if name in self and (_is_built_in(self[name]) or _is_built_in(entry)):
+            if name in self and (is_built_in(self[name]) or is_built_in(entry)):
                 raise UserError(f"The {self.kind} {name!r} is built in. Register yours under another name.")
             self[name] = entry
             return entry
@@ -29,7 +29,7 @@ class Registry(dict[str, Any]):
         return add
 
 
-def _is_built_in(entry: Any) -> bool:
+def is_built_in(entry: Any) -> bool:
     return getattr(entry, "__module__", "").startswith("tunix_like.")
 
 

@@ -1,7 +1,6 @@
 """What each command does with its settings."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import sys
@@ -135,7 +134,7 @@ def evaluate(job: Job) -> None:
     else:
         reason = "without a reward, where nothing is sampled"
         unread(arguments, ["num_samples", "pass_at", "seed"], reason)
-        unread(rollout, {field.name for field in dataclasses.fields(rollout)} - {"chat_template_kwargs"}, reason)
+        rollout.refuse_sampling_settings(reason)
     model, tokenizer = _load(job)
     if reward_fns:
         sampling = {"num_samples": arguments.num_samples, "pass_at": arguments.pass_at, "seed": arguments.seed}

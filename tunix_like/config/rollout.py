@@ -1,6 +1,6 @@
 """Settings of sampling."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from tunix_like.config import checks
@@ -41,3 +41,7 @@ class RolloutConfig:
             not isinstance(self.stop_strings, str) and all(self.stop_strings),
             f"stop_strings must be a list of non-empty strings, but is {self.stop_strings!r}.",
         )
+
+    def refuse_sampling_settings(self, reason: str) -> None:
+        """For a job that samples nothing, and so reads only the template's variables."""
+        checks.unread(self, {field.name for field in fields(self)} - {"chat_template_kwargs"}, reason)

@@ -12,7 +12,7 @@ from tunix_like.data.turns import REASONING_FIELDS, Tools, Turn, TurnRenderer
 from tunix_like.errors import require
 from tunix_like.models.chat_fallbacks import Message
 from tunix_like.models.chat_template import MARK, QUESTION, ChatTemplate, any_of
-from tunix_like.models.folder import Tokenizer
+from tunix_like.models.folder import Tokenizer, adds_bos
 
 Prompt = str | Sequence[Message]
 
@@ -94,8 +94,7 @@ class ChatCodec:
     @functools.cached_property
     def _opening(self) -> list[int]:
         """What the tokenizer puts before a text: a BOS token, or nothing."""
-        bos = self.tokenizer.bos_token_id
-        return [bos] if self.tokenizer("a", verbose=False)["input_ids"][:1] == [bos] else []
+        return [self.tokenizer.bos_token_id] if adds_bos(self.tokenizer) else []
 
     def render_prompt(self, messages: Sequence[Message], tools: Tools = None) -> str:
         """Ready for the assistant's turn. If the last message is the assistant's, it is the start of that turn."""

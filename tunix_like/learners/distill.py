@@ -1,12 +1,11 @@
 """Distillation from a teacher, on given answers or on the student's own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 
-from tunix_like.config import checks
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.config.supervised import DistillConfig, Divergence
 from tunix_like.config.training import TrainingConfig
@@ -76,8 +75,7 @@ class DistillLearner(SFTLearner):
         self.rollout_config = rollout_config or RolloutConfig()
         super().__init__(model, tokenizer, algo_config, training_config)
         if not self.algo_config.on_policy_share:
-            sampling = [field.name for field in fields(RolloutConfig) if field.name != "chat_template_kwargs"]
-            checks.unread(self.rollout_config, sampling, "at on_policy_share=0, where nothing is sampled")
+            self.rollout_config.refuse_sampling_settings("at on_policy_share=0, where nothing is sampled")
         teacher.require_language_head()
         require(teacher is not model, "The teacher is the very model being trained. Load it a second time.")
         require(teacher.mesh == model.mesh, "The teacher must be on the same mesh as the student.")

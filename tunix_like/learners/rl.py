@@ -15,6 +15,7 @@ from tunix_like.config.rl import AlgorithmConfig
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.config.training import TrainingConfig
 from tunix_like.data.rows import Located, Rows
+from tunix_like.data.unused_columns import ANY_COLUMN
 from tunix_like.devices import hosts
 from tunix_like.errors import require
 from tunix_like.generate.engine import Engine
@@ -164,11 +165,11 @@ class RLLearner(Learner):
     @property
     def _columns_asked_for(self) -> Collection[str]:
         if not isinstance(self.rollouts, SingleTurn) or not user_code.is_built_in(self.reward_manager):
-            return ["*"]
+            return [ANY_COLUMN]
         signatures = map(functions.signature, self.reward_manager.reward_fns)
         parameters = [parameter for signature in signatures for parameter in signature.parameters.values()]
         parameters = [parameter for parameter in parameters if parameter.name != "_"]  # which by custom is not read
-        return ["*" if parameter.kind is parameter.VAR_KEYWORD else parameter.name for parameter in parameters]
+        return [ANY_COLUMN if parameter.kind is parameter.VAR_KEYWORD else parameter.name for parameter in parameters]
 
     @property
     def _needs_reference(self) -> bool:

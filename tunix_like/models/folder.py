@@ -143,6 +143,11 @@ def load_tokenizer(folder: Path, base: Path | None = None) -> Tokenizer:
         raise UserError(f"tokenizer.json or another tokenizer file in {folder} is damaged: {error}") from error
 
 
+def adds_bos(tokenizer: Tokenizer) -> bool:
+    """Whether the tokenizer puts its BOS token before a text."""
+    return tokenizer("a", verbose=False)["input_ids"][:1] == [tokenizer.bos_token_id]
+
+
 def _has_vocabulary(folder: Path) -> bool:
     return any((folder / name).is_file() for name in VOCABULARY_FILES)
 

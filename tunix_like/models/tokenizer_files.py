@@ -8,7 +8,7 @@ from typing import Any
 from tunix_like.models import sentence_pieces
 from tunix_like.models.chat_fallbacks import exported_template
 from tunix_like.models.chat_template import ChatTemplate
-from tunix_like.models.folder import Tokenizer, read_json
+from tunix_like.models.folder import Tokenizer, adds_bos, read_json
 
 # llama.cpp reads no generation_config.json. It stops at the tokenizer's end token, and at tokens with these names.
 ENDS_KNOWN_TO_LLAMA_CPP = frozenset(
@@ -59,12 +59,11 @@ def write(tokenizer: Tokenizer, folder: Path, source_pieces: bytes | None, gener
 
 def _portable_settings(tokenizer: Tokenizer) -> dict[str, Any]:
     """What transformers 5 takes from tokenizer.json or assumes, and the others look for in tokenizer_config.json."""
-    first_ids = tokenizer("a", verbose=False)["input_ids"][:1]
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # a name that both versions know
         # Version 4 would add token_type_ids, which `generate` refuses.
         "model_input_names": tokenizer.model_input_names,
-        "add_bos_token": first_ids == [tokenizer.bos_token_id],
+        "add_bos_token": adds_bos(tokenizer),
         "added_tokens_decoder": {str(i): token.__getstate__() for i, token in tokenizer.added_tokens_decoder.items()},
     }
     pre_tokenizer = tokenizer.backend_tokenizer.pre_tokenizer

@@ -21,7 +21,7 @@ class PairLoss:
         names = inspect.signature(self.function).parameters
         self.needs_reference = "ref_chosen" in names or "ref_rejected" in names
         # The user's own loss may read any of the others from its keyword arguments.
-        is_built_in = self.function.__module__.startswith("tunix_like.")
+        is_built_in = registry.is_built_in(self.function)
         optional = {"label_smoothing", "length_normalize", "gamma"} if is_built_in else {"label_smoothing"}
         checks.unread(config, optional - names.keys(), f"on the preference loss {self._name!r}")
 

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from tunix_like import registry
 from tunix_like.data.chat import ChatCodec
 from tunix_like.errors import UserError
+from tunix_like.models.chat_fallbacks import probe_call
+from tunix_like.models.chat_template import QUESTION
 from tunix_like.registry import register_tool_format
 from tunix_like.rewards import user_code
 
@@ -96,9 +98,8 @@ def gemma4(text: str) -> list[Call]:
 
 def detect(codec: ChatCodec) -> Format:
     """The format that reads back a call which the model's own template wrote."""
-    call = {"id": "call00000", "type": "function", "function": {"name": "probe", "arguments": {"key": "value"}}}
-    asking = [{"role": "user", "content": "?"}]
-    (written,) = codec.turns([*asking, {"role": "assistant", "content": "", "tool_calls": [call]}], None, [1])
+    calling = {"role": "assistant", "content": "", "tool_calls": [probe_call("probe", "value")]}
+    (written,) = codec.turns([QUESTION, calling], None, [1])
     turn = codec.decode(codec.encode_rendered(written.answer).ids[:-1], keep_control=True)
     for name, parse in registry.tool_formats.items():
         with user_code.blaming(f"The tool format {name}"), contextlib.suppress(ValueError):
