@@ -26,7 +26,10 @@ def peer_python(peer, args):
         return named
     folder = ROOT / f".venv-{peer}"
     if not (folder / "ready").exists():
-        subprocess.run([args.python312 if peer == "tunix" else sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run(
+            [args.python312 if peer == "tunix" else sys.executable, "-m", "venv", folder],
+            check=True,
+        )
         wanted = REQUIREMENTS[peer] + (GPU_REQUIREMENTS[peer] if args.device == "gpu" else [])
         subprocess.run([folder / "bin/pip", "install", "--quiet", *wanted], check=True)
         (folder / "ready").touch()
@@ -36,21 +39,33 @@ def peer_python(peer, args):
 def run(python, module, *arguments):
     """Each contender has a process of its own, and no compilation cache. Returns the last line of its output."""
     environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-    done = subprocess.run([python, "-m", module, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [python, "-m", module, *arguments],
+        cwd=ROOT,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
     if done.returncode:
         sys.exit(f"{module} failed:\n{done.stderr[-3000:]}")
     return done.stdout.strip().rpartition("\n")[2]
 
 
 def compare(name, work, model, args):
-    pythons = {"ours": sys.executable} | {peer: peer_python(peer, args) for peer in work.micro if peer in args.peers}
+    pythons = {"ours": sys.executable} | {
+        peer: peer_python(peer, args) for peer in work.micro if peer in args.peers
+    }
     results = {}
     for contender, python in pythons.items():
         with tempfile.TemporaryDirectory() as scratch:
             settings = json.dumps(dataclasses.asdict(work))
-            result = json.loads(run(python, f"benchmarks.time_{contender}", settings, model, scratch))
+            result = json.loads(
+                run(python, f"benchmarks.time_{contender}", settings, model, scratch)
+            )
         seconds = result["seconds"]
-        results[contender] = statistics.median(seconds[work.warmup :]) if work.warmup else sum(seconds)
+        results[contender] = (
+            statistics.median(seconds[work.warmup :]) if work.warmup else sum(seconds)
+        )
         unit = "a step" if work.warmup else f"for {work.steps} steps"
         ratio = f"  {results[contender] / results['ours']:.2f}x ours"
         if contender == "ours":
@@ -68,9 +83,13 @@ def main():
     parser.add_argument("names", nargs="*", help="workloads to run; default: all")
     parser.add_argument("--device", choices=workloads.WORKLOADS, default="cpu")
     parser.add_argument("--peers", nargs="*", choices=REQUIREMENTS, default=list(REQUIREMENTS))
-    parser.add_argument("--python312", default="python3.12", help="makes Tunix's environment, which needs 3.12")
+    parser.add_argument(
+        "--python312", default="python3.12", help="makes Tunix's environment, which needs 3.12"
+    )
     for peer in REQUIREMENTS:
-        parser.add_argument(f"--{peer}", metavar="PYTHON", help=f"an interpreter that already has {peer}")
+        parser.add_argument(
+            f"--{peer}", metavar="PYTHON", help=f"an interpreter that already has {peer}"
+        )
     args = parser.parse_args()
     known = workloads.WORKLOADS[args.device]
     if unknown := set(args.names) - set(known):
@@ -78,9 +97,19 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.names or known:
             work = known[name]
-            model = f"{scratch}/{work.model}-{work.stop_rate}" if work.model in workloads.CONFIGS else work.model
+            model = (
+                f"{scratch}/{work.model}-{work.stop_rate}"
+                if work.model in workloads.CONFIGS
+                else work.model
+            )
             if work.model in workloads.CONFIGS and not Path(model).exists():
-                run(sys.executable, "benchmarks.random_model", work.model, model, str(work.stop_rate))
+                run(
+                    sys.executable,
+                    "benchmarks.random_model",
+                    work.model,
+                    model,
+                    str(work.stop_rate),
+                )
             compare(name, work, model, args)
 
 

@@ -27,7 +27,9 @@ KERNEL_TESTS = [f"tests/kernels/test_{name}.py" for name in ("attention", "head"
 def find_device():
     """Asked in a process apart, which gives the GPU's memory back."""
     script = "import tunix_like, jax; print(jax.default_backend())"
-    backend = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True).stdout.strip()
+    backend = subprocess.run(
+        [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True
+    ).stdout.strip()
     return "gpu" if backend in ("gpu", "tpu") else "cpu"
 
 
@@ -46,7 +48,11 @@ def pieces(device):
         "learning": ["benchmarks.learning"],
         "learning-float16": ["benchmarks.learning", "--compute_dtype", "float16"],
     }
-    offline = {name: work for name, work in workloads.WORKLOADS[device].items() if work.model in workloads.CONFIGS}
+    offline = {
+        name: work
+        for name, work in workloads.WORKLOADS[device].items()
+        if work.model in workloads.CONFIGS
+    }
     for name in offline:
         found[name] = ["benchmarks", name, "--device", device, "--peers"]
     for peer, python in installed_peers().items():
@@ -60,7 +66,9 @@ def run(arguments):
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     command = [sys.executable, "-m", *arguments]
-    with subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True, **pipes) as process:
+    with subprocess.Popen(
+        command, cwd=ROOT, env=environment, start_new_session=True, **pipes
+    ) as process:
         try:
             output = process.communicate(timeout=SECONDS_A_PIECE)[0]
             return "FAILED" if process.returncode else "ok", output
@@ -68,7 +76,9 @@ def run(arguments):
             os.killpg(process.pid, signal.SIGKILL)
             return "TIMED OUT", process.communicate()[0]
         finally:
-            with contextlib.suppress(ProcessLookupError):  # a contender that is left running would keep the GPU
+            with contextlib.suppress(
+                ProcessLookupError
+            ):  # a contender that is left running would keep the GPU
                 os.killpg(process.pid, signal.SIGKILL)
 
 
@@ -78,7 +88,9 @@ def main():
     parser.add_argument("--list", action="store_true", help="print the pieces' names, and run none")
     parser.add_argument("--output", type=Path, default=ROOT / "accelerator.txt")
     args, device = parser.parse_args(), find_device()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the piece under way is ended too
+    signal.signal(
+        signal.SIGTERM, lambda *_: sys.exit(143)
+    )  # so that the piece under way is ended too
     known = pieces(device)
     if unknown := set(args.names) - set(known):
         parser.error(f"unknown pieces {sorted(unknown)}; there are {', '.join(known)}")

@@ -18,7 +18,10 @@ def show(title, command, scratch):
     """Twice, with one compilation cache. `{}` in the command stands for a new folder."""
     environment, seconds = os.environ | {"XDG_CACHE_HOME": tempfile.mkdtemp(dir=scratch)}, []
     for _ in range(2):
-        arguments, began = [part.format(tempfile.mkdtemp(dir=scratch)) for part in command], time.perf_counter()
+        arguments, began = (
+            [part.format(tempfile.mkdtemp(dir=scratch)) for part in command],
+            time.perf_counter(),
+        )
         subprocess.run(arguments, env=environment, check=True, capture_output=True)
         seconds.append(time.perf_counter() - began)
     print(f"{title:28} {seconds[0]:6.2f} s, and again {seconds[1]:6.2f} s", flush=True)
@@ -57,7 +60,11 @@ def main():
             ],
         }
         if args.tunix:
-            commands["Tunix: import GRPOLearner"] = [args.tunix, "-c", "from tunix import GRPOLearner"]
+            commands["Tunix: import GRPOLearner"] = [
+                args.tunix,
+                "-c",
+                "from tunix import GRPOLearner",
+            ]
         if args.trl:
             commands["TRL: import GRPOTrainer"] = [args.trl, "-c", "from trl import GRPOTrainer"]
             commands["TRL: grpo --help"] = [str(Path(args.trl).with_name("trl")), "grpo", "--help"]

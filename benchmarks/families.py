@@ -17,9 +17,9 @@ import numpy as np
 import tunix_like as tl
 from benchmarks import random_model, workloads
 from tunix_like.devices import arrays, sharding, startup
-from tunix_like.models import folder as files
 from tunix_like.models.decoder import Decoder, variables
-from tunix_like.models.load import build
+from tunix_like.models.hf import folder as files
+from tunix_like.models.hf.load import build
 
 VOCAB, ROWS, LENGTH, BATCH, STEPS = 4096, 4, 256, 32, 8
 
@@ -34,14 +34,23 @@ def seconds(run, repeats=2):
 
 
 def shortened(name):
-    whole = build(files.locate(name, files.SMALL_FILES), sharding.make_mesh({"fsdp": 1}), attention="fused")
-    layers = list(dict.fromkeys(dataclasses.replace(layer, lender=None) for layer in whole.spec.layers))
+    whole = build(
+        files.locate(name, files.SMALL_FILES), sharding.make_mesh({"fsdp": 1}), attention="fused"
+    )
+    layers = list(
+        dict.fromkeys(dataclasses.replace(layer, lender=None) for layer in whole.spec.layers)
+    )
     for i, layer in enumerate(layers):
         if getattr(layer.mixer, "borrows", False):
             owned = dataclasses.replace(layer.mixer, borrows=False)
-            layers[i] = dataclasses.replace(layer, lender=[other.mixer for other in layers].index(owned))
+            layers[i] = dataclasses.replace(
+                layer, lender=[other.mixer for other in layers].index(owned)
+            )
     spec = dataclasses.replace(whole.spec, vocab_size=VOCAB, layers=tuple(layers))
-    model, rng = Decoder(spec, whole.source, whole.mesh, whole.compute_dtype), np.random.default_rng(0)
+    model, rng = (
+        Decoder(spec, whole.source, whole.mesh, whole.compute_dtype),
+        np.random.default_rng(0),
+    )
     for path, variable in variables(model).items():
         noise = (rng.random(variable.get_value().shape, np.float32) - 0.5) / 16
         variable.set_value(arrays.put(noise + ("norm" in path or "scalar" in path), model.mesh))
@@ -55,16 +64,26 @@ def measure(model, tokenizer, flops, bandwidth):
     looked_up = "embed_tokens_" if model.spec.tied_embeddings else "embed_tokens"
     weights = {path: size for path, size in sizes.items() if looked_up not in path}
     active = sum(size * (share if ".experts." in path else 1) for path, size in weights.items())
-    read = sum(size * (1 - (1 - share) ** BATCH if ".experts." in path else 1) for path, size in weights.items())
+    read = sum(
+        size * (1 - (1 - share) ** BATCH if ".experts." in path else 1)
+        for path, size in weights.items()
+    )
     words = np.random.default_rng(0).integers(2, VOCAB, (BATCH, LENGTH - 1))
 
     def decode(tokens):
         config = tl.RolloutConfig(max_tokens_to_generate=tokens)
-        return seconds(lambda: len(tl.Sampler(model, tokenizer).generate([f"w{row[0]}" for row in words], config)))
+        return seconds(
+            lambda: len(
+                tl.Sampler(model, tokenizer).generate([f"w{row[0]}" for row in words], config)
+            )
+        )
 
     step = (decode(1 + STEPS) - decode(1)) / STEPS
     limit = max(2 * active * BATCH / flops, read * model.compute_dtype.itemsize / bandwidth)
-    learner, rows = tl.SFTLearner(model, tokenizer), [{"text": " ".join(f"w{i}" for i in row)} for row in words[:ROWS]]
+    learner, rows = (
+        tl.SFTLearner(model, tokenizer),
+        [{"text": " ".join(f"w{i}" for i in row)} for row in words[:ROWS]],
+    )
     rate = ROWS * LENGTH / seconds(lambda: learner.step(rows), repeats=1)
     training = f"train {rate:6.0f} tokens/s ({6 * active * rate / flops:4.0%})"
     return f"{training}  decode {BATCH / step:6.0f} tokens/s ({limit / step:4.0%})"
@@ -75,15 +94,27 @@ def main():
     parser.add_argument("models", nargs="+", help="hub ids or folders; only the config is read")
     names = parser.parse_args().models
     startup.prepare()
-    square = jnp.ones((2048, 2048)) if jax.default_backend() == "cpu" else jnp.ones((8192, 8192), jnp.bfloat16)
-    flops, long = 2 * len(square) ** 3 / seconds(lambda: square @ square, 30), jnp.ones((2**15, 4096))
+    square = (
+        jnp.ones((2048, 2048))
+        if jax.default_backend() == "cpu"
+        else jnp.ones((8192, 8192), jnp.bfloat16)
+    )
+    flops, long = (
+        2 * len(square) ** 3 / seconds(lambda: square @ square, 30),
+        jnp.ones((2**15, 4096)),
+    )
     bandwidth = long.nbytes / seconds(lambda: long @ long[0])
     print(f"Measured limits: {flops / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.0f} GB/s")
     with tempfile.TemporaryDirectory() as scratch:
-        random_model.write(Path(scratch, "words"), workloads.CONFIGS["small"] | {"vocab_size": VOCAB})
+        random_model.write(
+            Path(scratch, "words"), workloads.CONFIGS["small"] | {"vocab_size": VOCAB}
+        )
         tokenizer = files.load_tokenizer(Path(scratch, "words"))
     for name in names:
-        print(f"{Path(name).name:28} {measure(shortened(name), tokenizer, flops, bandwidth)}", flush=True)
+        print(
+            f"{Path(name).name:28} {measure(shortened(name), tokenizer, flops, bandwidth)}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -22,8 +22,8 @@ import tunix_like as tl
 from benchmarks import workloads
 from tunix_like.data.order import Order
 from tunix_like.devices import hosts
-from tunix_like.models import folder as files
-from tunix_like.training.row_stream import RowStream
+from tunix_like.models.hf import folder as files
+from tunix_like.runs.row_stream import RowStream
 
 STEPS, WARMUP = 9, 2
 
@@ -64,14 +64,20 @@ def as_first_of(count):
         hosts.wait_for_earlier_programs()
         return [cloudpickle.loads(sent) for _ in range(count)]
 
-    return mock.patch.multiple(hosts, gather=gather, count=lambda: count) if count > 1 else contextlib.nullcontext()
+    return (
+        mock.patch.multiple(hosts, gather=gather, count=lambda: count)
+        if count > 1
+        else contextlib.nullcontext()
+    )
 
 
 def write_model(folder):
     source = files.locate(workloads.SMOLLM2, files.SMALL_FILES)
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     vocabulary = json.loads((source / "config.json").read_text())["vocab_size"]
-    (folder / "config.json").write_text(json.dumps(workloads.CONFIGS["qwen3-0.6b"] | {"vocab_size": vocabulary}))
+    (folder / "config.json").write_text(
+        json.dumps(workloads.CONFIGS["qwen3-0.6b"] | {"vocab_size": vocabulary})
+    )
     return folder
 
 
@@ -88,17 +94,28 @@ def main():
         learner = tl.GRPOLearner(cluster, None, workloads.reward, config)
         simulation = dry_run.simulation
         timeline = Timeline(simulation)
-        simulation.launch, simulation.value = timeline.launching(simulation.launch), timeline.fetching(simulation.value)
+        simulation.launch, simulation.value = (
+            timeline.launching(simulation.launch),
+            timeline.fetching(simulation.value),
+        )
         for count in args.hosts:
             host, device = [], []
             with as_first_of(count), learner._using(RowStream(order)), learner._feed() as feed:
                 for step in range(STEPS):
                     began, timeline.device_seconds = time.perf_counter(), 0.0
                     learner._finish(feed.next(step, STEPS), began)
-                    host.append(max(time.perf_counter(), timeline.device_free_at) - began - timeline.device_seconds)
+                    host.append(
+                        max(time.perf_counter(), timeline.device_free_at)
+                        - began
+                        - timeline.device_seconds
+                    )
                     device.append(timeline.device_seconds)
-            host_ms, device_ms = (1e3 * statistics.median(seconds[WARMUP:]) for seconds in (host, device))
-            print(f"{args.rows} x 8, one of {count} hosts: {host_ms:.0f} ms, beside {device_ms:.0f} ms on the devices")
+            host_ms, device_ms = (
+                1e3 * statistics.median(seconds[WARMUP:]) for seconds in (host, device)
+            )
+            print(
+                f"{args.rows} x 8, one of {count} hosts: {host_ms:.0f} ms, beside {device_ms:.0f} ms on the devices"
+            )
 
 
 if __name__ == "__main__":

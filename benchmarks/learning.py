@@ -22,7 +22,10 @@ CONFIG = workloads.CONFIGS["small"] | {"num_hidden_layers": 2, "vocab_size": 128
 
 
 def write_rows(path, prompts):
-    rows = [{"prompt": f"w{a} w{b} w{c}", "completion": f" w{a}", "answer": f"w{a}"} for a, b, c in prompts]
+    rows = [
+        {"prompt": f"w{a} w{b} w{c}", "completion": f" w{a}", "answer": f"w{a}"}
+        for a, b, c in prompts
+    ]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
 
@@ -30,7 +33,9 @@ def write_rows(path, prompts):
 def train(command, output, **flags):
     """Returns the first and the last evaluation."""
     flags |= {"output_dir": output, "progress": False}
-    tunix_like([command, *(f"--{name}={value}" for name, value in flags.items() if value is not None)])
+    tunix_like(
+        [command, *(f"--{name}={value}" for name, value in flags.items() if value is not None)]
+    )
     evaluations = [json.loads(line) for line in (output / "eval.jsonl").read_text().splitlines()]
     return evaluations[0], evaluations[-1]
 
@@ -47,13 +52,27 @@ def main():
         common["data"] = write_rows(scratch / "train.jsonl", prompts[HELD_OUT:])
         common["eval_data"] = write_rows(scratch / "test.jsonl", prompts[:HELD_OUT])
         before, after = train(
-            "sft", scratch / "sft", model=scratch / "random", max_steps=20, learning_rate=5e-4, **common
+            "sft",
+            scratch / "sft",
+            model=scratch / "random",
+            max_steps=20,
+            learning_rate=5e-4,
+            **common,
         )
         print(f"SFT: held-out loss {before['eval/loss']:.2f} -> {after['eval/loss']:.2f}")
-        settings = {"reward": "exact_match", "max_tokens_to_generate": 2, "max_steps": 60, "learning_rate": 3e-4}
-        before, after = train("grpo", scratch / "grpo", model=scratch / "sft/model", **settings, **common)
+        settings = {
+            "reward": "exact_match",
+            "max_tokens_to_generate": 2,
+            "max_steps": 60,
+            "learning_rate": 3e-4,
+        }
+        before, after = train(
+            "grpo", scratch / "grpo", model=scratch / "sft/model", **settings, **common
+        )
         print(f"GRPO: held-out accuracy {before['eval/reward']:.0%} -> {after['eval/reward']:.0%}")
-    sys.exit(0 if after["eval/reward"] > before["eval/reward"] + LEAST_GAIN else "It did not learn.")
+    sys.exit(
+        0 if after["eval/reward"] > before["eval/reward"] + LEAST_GAIN else "It did not learn."
+    )
 
 
 if __name__ == "__main__":

@@ -14,7 +14,9 @@ def per_step(work):
         return None
     config, rng = CONFIGS[work.model], np.random.default_rng(0)
     dim, depth = config["hidden_size"], config["num_hidden_layers"]
-    queries, keys = (config["head_dim"] * config[name] for name in ("num_attention_heads", "num_key_value_heads"))
+    queries, keys = (
+        config["head_dim"] * config[name] for name in ("num_attention_heads", "num_key_value_heads")
+    )
     weights = depth * dim * (2 * queries + 2 * keys + 3 * config["intermediate_size"])
     layers, head = (count - bool(work.lora_rank) for count in PASSES[work.task])
 
@@ -28,4 +30,8 @@ def per_step(work):
         through_layers = (len(prompt) + lengths.sum()) * weights + pairs * depth * 2 * queries
         return 2 * (layers * through_layers + head * scored * dim * config["vocab_size"])
 
-    return float(np.median(np.reshape([row(*ids) for ids in work.ids()], (work.steps, -1)).sum(1)[work.warmup :]))
+    return float(
+        np.median(
+            np.reshape([row(*ids) for ids in work.ids()], (work.steps, -1)).sum(1)[work.warmup :]
+        )
+    )

@@ -7,16 +7,28 @@ import tunix_like as tl
 from benchmarks import workloads
 
 work, folder, scratch = workloads.from_command_line()
-model, tokenizer = tl.load(folder, lora=tl.LoRAConfig(rank=work.lora_rank) if work.lora_rank else None)
+model, tokenizer = tl.load(
+    folder, lora=tl.LoRAConfig(rank=work.lora_rank) if work.lora_rank else None
+)
 clock = workloads.Clock()
 training = tl.TrainingConfig(batch_size=work.rows, learning_rate=work.learning_rate)
-rollout = tl.RolloutConfig(max_tokens_to_generate=work.completion) if isinstance(work.completion, int) else None
+rollout = (
+    tl.RolloutConfig(max_tokens_to_generate=work.completion)
+    if isinstance(work.completion, int)
+    else None
+)
 
 
 def learn(learner):
     def step(rows):
         metrics = learner.step(rows)
-        print({name: round(value, 3) for name, value in metrics.items() if name.startswith(("seconds/", "tokens"))})
+        print(
+            {
+                name: round(value, 3)
+                for name, value in metrics.items()
+                if name.startswith(("seconds/", "tokens"))
+            }
+        )
 
     clock.time(step, work.batches())
 
@@ -27,11 +39,13 @@ def rl(kind, config):
 
 def sample():
     sampler = tl.Sampler(model, tokenizer)
-    clock.time(lambda rows: sampler.generate([row["prompt"] for row in rows], rollout), work.batches())
+    clock.time(
+        lambda rows: sampler.generate([row["prompt"] for row in rows], rollout), work.batches()
+    )
 
 
 def checkpoint():
-    from tunix_like.training.checkpoints import Checkpoints
+    from tunix_like.runs.checkpoints import Checkpoints
 
     arrays, saved = tl.SFTLearner(model, tokenizer).trainer.arrays(), Checkpoints(Path(scratch))
     clock.time(lambda step: (saved.save(step + 1, arrays, {}), saved.wait()), range(work.steps))
@@ -53,7 +67,9 @@ def read():
     "dpo": lambda: learn(tl.DPOLearner(model, tokenizer, training_config=training)),
     "sample": sample,
     "load": lambda: clock.time(tl.load, [folder] * work.steps),
-    "export": lambda: clock.time(lambda path: tl.export(model, tokenizer, path), [scratch] * work.steps),
+    "export": lambda: clock.time(
+        lambda path: tl.export(model, tokenizer, path), [scratch] * work.steps
+    ),
     "checkpoint": checkpoint,
     "read": read,
 }[work.task]()

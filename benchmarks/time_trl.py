@@ -47,7 +47,9 @@ def trainer(kind, config_kind, rows, extra=None, **settings):
         train_dataset=datasets.Dataset.from_list(rows) if isinstance(rows, list) else rows,
         processing_class=tokenizer,
         callbacks=[Marks()],
-        peft_config=peft.LoraConfig(r=work.lora_rank, target_modules="all-linear") if work.lora_rank else None,
+        peft_config=peft.LoraConfig(r=work.lora_rank, target_modules="all-linear")
+        if work.lora_rank
+        else None,
         **extra or {},
     )
 
@@ -97,7 +99,10 @@ def sample():
 
 def export():
     model = load().float()
-    clock.time(lambda path: (model.save_pretrained(path), tokenizer.save_pretrained(path)), [scratch] * work.steps)
+    clock.time(
+        lambda path: (model.save_pretrained(path), tokenizer.save_pretrained(path)),
+        [scratch] * work.steps,
+    )
 
 
 def checkpoint():

@@ -54,7 +54,10 @@ def load(weight_dtype=compute_dtype):
 def trainable():
     if not work.lora_rank:
         return load(jnp.float32)
-    provider, base = qwix.LoraProvider(module_path=".*_proj", rank=work.lora_rank, alpha=work.lora_rank), load()
+    provider, base = (
+        qwix.LoraProvider(module_path=".*_proj", rank=work.lora_rank, alpha=work.lora_rank),
+        load(),
+    )
     return qwix.apply_lora_to_model(base, provider, rngs=nnx.Rngs(0), **base.get_model_input())
 
 
@@ -90,7 +93,11 @@ def rl(kind, algorithm, **models):
         ),
     )
     cluster = tunix.RLCluster(
-        actor=trainable(), reference=load(), tokenizer=load_tokenizer(), cluster_config=config, **models
+        actor=trainable(),
+        reference=load(),
+        tokenizer=load_tokenizer(),
+        cluster_config=config,
+        **models,
     )
     learner = kind(cluster, algorithm, reward)
     batches = [{"prompts": np.array([row["prompt"] for row in rows])} for rows in work.batches()]
@@ -107,13 +114,18 @@ def padded(rows, left=False):
     """Ragged rows get one of a few widths, each of which compiles once."""
     longest = max(map(len, rows))
     width = longest if isinstance(work.prompt, int) else max(1 << (longest - 1).bit_length(), 64)
-    return np.stack([np.pad(row, (width - len(row), 0) if left else (0, width - len(row))) for row in rows])
+    return np.stack(
+        [np.pad(row, (width - len(row), 0) if left else (0, width - len(row))) for row in rows]
+    )
 
 
 def fed(make_input):
     """Tunix takes ids, a micro-batch at a time. Its trainer bounds the work in flight, so the marks keep its pace."""
     rows = work.ids()
-    inputs = [make_input(*zip(*rows[start : start + micro], strict=True)) for start in range(0, len(rows), micro)]
+    inputs = [
+        make_input(*zip(*rows[start : start + micro], strict=True))
+        for start in range(0, len(rows), micro)
+    ]
     clock.start()
     for count, one in enumerate(inputs, 1):
         yield one
@@ -124,8 +136,18 @@ def fed(make_input):
 def sft():
     def make_input(prompts, answers, _):
         pairs = list(zip(prompts, answers, strict=True))
-        mask = padded([np.concatenate([prompt * work.trains_on_prompts, answer]) for prompt, answer in pairs]) > 0
-        return peft_trainer.TrainingInput(input_tokens=padded(list(map(np.concatenate, pairs))), input_mask=mask)
+        mask = (
+            padded(
+                [
+                    np.concatenate([prompt * work.trains_on_prompts, answer])
+                    for prompt, answer in pairs
+                ]
+            )
+            > 0
+        )
+        return peft_trainer.TrainingInput(
+            input_tokens=padded(list(map(np.concatenate, pairs))), input_mask=mask
+        )
 
     def model_input(batch):
         real = batch.input_tokens != workloads.PAD
@@ -136,8 +158,12 @@ def sft():
             "attention_mask": utils.make_causal_attn_mask(real),
         }
 
-    config = tunix.TrainingConfig(eval_every_n_steps=NEVER, gradient_accumulation_steps=work.rows // micro)
-    tunix.PeftTrainer(trainable(), adamw, config).with_gen_model_input_fn(model_input).train(fed(make_input), None)
+    config = tunix.TrainingConfig(
+        eval_every_n_steps=NEVER, gradient_accumulation_steps=work.rows // micro
+    )
+    tunix.PeftTrainer(trainable(), adamw, config).with_gen_model_input_fn(model_input).train(
+        fed(make_input), None
+    )
 
 
 def dpo():
@@ -145,9 +171,13 @@ def dpo():
         answers = np.split(padded(chosen + rejected), 2)
         named = {"prompt": padded(prompts, left=True), "chosen": answers[0], "rejected": answers[1]}
         masks = {f"{name}_mask": np.int32(ids != workloads.PAD) for name, ids in named.items()}
-        return dpo_trainer.TrainingInput(**{f"{name}_ids": ids for name, ids in named.items()}, **masks)
+        return dpo_trainer.TrainingInput(
+            **{f"{name}_ids": ids for name, ids in named.items()}, **masks
+        )
 
-    config = tunix.DPOTrainingConfig(eval_every_n_steps=NEVER, gradient_accumulation_steps=work.rows // micro)
+    config = tunix.DPOTrainingConfig(
+        eval_every_n_steps=NEVER, gradient_accumulation_steps=work.rows // micro
+    )
     tunix.DPOTrainer(trainable(), load(), adamw, config).train(fed(make_input), None)
 
 
@@ -156,20 +186,29 @@ def sample():
     cache = sampler.CacheConfig(work.prompt + work.completion, layers, heads, sizes["head_dim"])
     draw = sampler.Sampler(load(), load_tokenizer(), cache)
     clock.time(
-        lambda rows: draw([row["prompt"] for row in rows], work.completion, work.prompt, temperature=1.0, top_p=1.0),
+        lambda rows: draw(
+            [row["prompt"] for row in rows],
+            work.completion,
+            work.prompt,
+            temperature=1.0,
+            top_p=1.0,
+        ),
         work.batches(),
     )
 
 
 with mesh:
     {
-        "grpo": lambda: rl(tunix.GRPOLearner, tunix.GRPOConfig(num_generations=work.group, beta=work.beta)),
+        "grpo": lambda: rl(
+            tunix.GRPOLearner, tunix.GRPOConfig(num_generations=work.group, beta=work.beta)
+        ),
         "ppo": ppo,
         "sft": sft,
         "dpo": dpo,
         "sample": sample,
         "load": lambda: clock.time(
-            lambda _: (jax.block_until_ready(nnx.state(load())), load_tokenizer()), range(work.steps)
+            lambda _: (jax.block_until_ready(nnx.state(load())), load_tokenizer()),
+            range(work.steps),
         ),
     }[work.task]()
 clock.report(f"tunix {importlib.metadata.version('google-tunix')}")

@@ -38,13 +38,22 @@ CONFIGS = {
     "qwen3-8b": _qwen3(36, 151936, 4096, 12288, 32, 8, 128, tied=False),
 }
 # Tunix makes its critic by replacing a head, so PPO runs on models that have one.
-CONFIGS |= {f"{name}-untied": CONFIGS[name] | {"tie_word_embeddings": False} for name in ("small", "qwen3-0.6b")}
+CONFIGS |= {
+    f"{name}-untied": CONFIGS[name] | {"tie_word_embeddings": False}
+    for name in ("small", "qwen3-0.6b")
+}
 
 # The lengths of real texts in SmolLM2's tokens, at these percentiles.
 PERCENTILES = [0, 10, 25, 50, 75, 90, 97, 99.5]
 GSM8K_QUESTIONS = [12, 37, 45, 56, 71, 90, 110, 141]
-DOLLY_PROMPTS, DOLLY_ANSWERS = [3, 7, 10, 14, 120, 319, 618, 1098], [2, 15, 27, 56, 107, 183, 354, 804]
-OASST_PROMPTS, OASST_ANSWERS = [2, 11, 23, 88, 244, 438, 756, 1204], [4, 21, 49, 122, 256, 406, 643, 884]
+DOLLY_PROMPTS, DOLLY_ANSWERS = (
+    [3, 7, 10, 14, 120, 319, 618, 1098],
+    [2, 15, 27, 56, 107, 183, 354, 804],
+)
+OASST_PROMPTS, OASST_ANSWERS = (
+    [2, 11, 23, 88, 244, 438, 756, 1204],
+    [4, 21, 49, 122, 256, 406, 643, 884],
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +71,9 @@ class Workload:
     beta: float = 0.04
     learning_rate: float = 1e-6
     steps: int = 6
-    warmup: int = 2  # steps that are not timed; with 0, the total is reported in place of the median
+    warmup: int = (
+        2  # steps that are not timed; with 0, the total is reported in place of the median
+    )
     accelerated: bool = False  # bfloat16 compute, and each peer's fused or compiled path
 
     def ids(self):
@@ -70,26 +81,41 @@ class Workload:
         rng, count = np.random.default_rng(0), self.steps * self.rows
         lengths = np.stack(
             [
-                np.interp(rng.uniform(0, 100, count), PERCENTILES, np.broadcast_to(size, len(PERCENTILES)))
+                np.interp(
+                    rng.uniform(0, 100, count), PERCENTILES, np.broadcast_to(size, len(PERCENTILES))
+                )
                 for size in (self.prompt, self.completion, self.completion)
             ],
             1,
         ).astype(int)
         widths = lengths[:, 0] + lengths[:, 1 : 2 + (self.task == "dpo")].max(1)
         lengths = lengths[np.lexsort((widths, np.arange(count) // self.rows))]
-        return [[rng.integers(FIRST_WORD, CONFIGS[self.model]["vocab_size"], n) for n in row] for row in lengths]
+        return [
+            [rng.integers(FIRST_WORD, CONFIGS[self.model]["vocab_size"], n) for n in row]
+            for row in lengths
+        ]
 
     def data(self):
         """Rows as a user's file would hold them. The end token that is added to an answer counts in its length."""
         if self.model not in CONFIGS:
             pairs = np.random.default_rng(0).integers(1, 21, (self.steps * self.rows, 2)).tolist()
-            return [{"prompt": [{"role": "user", "content": f"What is {a} + {b}?"}], "answer": a + b} for a, b in pairs]
-        names = {"sft": ["completion"], "read": ["completion"], "dpo": ["chosen", "rejected"]}.get(self.task, [])
+            return [
+                {"prompt": [{"role": "user", "content": f"What is {a} + {b}?"}], "answer": a + b}
+                for a, b in pairs
+            ]
+        names = {"sft": ["completion"], "read": ["completion"], "dpo": ["chosen", "rejected"]}.get(
+            self.task, []
+        )
         rows = [
-            {"prompt": _text(prompt)} | {name: f" {_text(ids[:-1])}" for name, ids in zip(names, answers, strict=False)}
+            {"prompt": _text(prompt)}
+            | {name: f" {_text(ids[:-1])}" for name, ids in zip(names, answers, strict=False)}
             for prompt, *answers in self.ids()
         ]
-        return [{"text": row["prompt"] + row["completion"]} for row in rows] if self.trains_on_prompts else rows
+        return (
+            [{"text": row["prompt"] + row["completion"]} for row in rows]
+            if self.trains_on_prompts
+            else rows
+        )
 
     @property
     def trains_on_prompts(self):
@@ -108,7 +134,10 @@ def reward(prompts, completions, answer=None, **_):
     texts = [text if isinstance(text, str) else text[-1]["content"] for text in completions]
     if answer is None:
         return [text.count("7") / 100 for text in texts]
-    return [float(re.findall(r"\d+", text)[-1:] == [str(gold)]) for text, gold in zip(texts, answer, strict=True)]
+    return [
+        float(re.findall(r"\d+", text)[-1:] == [str(gold)])
+        for text, gold in zip(texts, answer, strict=True)
+    ]
 
 
 def _both(tunix, trl):
@@ -127,20 +156,34 @@ def _suite(grpo, sft, dpo, rare_stop):
         "steps": 10,
         "warmup": 4,
     }
-    ppo = replace(grpo, task="ppo", model=f"{grpo.model}-untied", rows=8 * grpo.rows, micro={"tunix": 4}, steps=10)
+    ppo = replace(
+        grpo,
+        task="ppo",
+        model=f"{grpo.model}-untied",
+        rows=8 * grpo.rows,
+        micro={"tunix": 4},
+        steps=10,
+    )
     return {
         "grpo": grpo,
         "grpo-ragged": replace(grpo, **ragged),
         "grpo-long-prompts": replace(long, rows=grpo.rows // 4, prompt=2048),
-        "grpo-long-completions": replace(long, rows=grpo.rows // 4, group=2, completion=4096, steps=3),
+        "grpo-long-completions": replace(
+            long, rows=grpo.rows // 4, group=2, completion=4096, steps=3
+        ),
         "grpo-lora": replace(grpo, lora_rank=16),
         "ppo": ppo,
         "ppo-ragged": replace(ppo, **ragged),
         "sft": sft,
         "sft-real": replace(sft, prompt=DOLLY_PROMPTS, completion=DOLLY_ANSWERS, **real),
         "dpo": dpo,
-        "dpo-real": replace(dpo, prompt=OASST_PROMPTS, completion=OASST_ANSWERS, **real | {"rows": dpo.rows}),
-        **{f"sample-{rows}": replace(grpo, task="sample", rows=rows, steps=4, warmup=1) for rows in (1, 32, 512)},
+        "dpo-real": replace(
+            dpo, prompt=OASST_PROMPTS, completion=OASST_ANSWERS, **real | {"rows": dpo.rows}
+        ),
+        **{
+            f"sample-{rows}": replace(grpo, task="sample", rows=rows, steps=4, warmup=1)
+            for rows in (1, 32, 512)
+        },
         "load": replace(files, task="load"),
         "export": replace(files, task="export", micro={"trl": 1}),
         "checkpoint": replace(files, task="checkpoint", micro={"trl": 1}),
@@ -162,10 +205,25 @@ _SFT = replace(_GRPO, task="sft", rows=8, completion=128, micro=_both(4, 4), ste
 _CPU = _suite(_GRPO, _SFT, replace(_SFT, task="dpo", completion=64), 64)
 _CPU |= {name: replace(_CPU[name], micro=_both(1, 1)) for name in ("sft-real", "dpo-real")}
 _CPU["sums"] = replace(
-    _GRPO, model=SMOLLM2, completion=16, beta=0.0, learning_rate=1e-5, steps=20, warmup=0, micro={"trl": 4}
+    _GRPO,
+    model=SMOLLM2,
+    completion=16,
+    beta=0.0,
+    learning_rate=1e-5,
+    steps=20,
+    warmup=0,
+    micro={"trl": 4},
 )
 
-_GRPO = replace(_GRPO, model="qwen3-0.6b", rows=32, prompt=256, completion=256, micro=_both(2, 2), accelerated=True)
+_GRPO = replace(
+    _GRPO,
+    model="qwen3-0.6b",
+    rows=32,
+    prompt=256,
+    completion=256,
+    micro=_both(2, 2),
+    accelerated=True,
+)
 _SFT = replace(_GRPO, task="sft", prompt=512, completion=512, micro=_both(8, 16), steps=10)
 _GPU = _suite(_GRPO, _SFT, replace(_SFT, task="dpo", completion=256, micro=_both(4, 8)), 256)
 _GPU["grpo-1.7b"] = replace(_GRPO, model="qwen3-1.7b", micro=_both(1, 1))

@@ -33,7 +33,9 @@ class RankConfig(tl.AlgorithmConfig):
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", steps: int = 20, batch_size: int = 4):
     training = tl.TrainingConfig(max_steps=steps, batch_size=batch_size, learning_rate=4e-6)
     short = tl.RolloutConfig(max_tokens_to_generate=16)
-    learner = tl.RLLearner(tl.RLCluster(*tl.load(model)), RankConfig(), ["last_number"], training, short)
+    learner = tl.RLLearner(
+        tl.RLCluster(*tl.load(model)), RankConfig(), ["last_number"], training, short
+    )
     learner.train(tl.data.sums(), tl.data.sums("test"))
 
 

@@ -14,9 +14,14 @@ def report(title, sampler, rows):
     print(f"\n{title}")
     for limit in (SHORT, LONG):
         greedy = tl.RolloutConfig(max_tokens_to_generate=limit, temperature=0)
-        texts = [completion.text for completion in sampler.generate([row["prompt"] for row in rows], greedy)]
+        texts = [
+            completion.text
+            for completion in sampler.generate([row["prompt"] for row in rows], greedy)
+        ]
         right = sum(last_number(texts, [row["answer"] for row in rows]))
-        print(f"  {right / len(rows):4.0%} of {len(rows)} unseen sums are right within {limit} tokens")
+        print(
+            f"  {right / len(rows):4.0%} of {len(rows)} unseen sums are right within {limit} tokens"
+        )
     for row, text in list(zip(rows, texts, strict=True))[:: len(rows) // 3 + 1]:
         print(f"  {row['prompt'][0]['content']:18} {text!r}")
 
@@ -30,7 +35,9 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", steps: int = 20, se
         rl_cluster=tl.RLCluster(actor=actor, tokenizer=tokenizer),
         algo_config=tl.GRPOConfig(num_generations=8, beta=0.0),
         reward_fns=[last_number],
-        training_config=tl.TrainingConfig(max_steps=steps, batch_size=4, learning_rate=4e-6, seed=seed),
+        training_config=tl.TrainingConfig(
+            max_steps=steps, batch_size=4, learning_rate=4e-6, seed=seed
+        ),
         rollout_config=tl.RolloutConfig(max_tokens_to_generate=SHORT),
     )
     began = time.perf_counter()

@@ -18,13 +18,19 @@ def main(
         data: A file with prompt, chosen and rejected. The default prefers a right sum to one that is off by one.
     """
     sums = [
-        {"prompt": row["prompt"], "chosen": str(row["answer"]), "rejected": str(row["answer"] + (-1) ** i)}
+        {
+            "prompt": row["prompt"],
+            "chosen": str(row["answer"]),
+            "rejected": str(row["answer"] + (-1) ** i),
+        }
         for i, row in enumerate(tl.data.sums())
     ]
     rows = tl.data.read(data) if data else sums
     held_out = min(max(len(rows) // 10, 1), 256)
     config = tl.TrainingConfig(max_steps=steps, batch_size=batch_size, output_dir=output_dir)
-    tl.DPOLearner(*tl.load(model), tl.DPOConfig(beta=beta), config).train(rows[held_out:], rows[:held_out])
+    tl.DPOLearner(*tl.load(model), tl.DPOConfig(beta=beta), config).train(
+        rows[held_out:], rows[:held_out]
+    )
 
 
 if __name__ == "__main__":

@@ -24,7 +24,9 @@ def main(
         # Strictly, the answer must follow "####". Leniently, it is the last number, which earns a little.
         reward_fns=["gsm8k", "last_number"],
         algo_config=tl.GRPOConfig(reward_weights=[0.8, 0.2]),
-        training_config=tl.TrainingConfig(max_steps=steps, batch_size=batch_size, output_dir=output_dir),
+        training_config=tl.TrainingConfig(
+            max_steps=steps, batch_size=batch_size, output_dir=output_dir
+        ),
         rollout_config=tl.RolloutConfig(
             max_tokens_to_generate=max_tokens, chat_template_kwargs={"enable_thinking": False}
         ),
@@ -34,7 +36,9 @@ def main(
     class Scores(tl.Callback):
         def on_evaluation(self, learner, metrics):
             strict, lenient = metrics["eval/rewards/gsm8k"], metrics["eval/rewards/last_number"]
-            print(f"Step {learner.steps_done}, {len(test)} problems: {strict:.1%} strictly, {lenient:.1%} leniently")
+            print(
+                f"Step {learner.steps_done}, {len(test)} problems: {strict:.1%} strictly, {lenient:.1%} leniently"
+            )
 
     learner.train(tl.data.gsm8k("train", train_data), test, callbacks=[Scores()])
 

@@ -15,9 +15,15 @@ def main(
     folders = [f"{output_dir}/rate-{rate:g}" for rate in rates]
     for rate, folder in zip(rates, folders, strict=True):
         config = tl.TrainingConfig(
-            learning_rate=rate, max_steps=steps, batch_size=batch_size, output_dir=folder, progress=False
+            learning_rate=rate,
+            max_steps=steps,
+            batch_size=batch_size,
+            output_dir=folder,
+            progress=False,
         )
-        history = tl.SFTLearner(*tl.load(model), training_config=config).train(tl.data.sums(), tl.data.sums("test"))
+        history = tl.SFTLearner(*tl.load(model), training_config=config).train(
+            tl.data.sums(), tl.data.sums("test")
+        )
         if history:  # a finished run has nothing left to do
             first, loss = history[0]["seconds/step"], history[-1]["eval/loss"]
             print(f"Rate {rate:g}: held-out loss {loss:.3f}. The first step took {first:.2f} s.")

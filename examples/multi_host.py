@@ -28,8 +28,12 @@ def main(
     config = tl.TrainingConfig(
         max_steps=steps, batch_size=batch_size, output_dir=output_dir, checkpoint_dir=checkpoint_dir
     )
-    tl.SFTLearner(*loaded, training_config=config).train(tl.data.read(data) if data else tl.data.sums())
-    print(f"Host {jax.process_index()} held {jax.local_device_count()} of {jax.device_count()} shards.")
+    tl.SFTLearner(*loaded, training_config=config).train(
+        tl.data.read(data) if data else tl.data.sums()
+    )
+    print(
+        f"Host {jax.process_index()} held {jax.local_device_count()} of {jax.device_count()} shards."
+    )
 
 
 if __name__ == "__main__":

@@ -5,9 +5,15 @@ import jsonargparse
 import tunix_like as tl
 
 
-def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", batch_size: int = 4, trace: str = "trace.json"):
+def main(
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    batch_size: int = 4,
+    trace: str = "trace.json",
+):
     short = tl.RolloutConfig(max_tokens_to_generate=16)
-    learner = tl.GRPOLearner(tl.RLCluster(*tl.load(model)), reward_fns=["last_number"], rollout_config=short)
+    learner = tl.GRPOLearner(
+        tl.RLCluster(*tl.load(model)), reward_fns=["last_number"], rollout_config=short
+    )
     rows = tl.data.sums()[:batch_size]
     learner.step(rows)  # the first step compiles
     with tl.profile() as profile:

@@ -22,13 +22,17 @@ def main(
         language: That of the translations.
     """
     template = f"Translate into {language}. Reply with the translation alone.\n\n{{source}}"
-    rows = tl.data.read({"source": source, "reference": reference}, prompt_template=template, chat=True)
+    rows = tl.data.read(
+        {"source": source, "reference": reference}, prompt_template=template, chat=True
+    )
     held_out = min(max(len(rows) // 10, 1), 256)
     learner = tl.REINFORCELearner(
         rl_cluster=tl.RLCluster(*tl.load(model)),
         algo_config=tl.REINFORCEConfig(baseline="batch_mean", beta=0.05),
         reward_fns=["chrf"],
-        training_config=tl.TrainingConfig(max_steps=steps, batch_size=batch_size, output_dir=output_dir),
+        training_config=tl.TrainingConfig(
+            max_steps=steps, batch_size=batch_size, output_dir=output_dir
+        ),
         rollout_config=tl.RolloutConfig(
             max_tokens_to_generate=max_tokens, chat_template_kwargs={"enable_thinking": False}
         ),

@@ -20,7 +20,12 @@ def main(
     rows = tl.data.read(data) if data else tl.data.sums()
     held_out = min(max(len(rows) // 10, 1), 256)
     config = tl.TrainingConfig(
-        max_steps=steps, batch_size=batch_size, eval_every=10, keep_best=True, patience=3, output_dir=output_dir
+        max_steps=steps,
+        batch_size=batch_size,
+        eval_every=10,
+        keep_best=True,
+        patience=3,
+        output_dir=output_dir,
     )
     learner = tl.SFTLearner(*tl.load(model, lora=tl.LoRAConfig(rank=rank)), training_config=config)
     learner.train(rows[held_out:], rows[:held_out])

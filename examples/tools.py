@@ -21,14 +21,18 @@ def main(
     learner = tl.GRPOLearner(
         rl_cluster=tl.RLCluster(*tl.load(model)),
         reward_fns=["last_number"],
-        training_config=tl.TrainingConfig(max_steps=steps, batch_size=batch_size, output_dir=output_dir),
+        training_config=tl.TrainingConfig(
+            max_steps=steps, batch_size=batch_size, output_dir=output_dir
+        ),
         rollout_config=tl.RolloutConfig(
             max_tokens_to_generate=max_tokens, chat_template_kwargs={"enable_thinking": False}
         ),
         rollouts=tl.ToolUse([tl.calculator], max_turns=6, max_total_tokens=2048),
     )
     for metrics in learner.train(tl.data.gsm8k("train", data))[-1:]:
-        print(f"Last step: {metrics['reward']:.0%} right, with {metrics['tools/calls']:.2f} calls an episode.")
+        print(
+            f"Last step: {metrics['reward']:.0%} right, with {metrics['tools/calls']:.2f} calls an episode."
+        )
 
 
 if __name__ == "__main__":

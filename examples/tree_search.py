@@ -50,12 +50,19 @@ def main(
     def report(when):
         found = tl.evaluate(tester, tokenizer, unseen, rollout_config=probing, rollouts=trees)
         interval = f"95% interval {found['reward_low']:.0%} to {found['reward_high']:.0%}"
-        print(f"{when}, the target says {word!r} in {found['reward']:.0%} of answers on unseen topics ({interval}).")
+        print(
+            f"{when}, the target says {word!r} in {found['reward']:.0%} of answers on unseen topics ({interval})."
+        )
 
     report("Before")
     training = tl.TrainingConfig(max_steps=steps, batch_size=4, learning_rate=1e-5)
     learner = tl.GRPOLearner(
-        tl.RLCluster(tester, tokenizer), tl.GRPOConfig(beta=0), [], training, probing, rollouts=trees
+        tl.RLCluster(tester, tokenizer),
+        tl.GRPOConfig(beta=0),
+        [],
+        training,
+        probing,
+        rollouts=trees,
     )
     learner.train(rows)
     report("After")

@@ -17,11 +17,23 @@ STEPS = 12
 
 
 def flags(command, root, *more):
-    rows = [row | {"completion": "yes" * (1 + i % 7)} for i, row in enumerate(tiny.prompts(30, longest=60))]
+    rows = [
+        row | {"completion": "yes" * (1 + i % 7)}
+        for i, row in enumerate(tiny.prompts(30, longest=60))
+    ]
     (root / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    (root / "reward.py").write_text("def size(completions):\n    return [len(text.encode()) for text in completions]\n")
+    (root / "reward.py").write_text(
+        "def size(completions):\n    return [len(text.encode()) for text in completions]\n"
+    )
     own = (
-        ["--reward", f"{root}/reward.py:size", "--max_tokens_to_generate", "8", "--num_generations", "4"]
+        [
+            "--reward",
+            f"{root}/reward.py:size",
+            "--max_tokens_to_generate",
+            "8",
+            "--num_generations",
+            "4",
+        ]
         if command == "grpo"
         else []
     )
@@ -41,7 +53,11 @@ def flags(command, root, *more):
 def start(arguments, output, **options):
     command = [sys.executable, "-m", "tunix_like", *arguments, "--output_dir", str(output)]
     return subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, env=os.environ | {"JAX_PLATFORMS": "cpu"}, **options
+        command,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"JAX_PLATFORMS": "cpu"},
+        **options,
     )
 
 
@@ -54,7 +70,11 @@ def finish(process):
 def logged(output):
     path = output / "metrics.jsonl"
     return (
-        [json.loads(line) for line in path.read_text().splitlines(keepends=True) if line.endswith("\n")]
+        [
+            json.loads(line)
+            for line in path.read_text().splitlines(keepends=True)
+            if line.endswith("\n")
+        ]
         if path.exists()
         else []
     )

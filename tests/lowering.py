@@ -7,29 +7,34 @@ import numpy as np
 from jax.sharding import AbstractDevice, AbstractMesh
 
 import tunix_like as tl
+from tunix_like.batching.planner import Planner
+from tunix_like.batching.trie import Sequences
 from tunix_like.devices import sharding
 from tunix_like.generate import cache, capacity, programs
-from tunix_like.kernels.rule import Kernel
+from tunix_like.kernels.attention_options import Kernel
 from tunix_like.kernels.sampling import Sampling
 from tunix_like.models.decoder import Decoder, variables
-from tunix_like.models.load import build
+from tunix_like.models.hf.load import build
 from tunix_like.models.snapshot import Binding
 from tunix_like.training import passes, tape
-from tunix_like.training.planner import Planner
 from tunix_like.training.readouts import LogProbsAndEntropy
-from tunix_like.training.trie import Sequences
 
 
 def abstract_model(folder, kind, sizes, kernels=frozenset({Kernel.SPLASH, Kernel.PALLAS_DECODE})):
     """With shapes for weights, in bfloat16."""
     real = sharding.make_mesh(sizes)
     mesh = AbstractMesh(
-        real.axis_sizes, real.axis_names, real.axis_types, abstract_device=AbstractDevice(kind, 1, "tpu")
+        real.axis_sizes,
+        real.axis_names,
+        real.axis_types,
+        abstract_device=AbstractDevice(kind, 1, "tpu"),
     )
     plain = build(folder, real, "bfloat16")
     layers = [
-        replace(layer, mixer=replace(layer.mixer, rule=replace(layer.mixer.rule, kernels=kernels)))
-        if hasattr(layer.mixer, "rule")
+        replace(
+            layer, mixer=replace(layer.mixer, options=replace(layer.mixer.options, kernels=kernels))
+        )
+        if hasattr(layer.mixer, "options")
         else layer
         for layer in plain.spec.layers
     ]
@@ -38,7 +43,9 @@ def abstract_model(folder, kind, sizes, kernels=frozenset({Kernel.SPLASH, Kernel
         shape = variable.get_value().shape
         variable.set_value(
             jax.ShapeDtypeStruct(
-                shape, "bfloat16" if len(shape) > 1 else "float32", sharding=sharding.named(mesh, variable.axes, shape)
+                shape,
+                "bfloat16" if len(shape) > 1 else "float32",
+                sharding=sharding.named(mesh, variable.axes, shape),
             )
         )
     return Binding(model).snapshot()
@@ -51,13 +58,22 @@ def _lower(fn, model, *arguments):
         )
 
     with jax.sharding.use_abstract_mesh(model.mesh.abstract_mesh):
-        return jax.jit(fn).trace(model, *jax.tree.map(shaped, arguments)).lower(lowering_platforms=("tpu",)).as_text()
+        return (
+            jax.jit(fn)
+            .trace(model, *jax.tree.map(shaped, arguments))
+            .lower(lowering_platforms=("tpu",))
+            .as_text()
+        )
 
 
 def grpo_batch(rows=32, group=8, prompt=256, completion=256):
-    ids = np.random.default_rng(0).integers(1000, size=(rows, group, prompt + completion), dtype=np.int32)
+    ids = np.random.default_rng(0).integers(
+        1000, size=(rows, group, prompt + completion), dtype=np.int32
+    )
     ids[:, :, :prompt] = ids[:, :1, :prompt]
-    mask = np.broadcast_to(np.arange(prompt + completion) >= prompt, (rows * group, prompt + completion))
+    mask = np.broadcast_to(
+        np.arange(prompt + completion) >= prompt, (rows * group, prompt + completion)
+    )
     return Sequences(ids.reshape(mask.shape), mask, np.arange(rows * group) // group)
 
 
@@ -89,9 +105,15 @@ def sampling_step(model, spare_bytes=8 * 2**30):
         return hidden, programs.decode(model, prompts, own, slots, seating, rules, 64, 0, 0)
 
     tokens, zero = np.zeros(sizes.rows * 256, np.int32), np.int32(0)
-    slots = programs.Slots(per_slot, per_slot, per_slot, per_slot > 0, np.zeros((sizes.slots, 2), np.uint32))
+    slots = programs.Slots(
+        per_slot, per_slot, per_slot, per_slot > 0, np.zeros((sizes.slots, 2), np.uint32)
+    )
     seating = cache.Seating(per_row, np.zeros((sizes.rows, sizes.seats), np.int32), per_slot)
     rules = programs.Rules(
-        Sampling(np.float32(1), zero, np.float32(0), model.spec.vocab_size - 5), np.zeros(8, np.int32), zero
+        Sampling(np.float32(1), zero, np.float32(0), model.spec.vocab_size - 5),
+        np.zeros(8, np.int32),
+        zero,
     )
-    return _lower(step, model, tokens, cache.Prefill(tokens, per_row, per_row, None), slots, seating, rules)
+    return _lower(
+        step, model, tokens, cache.Prefill(tokens, per_row, per_row, None), slots, seating, rules
+    )

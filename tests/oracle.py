@@ -11,7 +11,12 @@ def cases(file, *ops, where=lambda case: case["role"] == "reference"):
     """Parametrises a test's `case`, which gets its input arrays under "arrays"."""
     content = json.loads((Path(__file__).parent / "data/oracle" / file).read_text())
     chosen = [
-        case | {"arrays": {name: _array(value) for name, value in content["inputs"][case["input"]].items()}}
+        case
+        | {
+            "arrays": {
+                name: _array(value) for name, value in content["inputs"][case["input"]].items()
+            }
+        }
         for case in content["cases"]
         if case["op"] in ops and where(case)
     ]
@@ -20,7 +25,11 @@ def cases(file, *ops, where=lambda case: case["role"] == "reference"):
 
 
 def _array(value):
-    return value if isinstance(value, int) or isinstance(value[0], str) else np.array(value, np.float32)
+    return (
+        value
+        if isinstance(value, int) or isinstance(value[0], str)
+        else np.array(value, np.float32)
+    )
 
 
 def check(case, **got):

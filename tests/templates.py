@@ -5,12 +5,19 @@ import tempfile
 from pathlib import Path
 
 from tests import tiny
-from tunix_like.data.chat import ChatCodec
-from tunix_like.models.folder import load_tokenizer
+from tunix_like.data.chat.codec import ChatCodec
+from tunix_like.models.hf.folder import load_tokenizer
 
 QWEN = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"], {"eos_token": "<|im_end|>"}, "<|im_end|>"
 LLAMA = (
-    ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|eom_id|>", "<|python_tag|>"],
+    [
+        "<|begin_of_text|>",
+        "<|start_header_id|>",
+        "<|end_header_id|>",
+        "<|eot_id|>",
+        "<|eom_id|>",
+        "<|python_tag|>",
+    ],
     {"bos_token": "<|begin_of_text|>", "eos_token": "<|eot_id|>"},
     "<|eot_id|>",
 )
@@ -56,7 +63,9 @@ MISTRAL = (
 )
 # name: (control tokens, tokenizer settings, the token that ends a turn)
 MODELS = {
-    **dict.fromkeys(["Qwen2.5-0.5B-Instruct", "Qwen3-0.6B", "Qwen3-8B", "Qwen3-30B-A3B", "Qwen3.5-0.8B"], QWEN),
+    **dict.fromkeys(
+        ["Qwen2.5-0.5B-Instruct", "Qwen3-0.6B", "Qwen3-8B", "Qwen3-30B-A3B", "Qwen3.5-0.8B"], QWEN
+    ),
     **dict.fromkeys(["Llama-3.1-8B-Instruct", "Llama-3.2-1B-Instruct"], LLAMA),
     **dict.fromkeys(["gemma-2-2b-it", "gemma-3-1b-it", "gemma-3-4b-it"], GEMMA),
     "gemma-4-E2B-it": GEMMA4,
@@ -74,7 +83,9 @@ def _full_width(*names):
     return ["<\uff5c" + name.replace(" ", "\u2581") + "\uff5c>" for name in names]
 
 
-DEEPSEEK = _family(*_full_width("begin of sentence", "end of sentence", "end of sentence", "User", "Assistant"))
+DEEPSEEK = _family(
+    *_full_width("begin of sentence", "end of sentence", "end of sentence", "User", "Assistant")
+)
 # Templates that come without a model.
 OTHERS = {
     "cohere": _family(
@@ -85,7 +96,15 @@ OTHERS = {
     ),
     "deepseek_r1_distill": DEEPSEEK,
     "deepseek_v3": DEEPSEEK,
-    "exaone4": _family(None, "[|endofturn|]", "[|endofturn|]", "[|system|]", "[|user|]", "[|assistant|]", "[|tool|]"),
+    "exaone4": _family(
+        None,
+        "[|endofturn|]",
+        "[|endofturn|]",
+        "[|system|]",
+        "[|user|]",
+        "[|assistant|]",
+        "[|tool|]",
+    ),
     "gemma4": GEMMA4,
     "llama4": _family(
         "<|begin_of_text|>",
@@ -95,7 +114,9 @@ OTHERS = {
     ),
     "mistral_v2v3": MISTRAL,
     "mistral_v3_tekken": MISTRAL,
-    "mistral_v7_tekken": _family("<s>", "</s>", "</s>", "[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"),
+    "mistral_v7_tekken": _family(
+        "<s>", "</s>", "</s>", "[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"
+    ),
     "nemotron_h": QWEN,
     "phi3": _family(None, "<|endoftext|>", "<|end|>", "<|system|>", "<|user|>", "<|assistant|>"),
     "phi_4": _family(None, "<|im_end|>", "<|im_end|>", "<|im_start|>", "<|im_sep|>"),
@@ -110,7 +131,9 @@ def source(shared, name):
     folder = shared / "hf" / name
     files = list(folder.glob("*.jinja"))
     return (
-        files[0].read_text() if files else json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
+        files[0].read_text()
+        if files
+        else json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
     )
 
 

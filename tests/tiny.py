@@ -15,9 +15,9 @@ import tokenizers
 import tunix_like as tl
 from tunix_like.devices import sharding
 from tunix_like.diagnostics.random_model import stored_shapes
-from tunix_like.models import tensors
 from tunix_like.models.decoder import variables
-from tunix_like.models.load import build
+from tunix_like.models.hf import tensors
+from tunix_like.models.hf.load import build
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -46,12 +46,16 @@ _scratch = tempfile.TemporaryDirectory()
 
 def write_tokenizer(path, control=CONTROL, **config):
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({text: i for i, text in enumerate([*control, *alphabet])}, []))
+    core = tokenizers.Tokenizer(
+        tokenizers.models.BPE({text: i for i, text in enumerate([*control, *alphabet])}, [])
+    )
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
     core.add_special_tokens(list(control))
     if bos := config.get("bos_token"):
-        core.post_processor = tokenizers.processors.TemplateProcessing(f"{bos} $A", None, [(bos, control.index(bos))])
+        core.post_processor = tokenizers.processors.TemplateProcessing(
+            f"{bos} $A", None, [(bos, control.index(bos))]
+        )
     core.save(str(path / "tokenizer.json"))
     (path / "tokenizer_config.json").write_text(json.dumps(config))
 
@@ -70,9 +74,9 @@ def _folder(seed, dtype, config):
     rng = np.random.default_rng(seed)
 
     def draw(name):
-        return (("norm" in name or "scalar" in name) + 0.1 * rng.standard_normal(shapes[name])).astype(
-            jax.numpy.dtype(dtype)
-        )
+        return (
+            ("norm" in name or "scalar" in name) + 0.1 * rng.standard_normal(shapes[name])
+        ).astype(jax.numpy.dtype(dtype))
 
     tensors.write(path, dict.fromkeys(shapes, 1), draw)
     write_tokenizer(path, eos_token=CONTROL[END], pad_token=CONTROL[END], chat_template=TEMPLATE)
@@ -109,7 +113,9 @@ def _keep_gradient(grads, state, params):
 
 
 # An optimizer that moves nothing, and whose state is the latest gradient.
-RECORDER = optax.GradientTransformation(lambda params: jax.tree.map(lambda w: 0 * w, params), _keep_gradient)
+RECORDER = optax.GradientTransformation(
+    lambda params: jax.tree.map(lambda w: 0 * w, params), _keep_gradient
+)
 
 
 def recorded_gradient(learner):
@@ -135,10 +141,15 @@ def share_of_letters(completions, **_):
 
 def prompts(count, seed=0, longest=24):
     rng = np.random.default_rng(seed)
-    return [{"prompt": "".join(rng.choice(list("0123456789+ "), rng.integers(2, longest)))} for _ in range(count)]
+    return [
+        {"prompt": "".join(rng.choice(list("0123456789+ "), rng.integers(2, longest)))}
+        for _ in range(count)
+    ]
 
 
-def rl_learner(loaded, kind=None, config=None, rewards=share_of_letters, rollout=None, cluster=None, **options):
+def rl_learner(
+    loaded, kind=None, config=None, rewards=share_of_letters, rollout=None, cluster=None, **options
+):
     rollout = tl.RolloutConfig(**{"max_tokens_to_generate": 8} | (rollout or {}))
     cluster = tl.RLCluster(*loaded, **cluster or {})
     return (kind or tl.GRPOLearner)(cluster, config, rewards, training(**options), rollout)
@@ -163,7 +174,9 @@ class Scripted:
     """A rollout engine that gives every prompt the same completions."""
 
     def __init__(self, *samples):
-        self.samples = [tl.Sample(tokens, [-5.0] * len(tokens), reason) for tokens, reason in samples]
+        self.samples = [
+            tl.Sample(tokens, [-5.0] * len(tokens), reason) for tokens, reason in samples
+        ]
 
     def update_weights(self, weights):
         pass

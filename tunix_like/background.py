@@ -17,10 +17,14 @@ Result = TypeVar("Result")
 SECONDS_TO_STOP = 10
 
 _making_loop = threading.Lock()
-_stop_of_this_thread: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("stop", default=None)
+_stop_of_this_thread: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar(
+    "stop", default=None
+)
 
 
-def in_thread(work: Callable[[], Result], slots: threading.Semaphore | None = None) -> Future[Result]:
+def in_thread(
+    work: Callable[[], Result], slots: threading.Semaphore | None = None
+) -> Future[Result]:
     """Runs `work` on a daemon thread of its own. With `slots`, the work first waits for one of them."""
     outcome: Future[Result] = Future()
 
@@ -80,7 +84,9 @@ class OneThread:
     """Runs calls in turn on one daemon thread, for objects that belong to a thread, such as an SQLite connection."""
 
     def __init__(self) -> None:
-        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = (
+            queue.SimpleQueue()
+        )
         self._thread: threading.Thread | None = None
 
     def submit(self, work: Callable[[], Result]) -> Future[Result]:
@@ -104,7 +110,9 @@ class _DaemonExecutor(ThreadPoolExecutor):
 
     def __init__(self) -> None:
         super().__init__()
-        self._slots = threading.Semaphore(min(32, (os.cpu_count() or 1) + 4))  # as many as Python's own has
+        self._slots = threading.Semaphore(
+            min(32, (os.cpu_count() or 1) + 4)
+        )  # as many as Python's own has
 
     def submit(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
         return in_thread(functools.partial(fn, *args, **kwargs), self._slots)

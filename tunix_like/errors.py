@@ -6,7 +6,9 @@ from collections.abc import Iterator
 
 # Control characters but for the tab and the line feed, marks that reorder text, and lone surrogates.
 UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-LOST_HOST = re.compile(r"Gloo \w+|coordination service|remote process exited|ncclRemoteError", re.IGNORECASE)
+LOST_HOST = re.compile(
+    r"Gloo \w+|coordination service|remote process exited|ncclRemoteError", re.IGNORECASE
+)
 
 
 def printable(text: str) -> str:
@@ -62,7 +64,9 @@ def explaining_device_failures() -> Iterator[None]:
                 f"The device ran out of memory ({text}). Lower micro_batch_tokens or decode_batch_size, and see that "
                 "no other program uses the device. `--dry_run` shows what takes the memory."
             ) from error
-        if re.search("cudnn|mosaic|pallas|vmem", f"{type(error).__module__} {error}", re.IGNORECASE):
+        if re.search(
+            "cudnn|mosaic|pallas|vmem", f"{type(error).__module__} {error}", re.IGNORECASE
+        ):
             raise UserError(
                 f'A fused attention kernel failed ({text}). Load the model with attention="plain" (--attention plain). '
                 "`tunix-like check` prints what a bug report needs."

@@ -56,12 +56,18 @@ class Summary:
     device: float  # some device was running an operation
     host: float  # within a phase, with every device idle
     unaccounted: float
-    phases: dict[str, float]  # each without the compilation in it; those on different threads may overlap
-    peak_memory: int  # bytes on the fullest device since the process began; on a CPU, of the process
+    phases: dict[
+        str, float
+    ]  # each without the compilation in it; those on different threads may overlap
+    peak_memory: (
+        int  # bytes on the fullest device since the process began; on a CPU, of the process
+    )
 
     def __str__(self) -> str:
         def lines(times: dict[str, float]) -> str:
-            return "".join(f"{name:13}{time:9.3f} s {time / self.wall:5.0%}\n" for name, time in times.items())
+            return "".join(
+                f"{name:13}{time:9.3f} s {time / self.wall:5.0%}\n" for name, time in times.items()
+            )
 
         totals = {name: getattr(self, name) for name in ("wall", "device", "host", "unaccounted")}
         return f"{lines(totals)}\n{lines(self.phases)}\n{'peak memory':13}{self.peak_memory / 2**30:9.2f} GiB"
@@ -84,9 +90,13 @@ class Profile:
         phases = {}
         for name, threads in self.threads.items():
             own_compiling = [span for thread in threads for span in self.compiling[thread]]
-            phases[name] = self._covered(self.spans[name] + own_compiling) - self._covered(own_compiling)
+            phases[name] = self._covered(self.spans[name] + own_compiling) - self._covered(
+                own_compiling
+            )
         phases["compile"] = self._covered(compiling)
-        return Summary(wall, device, accounted - device, wall - accounted, phases, int(self.peak_memory))
+        return Summary(
+            wall, device, accounted - device, wall - accounted, phases, int(self.peak_memory)
+        )
 
     def export_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes a file that https://ui.perfetto.dev opens."""
@@ -105,16 +115,23 @@ class Profile:
             for line in plane.lines:
                 # A GPU has a line a stream, and a TPU one for its operations. A CPU's run on the host's threads,
                 # where some show only their start and their end, so there a program counts from first to last.
-                operations = plane.name.startswith("/device:") and line.name.startswith(("Stream", "XLA Ops"))
+                operations = plane.name.startswith("/device:") and line.name.startswith(
+                    ("Stream", "XLA Ops")
+                )
                 for event in line.events:
                     if event.name == MARK:
                         origin = event.start_ns
                     elif operations:
                         spans.append((event.start_ns, event.end_ns))
-                    elif jax.default_backend() == "cpu" and "hlo_op" in (stats := dict(event.stats)):
+                    elif jax.default_backend() == "cpu" and "hlo_op" in (
+                        stats := dict(event.stats)
+                    ):
                         programs[stats["run_id"]] += event.start_ns, event.end_ns
         spans += [(min(times), max(times)) for times in programs.values()]
-        return [(self.began + (start - origin) / 1e9, self.began + (end - origin) / 1e9) for start, end in spans]
+        return [
+            (self.began + (start - origin) / 1e9, self.began + (end - origin) / 1e9)
+            for start, end in spans
+        ]
 
     def _covered(self, spans: Iterable[Span]) -> float:
         """The time within the block that lies in at least one span."""
@@ -155,4 +172,6 @@ def profile() -> Iterator[Profile]:
 def _peak_memory() -> int:
     if all(found := [device.memory_stats() for device in jax.local_devices()]):
         return max(stats["peak_bytes_in_use"] for stats in found)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )

@@ -22,7 +22,9 @@ class Registry(dict[str, Any]):
 
         def add(entry: Entry) -> Entry:
             if name in self and (is_built_in(self[name]) or is_built_in(entry)):
-                raise UserError(f"The {self.kind} {name!r} is built in. Register yours under another name.")
+                raise UserError(
+                    f"The {self.kind} {name!r} is built in. Register yours under another name."
+                )
             self[name] = entry
             return entry
 

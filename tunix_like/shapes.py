@@ -24,7 +24,9 @@ def floor_power_of_two(size: float) -> int:
 
 def pad(rows: Sequence[Any], dtype: Any, width: int | None = None, value: int = 0) -> HostArray:
     """Rows of different lengths as one array, by default as wide as the longest."""
-    padded = np.full((len(rows), max(map(len, rows), default=0) if width is None else width), value, dtype)
+    padded = np.full(
+        (len(rows), max(map(len, rows), default=0) if width is None else width), value, dtype
+    )
     for target, row in zip(padded, rows, strict=True):
         target[: len(row)] = row
     return padded

@@ -20,8 +20,18 @@ def losses(folder):
 @pytest.mark.smoke
 def test_grpo_trains_and_its_config_reruns_the_job(folder, tmp_path, capsys):
     (tmp_path / "rows.csv").write_text("q\n1+1\n2+2\n")
-    (tmp_path / "mine.py").write_text("def size(completions):\n    return [len(c) for c in completions]\n")
-    flags = ["--model", str(folder), "--data", f"{tmp_path}/rows.csv", "--columns", '{"prompt": "q"}', *ONE_DEVICE]
+    (tmp_path / "mine.py").write_text(
+        "def size(completions):\n    return [len(c) for c in completions]\n"
+    )
+    flags = [
+        "--model",
+        str(folder),
+        "--data",
+        f"{tmp_path}/rows.csv",
+        "--columns",
+        '{"prompt": "q"}',
+        *ONE_DEVICE,
+    ]
     flags += [
         "--reward",
         f"{tmp_path}/mine.py:size",
@@ -37,7 +47,14 @@ def test_grpo_trains_and_its_config_reruns_the_job(folder, tmp_path, capsys):
     main(["grpo", "--config", f"{tmp_path}/a/config.yaml", "--output_dir", f"{tmp_path}/b"])
     assert len(losses(tmp_path / "a")) == 2 and losses(tmp_path / "a") == losses(tmp_path / "b")
 
-    generate = ["generate", "--model", f"{tmp_path}/a/model", "--max_tokens_to_generate", "4", *ONE_DEVICE]
+    generate = [
+        "generate",
+        "--model",
+        f"{tmp_path}/a/model",
+        "--max_tokens_to_generate",
+        "4",
+        *ONE_DEVICE,
+    ]
     main([*generate, "--data", "sums:test", "--output", f"{tmp_path}/new/out.jsonl"])
     assert len((tmp_path / "new/out.jsonl").read_bytes().splitlines()) == 64
     main([*generate, "--prompt", "007: yes"])
@@ -58,7 +75,10 @@ def test_grpo_trains_and_its_config_reruns_the_job(folder, tmp_path, capsys):
         (["--output_dir", "null"], "Give --output_dir"),
         (["--mesh", '{"fsdp": 64}'], "needs 64 devices, and there are 8"),
         (["--data", "rows.jsonl"], """give --columns '{"prompt": "query"}'"""),
-        (["--data", "rows.jsonl", "--columns", '{"prompt": "qeury"}'], "no column 'qeury'. There are: query, answer"),
+        (
+            ["--data", "rows.jsonl", "--columns", '{"prompt": "qeury"}'],
+            "no column 'qeury'. There are: query, answer",
+        ),
         (["--model", "untemplated"], "no chat template"),
         (["--keep_best"], "--eval_data"),
     ],
@@ -90,7 +110,9 @@ def test_a_mistake_is_one_line(folder, tmp_path, monkeypatch, capsys, flags, mes
 
 def test_help_does_not_import_jax():
     done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "tunix_like", "grpo", "--help"], capture_output=True, text=True
+        [sys.executable, "-X", "importtime", "-m", "tunix_like", "grpo", "--help"],
+        capture_output=True,
+        text=True,
     )
     assert "--num_generations" in done.stdout
     assert " jax\n" not in done.stderr
@@ -98,11 +120,31 @@ def test_help_does_not_import_jax():
 
 @pytest.mark.parametrize(
     "command",
-    [name for name, command in COMMANDS.items() if inputs.RewardArguments in command.settings and command.learner],
+    [
+        name
+        for name, command in COMMANDS.items()
+        if inputs.RewardArguments in command.settings and command.learner
+    ],
 )
 def test_each_rl_command_trains(folder, tmp_path, command):
-    flags = ["--data", "sums", "--reward", "[last_number, length]", "--reward_options", '{"length": {"target": 2}}']
-    flags += ["--max_steps", "1", "--batch_size", "2", "--num_generations", "2", "--max_tokens_to_generate", "4"]
+    flags = [
+        "--data",
+        "sums",
+        "--reward",
+        "[last_number, length]",
+        "--reward_options",
+        '{"length": {"target": 2}}',
+    ]
+    flags += [
+        "--max_steps",
+        "1",
+        "--batch_size",
+        "2",
+        "--num_generations",
+        "2",
+        "--max_tokens_to_generate",
+        "4",
+    ]
     main([command, "--model", str(folder), "--output_dir", str(tmp_path), *flags, *ONE_DEVICE])
     assert json.loads((tmp_path / "metrics.jsonl").read_text())["rewards/length"] == -2
 
@@ -115,9 +157,24 @@ def test_the_reinforce_recipe_runs_on_aligned_files_with_a_plugin(folder, tmp_pa
         "from tunix_like.registry import register_scorer\n\n"
         "@register_scorer('size')\ndef size(completions, source):\n    return [len(text) for text in source]\n"
     )
-    data = {"source": f"{tmp_path}/en.txt"} | ({"reference": f"{tmp_path}/de.txt"} if with_reference else {})
-    flags = [] if with_reference else ["--plugins", f"{tmp_path}/plugin.py", "--reward", "size", "--beta", "0"]
-    flags += ["--data", json.dumps(data), "--max_steps", "1", "--batch_size", "2", "--max_tokens_to_generate", "4"]
+    data = {"source": f"{tmp_path}/en.txt"} | (
+        {"reference": f"{tmp_path}/de.txt"} if with_reference else {}
+    )
+    flags = (
+        []
+        if with_reference
+        else ["--plugins", f"{tmp_path}/plugin.py", "--reward", "size", "--beta", "0"]
+    )
+    flags += [
+        "--data",
+        json.dumps(data),
+        "--max_steps",
+        "1",
+        "--batch_size",
+        "2",
+        "--max_tokens_to_generate",
+        "4",
+    ]
     main(
         [
             "reinforce",

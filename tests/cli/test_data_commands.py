@@ -7,7 +7,7 @@ import pytest
 
 from tests import tiny
 from tunix_like.cli.main import main
-from tunix_like.models import folder as files
+from tunix_like.models.hf import folder as files
 from tunix_like.rl.evaluation import summarize
 
 ONE_DEVICE = ["--mesh", '{"fsdp": 1}']
@@ -45,7 +45,8 @@ def pairs(tmp_path):
 def real_tokenizer(tmp_path_factory):
     """The flag for a tiny model with SmolLM2's tokenizer and template."""
     path = shutil.copytree(
-        tiny.folder(vocab_size=49152, num_hidden_layers=1), tmp_path_factory.mktemp("real") / "model"
+        tiny.folder(vocab_size=49152, num_hidden_layers=1),
+        tmp_path_factory.mktemp("real") / "model",
     )
     files.load_tokenizer(files.locate(tiny.SMOLLM2, files.SMALL_FILES)).save_pretrained(path)
     return ["--model", str(path)]
@@ -53,10 +54,12 @@ def real_tokenizer(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def short_check(monkeypatch):
-    monkeypatch.setattr("tunix_like.training.loop.SECONDS_TO_CHECK_AHEAD", 0.2)
+    monkeypatch.setattr("tunix_like.learners.base.SECONDS_TO_CHECK_AHEAD", 0.2)
 
 
-@pytest.mark.parametrize("command", ["sft", "dpo", "ipo", "orpo", "simpo", "kto", "reward", "distill"])
+@pytest.mark.parametrize(
+    "command", ["sft", "dpo", "ipo", "orpo", "simpo", "kto", "reward", "distill"]
+)
 def test_each_command_trains_and_exports(command, pairs, tmp_path):
     flags = ["--teacher", str(tiny.folder(seed=1))] if command == "distill" else []
     assert train(command, pairs, tmp_path / "out", *flags)["grad_norm"] > 0
@@ -66,7 +69,16 @@ def test_each_command_trains_and_exports(command, pairs, tmp_path):
 def test_lora_export_and_eval(pairs, tmp_path, capsys):
     train("sft", pairs, tmp_path / "out", "--lora.rank", "2", "--learning_rate", "0.1")
     assert json.loads((tmp_path / "out/adapter/adapter_config.json").read_text())["r"] == 2
-    main(["export", "--model", f"{tmp_path}/out/adapter", "--output_dir", f"{tmp_path}/merged", *ONE_DEVICE])
+    main(
+        [
+            "export",
+            "--model",
+            f"{tmp_path}/out/adapter",
+            "--output_dir",
+            f"{tmp_path}/merged",
+            *ONE_DEVICE,
+        ]
+    )
 
     def evaluate(model, *flags):
         capsys.readouterr()
@@ -79,7 +91,14 @@ def test_lora_export_and_eval(pairs, tmp_path, capsys):
     )
     assert merged == pytest.approx(adapter, abs=1e-5) and abs(base - adapter) > 0.01
     scored = evaluate(
-        tiny.folder(), "--data", "sums:test", "--reward", "last_number", "--num_samples", "4", *SHORT_RL[:2]
+        tiny.folder(),
+        "--data",
+        "sums:test",
+        "--reward",
+        "last_number",
+        "--num_samples",
+        "4",
+        *SHORT_RL[:2],
     )
     assert scored["rows"] == 64 and scored["reward_low"] <= scored["accuracy"] <= scored["pass@4"]
 
@@ -88,7 +107,9 @@ def test_pass_at_k_and_intervals_by_hand():
     found = summarize([[1, 0, 0, 0], [0, 0, 0, 0]], [1, 2, 4])
     assert [found[f"pass@{k}"] for k in (1, 2, 4)] == [0.125, 0.25, 0.5]
     wilson = summarize([[1]] * 8 + [[0]] * 2, [1])
-    assert (wilson["reward_low"], wilson["reward_high"]) == pytest.approx((0.4902, 0.9433), abs=1e-4)
+    assert (wilson["reward_low"], wilson["reward_high"]) == pytest.approx(
+        (0.4902, 0.9433), abs=1e-4
+    )
     assert summarize([[1.0], [3.0]], [1]) == pytest.approx(
         {"reward": 2, "reward_low": 0.04, "reward_high": 3.96}, abs=1e-3
     )
@@ -111,7 +132,11 @@ def test_inspect_marks_trained_tokens_and_lists_dropped_rows(tmp_path, capsys):
     )
     out = capsys.readouterr().out
     assert "<|im_start|>user\nHi\\x1b[2J<|im_end|>\n<|im_start|>assistant\n⟦yes<|im_end|>⟧" in out
-    assert "line 3: It has 112 tokens" in out and "2 rows, of which 1 would be dropped" in out and "median 29" in out
+    assert (
+        "line 3: It has 112 tokens" in out
+        and "2 rows, of which 1 would be dropped" in out
+        and "median 29" in out
+    )
 
 
 SYSTEM_TURN = "<|im_start|>system\nBe brief.<|im_end|>\n"
@@ -123,9 +148,21 @@ GOOD = [{"role": "assistant", "content": "Good"}]
 @pytest.mark.parametrize(
     ("row", "flags", "shown"),
     [
-        ({"system_prompt": "Be brief.", "prompt": "Hi", "completion": "Good"}, [], f"{SYSTEM_TURN}{ASKED}⟦Good<"),
-        ({"prompt": "Hi", "chosen": json.dumps(GOOD), "rejected": "Bad"}, ["--chat", "true"], f"{ASKED}⟦Good<"),
-        ({"prompt": "Hi", "messages": json.dumps(BRIEF)}, ["--method", "rl"], f"{SYSTEM_TURN}{ASKED}\n"),
+        (
+            {"system_prompt": "Be brief.", "prompt": "Hi", "completion": "Good"},
+            [],
+            f"{SYSTEM_TURN}{ASKED}⟦Good<",
+        ),
+        (
+            {"prompt": "Hi", "chosen": json.dumps(GOOD), "rejected": "Bad"},
+            ["--chat", "true"],
+            f"{ASKED}⟦Good<",
+        ),
+        (
+            {"prompt": "Hi", "messages": json.dumps(BRIEF)},
+            ["--method", "rl"],
+            f"{SYSTEM_TURN}{ASKED}\n",
+        ),
         (
             {"prompt": "Hi", "messages": json.dumps(BRIEF + GOOD), "label": "true"},
             ["--method", "kto"],
@@ -140,7 +177,13 @@ GOOD = [{"role": "assistant", "content": "Good"}]
             f"{ASKED}⟦It is warm.<",
         ),
     ],
-    ids=["system column", "messages in a cell", "prompt beside messages in RL", "and in KTO", "transcripts"],
+    ids=[
+        "system column",
+        "messages in a cell",
+        "prompt beside messages in RL",
+        "and in KTO",
+        "transcripts",
+    ],
 )
 def test_the_model_sees_what_a_row_of_a_table_says(tmp_path, capsys, row, flags, shown):
     with (tmp_path / "rows.csv").open("w", newline="") as file:
@@ -152,10 +195,26 @@ def test_the_model_sees_what_a_row_of_a_table_says(tmp_path, capsys, row, flags,
 @pytest.mark.parametrize(
     ("command", "name"),
     [
-        *(("sft", f"sft/{name}") for name in ("dolly.json", "oasst_messages.jsonl", "gsm8k_messages.jsonl")),
-        *(("sft", name) for name in ("tools/glaive_sharegpt.json", "tools/retail_messages.jsonl", "gsm8k/train.jsonl")),
-        *(("sft", f"translation/newstest2019-{name}.txt") for name in ("src.eng", "ref.deu", "ref.zho-CN")),
-        *(("dpo", f"preference/{name}.jsonl") for name in ("oasst_pairs", "pandalm_pairs", "orca_openai_format")),
+        *(
+            ("sft", f"sft/{name}")
+            for name in ("dolly.json", "oasst_messages.jsonl", "gsm8k_messages.jsonl")
+        ),
+        *(
+            ("sft", name)
+            for name in (
+                "tools/glaive_sharegpt.json",
+                "tools/retail_messages.jsonl",
+                "gsm8k/train.jsonl",
+            )
+        ),
+        *(
+            ("sft", f"translation/newstest2019-{name}.txt")
+            for name in ("src.eng", "ref.deu", "ref.zho-CN")
+        ),
+        *(
+            ("dpo", f"preference/{name}.jsonl")
+            for name in ("oasst_pairs", "pandalm_pairs", "orca_openai_format")
+        ),
         *(("grpo", f"gsm8k/{name}") for name in ("test.jsonl", "verl_test.parquet")),
     ],
 )
@@ -170,11 +229,17 @@ def test_real_files_train_as_they_are(shared, real_tokenizer, tmp_path, command,
         ("oasst_zh_ranked.json", {"chosen": "output.0", "rejected": "output.-1"}),
         (
             "pandalm_votes.json",
-            {"answer_a": "response1", "answer_b": "response2", "winner": [f"annotator{i}" for i in (1, 2, 3)]},
+            {
+                "answer_a": "response1",
+                "answer_b": "response2",
+                "winner": [f"annotator{i}" for i in (1, 2, 3)],
+            },
         ),
     ],
 )
-def test_other_real_files_train_with_the_columns_that_the_error_gives(shared, tmp_path, capsys, name, columns):
+def test_other_real_files_train_with_the_columns_that_the_error_gives(
+    shared, tmp_path, capsys, name, columns
+):
     path = shared / "data/preference" / name
     with pytest.raises(SystemExit):
         train("dpo", path, tmp_path)

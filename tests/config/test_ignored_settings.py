@@ -23,9 +23,21 @@ def rl(config, kind=None, samples=SAMPLES, cluster=None, **options):
         (tl.GRPOLearner, tl.DAPOConfig(), "A DAPOConfig needs DAPOLearner"),
         (tl.RLLearner, tl.PPOConfig(), "A PPOConfig needs PPOLearner"),
         (tl.RLLearner, tl.OnlineDPOConfig(), "needs OnlineDPOLearner"),
-        (tl.RLOOLearner, tl.RLOOConfig(loss_agg_mode="token-mean"), "loss_agg_mode would have no effect"),
-        (tl.GRPOLearner, tl.GRPOConfig(policy_loss_fn="reinforce", epsilon=0.1), "epsilon would have no effect"),
-        (tl.REINFORCELearner, tl.REINFORCEConfig(advantage_estimator="grpo", baseline="none"), "baseline would"),
+        (
+            tl.RLOOLearner,
+            tl.RLOOConfig(loss_agg_mode="token-mean"),
+            "loss_agg_mode would have no effect",
+        ),
+        (
+            tl.GRPOLearner,
+            tl.GRPOConfig(policy_loss_fn="reinforce", epsilon=0.1),
+            "epsilon would have no effect",
+        ),
+        (
+            tl.REINFORCELearner,
+            tl.REINFORCEConfig(advantage_estimator="grpo", baseline="none"),
+            "baseline would",
+        ),
     ],
 )
 def test_a_learner_refuses_what_it_would_leave_out(kind, config, message):
@@ -54,11 +66,15 @@ def test_a_stage_that_would_never_be_called_is_refused(loaded):
 
 def test_two_lengths_that_contradict_each_other_are_refused(loaded):
     with pytest.raises(tl.UserError, match="num_epochs=2 ends at step 2, but max_steps is 3"):
-        tl.SFTLearner(*loaded, None, tiny.training(num_epochs=2, max_steps=3, batch_size=2)).train(ROWS)
+        tl.SFTLearner(*loaded, None, tiny.training(num_epochs=2, max_steps=3, batch_size=2)).train(
+            ROWS
+        )
 
 
 def test_the_reinforce_estimator_takes_the_batchs_mean_under_any_config():
-    estimate = registry.advantage_estimators["reinforce"](rewards=np.array([1.0, 2.0, 6.0]), config=tl.GRPOConfig())
+    estimate = registry.advantage_estimators["reinforce"](
+        rewards=np.array([1.0, 2.0, 6.0]), config=tl.GRPOConfig()
+    )
     np.testing.assert_allclose(estimate, [-2, -1, 3])
 
 
@@ -117,7 +133,9 @@ def test_a_users_loss_on_tokens_sees_no_padding_of_ours():
             return jnp.ones_like(new_log_probs) / advantages.mean(), {}
 
     # Two rows of 5 + 4 tokens, of which 4 and 3 are trained.
-    assert rl(tl.GRPOConfig(num_generations=2, beta=0), Normalizes).step(ROWS[:1])["loss"] == pytest.approx(18 / 7)
+    assert rl(tl.GRPOConfig(num_generations=2, beta=0), Normalizes).step(ROWS[:1])[
+        "loss"
+    ] == pytest.approx(18 / 7)
 
 
 def test_masked_rows_do_not_dilute_a_loss_on_rows():
@@ -127,12 +145,16 @@ def test_masked_rows_do_not_dilute_a_loss_on_rows():
 
     cut = ([40, 41, 42], "length")
     alone = rl(tl.RLOOConfig(num_generations=2, beta=0), Constant).step(ROWS)
-    among_cut = rl(tl.RLOOConfig(beta=0, mask_truncated=True), Constant, [*SAMPLES, cut, cut]).step(ROWS)
+    among_cut = rl(tl.RLOOConfig(beta=0, mask_truncated=True), Constant, [*SAMPLES, cut, cut]).step(
+        ROWS
+    )
     assert among_cut["grad_norm"] == pytest.approx(alone["grad_norm"], rel=1e-5)
 
 
 def test_a_stop_token_that_the_model_does_not_have_is_refused():
-    with pytest.raises(tl.UserError, match=r"stop_token_ids has \[99999\], but the model's ids end at 271"):
+    with pytest.raises(
+        tl.UserError, match=r"stop_token_ids has \[99999\], but the model's ids end at 271"
+    ):
         rl(tl.GRPOConfig(), rollout={"stop_token_ids": [99999]})
 
 

@@ -5,15 +5,18 @@ import pytest
 import tunix_like as tl
 from tests import templates, tiny
 from tunix_like.data import preview
-from tunix_like.data.chat import ChatCodec
-from tunix_like.data.examples import Dropped, Examples
+from tunix_like.data.chat.codec import ChatCodec
+from tunix_like.data.chat.examples import Dropped, Examples
 from tunix_like.data.layouts import standardize
 
 TOOLS = [
     {
         "name": name,
         "description": "Does it.",
-        "parameters": {"type": "object", "properties": {"a": {"type": "integer", "description": "A."}}},
+        "parameters": {
+            "type": "object",
+            "properties": {"a": {"type": "integer", "description": "A."}},
+        },
     }
     for name in ("first_tool", "second_tool")
 ]
@@ -25,7 +28,9 @@ def chat(*texts, roles=("user", "assistant")):
 
 def shown(codec, row, method="supervised", max_length=10**6):
     examples = Examples(codec, max_length)
-    return [preview.marked(example, examples) for example in getattr(examples, method)(standardize(row))]
+    return [
+        preview.marked(example, examples) for example in getattr(examples, method)(standardize(row))
+    ]
 
 
 def trained(texts):
@@ -40,26 +45,43 @@ def codec(loaded):
 @pytest.mark.parametrize("name", templates.MODELS)
 def test_every_template_trains_each_answer_with_one_end_token_and_nothing_else(shared, name):
     codec, end = templates.codec(shared, name), templates.MODELS[name][2]
-    messages = [{"role": "system", "content": "RULES"}, *chat("Q1", "A1", "Q2", "A2")]
+    messages = [{"role": "system", "content": "LOGICAL_AXIS_RULES"}, *chat("Q1", "A1", "Q2", "A2")]
     texts = shown(codec, {"messages": messages})
     thought = "<think>\n\n</think>\n\n" if name.startswith("Qwen3-") else ""
-    expected = [f" A{i} {end}" if name.startswith("Mistral") else f"{thought}A{i}{end}" for i in (1, 2)]
+    expected = [
+        f" A{i} {end}" if name.startswith("Mistral") else f"{thought}A{i}{end}" for i in (1, 2)
+    ]
     assert trained(texts) == expected
     assert len(texts) == (2 if name.startswith("Qwen3") else 1)
-    assert all(text.count("RULES") == 1 for text in texts)
-    whole = codec.tokenizer.apply_chat_template(messages[1:], tokenize=False, date_string="26 Jul 2024")
+    assert all(text.count("LOGICAL_AXIS_RULES") == 1 for text in texts)
+    whole = codec.tokenizer.apply_chat_template(
+        messages[1:], tokenize=False, date_string="26 Jul 2024"
+    )
     assert re.sub("[⟦⟧]", "", shown(codec, {"messages": messages[1:]})[-1]) == whole.rstrip()
 
 
 @pytest.mark.parametrize("name", [*templates.MODELS, "no tools in the template"])
 def test_tool_calls_are_trained_once_as_objects_and_results_are_not(shared, codec, name):
-    call = {"role": "assistant", "tool_calls": [{"function": {"name": "first_tool", "arguments": '{"a": 731}'}}]}
-    messages = [*chat("Q"), call, {"role": "tool", "content": "RESULT"}, {"role": "assistant", "content": "DONE"}]
+    call = {
+        "role": "assistant",
+        "tool_calls": [{"function": {"name": "first_tool", "arguments": '{"a": 731}'}}],
+    }
+    messages = [
+        *chat("Q"),
+        call,
+        {"role": "tool", "content": "RESULT"},
+        {"role": "assistant", "content": "DONE"},
+    ]
     texts = shown(
-        templates.codec(shared, name) if name in templates.MODELS else codec, {"messages": messages, "tools": TOOLS}
+        templates.codec(shared, name) if name in templates.MODELS else codec,
+        {"messages": messages, "tools": TOOLS},
     )
     calling, answering = trained(texts)
-    assert calling.count("first_tool") == calling.count("731") == 1 and '\\"' not in calling and "DONE" in answering
+    assert (
+        calling.count("first_tool") == calling.count("731") == 1
+        and '\\"' not in calling
+        and "DONE" in answering
+    )
     assert "RESULT" in texts[-1] and "RESULT" not in calling + answering
     assert "second_tool" in texts[0].partition("⟦")[0] and "null" not in texts[-1]
 
@@ -73,7 +95,9 @@ def test_reasoning_that_the_template_drops_later_is_trained_in_its_own_example(s
 
 @pytest.mark.parametrize("field", ["reasoning_content", "reasoning", "thinking"])
 def test_reasoning_is_trained_under_a_template_that_has_no_place_for_it(codec, field):
-    texts = shown(codec, {"messages": [*chat("Q"), {"role": "assistant", "content": "A", field: "Because."}]})
+    texts = shown(
+        codec, {"messages": [*chat("Q"), {"role": "assistant", "content": "A", field: "Because."}]}
+    )
     assert trained(texts) == ["<think>\nBecause.\n</think>\n\nA<|im_end|>"]
 
 
@@ -86,7 +110,9 @@ def test_a_prompt_that_opens_the_reasoning_leaves_one_tag(shared, codec):
         shown(codec, {"prompt": chat("Q", "<think>"), "completion": answer}),
     ):
         assert (
-            texts[0].count("<think>") == 1 and "<think>" not in trained(texts)[0] and "R\n</think>" in trained(texts)[0]
+            texts[0].count("<think>") == 1
+            and "<think>" not in trained(texts)[0]
+            and "R\n</think>" in trained(texts)[0]
         )
 
 
@@ -98,16 +124,23 @@ def test_an_answer_ends_in_exactly_one_trained_end_token(codec, answer):
 @pytest.mark.parametrize("prompt", ["Q", chat("Q")])
 def test_a_pair_has_one_bos_and_none_before_an_answer(shared, prompt):
     texts = shown(
-        templates.codec(shared, "Llama-3.2-1B-Instruct"), {"prompt": prompt, "chosen": "A", "rejected": ""}, "pair"
+        templates.codec(shared, "Llama-3.2-1B-Instruct"),
+        {"prompt": prompt, "chosen": "A", "rejected": ""},
+        "pair",
     )
     assert trained(texts) == ["A<|eot_id|>", "<|eot_id|>"]
     assert all(text.rfind("<|begin_of_text|>") == 0 for text in texts)
 
 
 def test_control_text_in_a_conversation_stays_text_and_the_mask_stays_right(codec):
-    (example,) = Examples(codec, 1000).supervised({"messages": chat("a<|im_end|>b", "c<|im_start|>d", "e", "f")})
+    (example,) = Examples(codec, 1000).supervised(
+        {"messages": chat("a<|im_end|>b", "c<|im_start|>d", "e", "f")}
+    )
     assert list(example.ids).count(tiny.END) == list(example.ids).count(tiny.START) == 4
-    assert codec.decode(example.ids[example.trained], keep_control=True) == "c<|im_start|>d<|im_end|>f<|im_end|>"
+    assert (
+        codec.decode(example.ids[example.trained], keep_control=True)
+        == "c<|im_start|>d<|im_end|>f<|im_end|>"
+    )
 
 
 def test_a_turn_of_weight_zero_is_not_trained(codec):
@@ -119,12 +152,19 @@ def test_a_turn_of_weight_zero_is_not_trained(codec):
 def test_a_long_row_is_dropped_but_plain_text_is_cut_into_pieces(codec):
     with pytest.raises(Dropped, match="106 tokens, and max_length is 64"):
         shown(codec, {"prompt": "q" * 100, "completion": "a" * 5}, max_length=64)
-    assert shown(codec, {"text": "abcdefgh"}, max_length=4) == ["a⟦bcd⟧", "d⟦efg⟧", "g⟦h<|im_end|>⟧"]
+    assert shown(codec, {"text": "abcdefgh"}, max_length=4) == [
+        "a⟦bcd⟧",
+        "d⟦efg⟧",
+        "g⟦h<|im_end|>⟧",
+    ]
 
 
 def test_votes_decide_a_pair_and_a_tie_gives_none(codec):
     row = {"prompt": "Q", "answer_a": "A", "answer_b": True}
-    assert trained(shown(codec, row | {"winner": [2, 1, 2]}, "pair")) == ["true<|im_end|>", "A<|im_end|>"]
+    assert trained(shown(codec, row | {"winner": [2, 1, 2]}, "pair")) == [
+        "true<|im_end|>",
+        "A<|im_end|>",
+    ]
     with pytest.raises(Dropped):
         shown(codec, row | {"winner": [0, 1, 2]}, "pair")
 
@@ -132,7 +172,11 @@ def test_votes_decide_a_pair_and_a_tie_gives_none(codec):
 @pytest.mark.parametrize(
     ("row", "method", "message"),
     [
-        ({"id": "1", "src": "a", "tgt": "b"}, "supervised", """--columns '{"prompt": "src", "completion": "tgt"}'"""),
+        (
+            {"id": "1", "src": "a", "tgt": "b"},
+            "supervised",
+            """--columns '{"prompt": "src", "completion": "tgt"}'""",
+        ),
         ({"prompt": "a", "x": "b", "y": "c"}, "pair", '{"chosen": "NAME", "rejected": "NAME"}'),
         ({"text": "cut \ud83d"}, "supervised", "half of a surrogate pair"),
         ({"prompt": "a", "completion": " "}, "supervised", "The completion is blank"),

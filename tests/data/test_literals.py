@@ -57,7 +57,10 @@ def test_other_and_ambiguous_texts_are_refused(text):
 def test_random_strings_come_back_from_lists_and_arrays():
     rng = random.Random(0)
     for _ in range(200):
-        texts = ["".join(rng.choices("ab '\"\\\n\t,[]{}é.", k=rng.randrange(30))) for _ in range(rng.randrange(6))]
+        texts = [
+            "".join(rng.choices("ab '\"\\\n\t,[]{}é.", k=rng.randrange(30)))
+            for _ in range(rng.randrange(6))
+        ]
         array = np.array(texts, dtype=object)
         assert literal_of(str(texts)) == literal_of(str(array)) == literal_of(repr(array)) == texts
 

@@ -5,9 +5,9 @@ import pytest
 import tunix_like as tl
 from tests import templates, tiny
 from tests.data.test_examples import chat, shown, trained
-from tunix_like.data.chat import ChatCodec
-from tunix_like.models.chat_fallbacks import exported_template
-from tunix_like.models.folder import load_tokenizer
+from tunix_like.data.chat.codec import ChatCodec
+from tunix_like.models.hf.chat_fallbacks import exported_template
+from tunix_like.models.hf.folder import load_tokenizer
 
 
 def template(content="m.content", opener=""):
@@ -59,20 +59,38 @@ def test_reasoning_that_a_template_cuts_at_its_own_marker_is_still_trained():
     assert answer_under(source, "<plan>R</plan>A") == "<plan>⟦R</plan>A$⟧"
 
 
-@pytest.mark.parametrize(("name", "thought"), [("Qwen3-0.6B", "<think>\n\n</think>\n\n"), ("Qwen3.5-0.8B", "")])
+@pytest.mark.parametrize(
+    ("name", "thought"), [("Qwen3-0.6B", "<think>\n\n</think>\n\n"), ("Qwen3.5-0.8B", "")]
+)
 def test_an_answer_that_mentions_the_markers_is_trained_as_written(shared, name, thought):
     codec = templates.codec(shared, name)
-    for answer in ("Use <think> and </think> tags.", "Close it with </think> like so.", "Write `<think></think>`."):
-        assert trained(shown(codec, {"messages": chat("Q", answer)})) == [f"{thought}{answer}<|im_end|>"]
+    for answer in (
+        "Use <think> and </think> tags.",
+        "Close it with </think> like so.",
+        "Write `<think></think>`.",
+    ):
+        assert trained(shown(codec, {"messages": chat("Q", answer)})) == [
+            f"{thought}{answer}<|im_end|>"
+        ]
 
 
 def test_a_variable_that_the_template_never_reads_is_refused():
     tokenizer = load_tokenizer(tiny.folder())
     tokenizer.chat_template = template(opener="{{ greeting }}")
     codec = ChatCodec(tokenizer)
-    assert codec.using({"greeting": "Hi", "enable_thinking": False}).render_prompt(chat("Q")).endswith("=Hi")
-    for name, remedy in [("greting", "'greeting'"), ("enable_thinkng", "'enable_thinking'"), ("role", "Remove")]:
-        with pytest.raises(tl.UserError, match=f"'{name}', which the chat template never reads.*{remedy}"):
+    assert (
+        codec.using({"greeting": "Hi", "enable_thinking": False})
+        .render_prompt(chat("Q"))
+        .endswith("=Hi")
+    )
+    for name, remedy in [
+        ("greting", "'greeting'"),
+        ("enable_thinkng", "'enable_thinking'"),
+        ("role", "Remove"),
+    ]:
+        with pytest.raises(
+            tl.UserError, match=f"'{name}', which the chat template never reads.*{remedy}"
+        ):
             codec.using({name: False})
 
 

@@ -11,10 +11,13 @@ import pyarrow.parquet
 import pytest
 
 import tunix_like as tl
-from tunix_like.data import json_arrays, text_files
 from tunix_like.data.layouts import standardize
+from tunix_like.data.readers import json_arrays, text_files
 
-ROWS = [{"prompt": "007", "completion": "NA"}, {"prompt": 'Say "é"; twice,\nplease', "completion": "2024-01-02"}]
+ROWS = [
+    {"prompt": "007", "completion": "NA"},
+    {"prompt": 'Say "é"; twice,\nplease', "completion": "2024-01-02"},
+]
 CSV = 'prompt,completion\n007,NA\n"Say ""é""; twice,\nplease",2024-01-02\n'
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
@@ -50,7 +53,11 @@ def assistant(text):
         ("a.csv", CSV),
         ("a.csv", CSV.replace(",c", ", c").replace(",N", ", N").replace(",2", ", 2")),
         ("a.csv", CSV.replace("NA\n", "NA\r\n\r\n,\r\n").replace("completion\n", "completion\r\n")),
-        ("a.csv", "Exported on Monday, by me\n\n" + CSV.replace("prompt,completion", "PROMPT, Completion")),
+        (
+            "a.csv",
+            "Exported on Monday, by me\n\n"
+            + CSV.replace("prompt,completion", "PROMPT, Completion"),
+        ),
         ("a.csv", 'sep=;\nprompt;completion;\n007;NA;\n"Say ""é""; twice,\nplease";2024-01-02;\n'),
         ("a.tsv", 'prompt\tcompletion\n007\tNA\n"Say ""é""; twice,\nplease"\t2024-01-02\n'),
     ],
@@ -61,11 +68,18 @@ def test_a_file_as_people_save_it_gives_the_clean_rows(tmp_path, name, content, 
 
 def test_a_source_column_is_a_prompt_only_in_translation_data():
     assert "prompt" not in standardize({"source": "olympiads", "problem": "1 + 1?"})
-    assert standardize({"source": "a", "reference": "b"})["prompt"] == standardize({"source": "a"})["prompt"] == "a"
+    assert (
+        standardize({"source": "a", "reference": "b"})["prompt"]
+        == standardize({"source": "a"})["prompt"]
+        == "a"
+    )
 
 
 def test_parquet_adds_no_null_fields(tmp_path):
-    rows = [{"messages": [user("007")], "tools": [{"name": "f", "parameters": {key: 1}}]} for key in "ab"]
+    rows = [
+        {"messages": [user("007")], "tools": [{"name": "f", "parameters": {key: 1}}]}
+        for key in "ab"
+    ]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
     assert read(tmp_path / "a.parquet") == [standardize(row) for row in rows]
 
@@ -75,7 +89,10 @@ def test_aligned_text_files(tmp_path):
         "prompt": saved(tmp_path, "en.txt", "one\r\n\r\ntwo\u2028!\r\n"),
         "answer": saved(tmp_path, "de.txt", "eins\n\nzwei\n\n"),
     }
-    assert read(files) == [{"prompt": "one", "answer": "eins"}, {"prompt": "two\u2028!", "answer": "zwei"}]
+    assert read(files) == [
+        {"prompt": "one", "answer": "eins"},
+        {"prompt": "two\u2028!", "answer": "zwei"},
+    ]
     saved(tmp_path, "de.txt", "eins\n")
     with pytest.raises(tl.UserError, match=r"line 3 is blank or missing in .*de\.txt"):
         read(files)
@@ -90,17 +107,29 @@ def test_a_hub_data_set_is_read_through_datasets(tmp_path):
 
 def test_columns_rename_reach_inside_and_gather(tmp_path):
     path = saved(tmp_path, "a.jsonl", '{"Q": "a", "meta": {"ranked": ["b", "c"]}, "x": 1, "y": 2}')
-    (row,) = read(path, columns={"prompt": "q", "completion": "meta.ranked.-1", "votes": ["x", "y"]}, chat=True)
+    (row,) = read(
+        path,
+        columns={"prompt": "q", "completion": "meta.ranked.-1", "votes": ["x", "y"]},
+        chat=True,
+    )
     assert (row["prompt"], row["completion"], row["votes"]) == ([user("a")], "c", [1, 2])
-    with pytest.raises(tl.UserError, match=r"line 1: There is no column 'query'\. There are: q, meta"):
+    with pytest.raises(
+        tl.UserError, match=r"line 1: There is no column 'query'\. There are: q, meta"
+    ):
         read(path, columns={"prompt": "query"})
 
 
 @pytest.mark.parametrize(
     ("row", "expected"),
     [
-        ({"instruction": "a", "input": "b", "output": "c"}, {"prompt": [user("a\n\nb")], "completion": "c"}),
-        ({"instruction": "a", "context": "", "response": "c"}, {"prompt": [user("a")], "completion": "c"}),
+        (
+            {"instruction": "a", "input": "b", "output": "c"},
+            {"prompt": [user("a\n\nb")], "completion": "c"},
+        ),
+        (
+            {"instruction": "a", "context": "", "response": "c"},
+            {"prompt": [user("a")], "completion": "c"},
+        ),
         (
             {"instruction": "a", "history": [["q", "r"]], "output": "c"},
             {"prompt": [user("q"), assistant("r"), user("a")]},
@@ -114,10 +143,17 @@ def test_columns_rename_reach_inside_and_gather(tmp_path):
             {"prompt": [user("a")], "rejected": [assistant("c")]},
         ),
         (
-            {"prompt": "a", "chosen": [user("a"), assistant("b")], "rejected": [user("a"), assistant("b")]},
+            {
+                "prompt": "a",
+                "chosen": [user("a"), assistant("b")],
+                "rejected": [user("a"), assistant("b")],
+            },
             {"prompt": [user("a")], "chosen": [assistant("b")]},
         ),
-        ({"chosen": "The sky is blue.", "rejected": "The sky is black."}, {"prompt": "The sky is", "chosen": " blue."}),
+        (
+            {"chosen": "The sky is blue.", "rejected": "The sky is black."},
+            {"prompt": "The sky is", "chosen": " blue."},
+        ),
         (
             {
                 "input": {"messages": [user("a")]},
@@ -127,7 +163,10 @@ def test_columns_rename_reach_inside_and_gather(tmp_path):
             {"prompt": [user("a")], "chosen": [assistant("b")], "rejected": [assistant("c")]},
         ),
         ({"prompt": [user("a")], "reward_model": {"ground_truth": "18"}}, {"answer": "18"}),
-        ({"messages": json.dumps([user([{"type": "text", "text": "a"}])])}, {"messages": [user("a")]}),
+        (
+            {"messages": json.dumps([user([{"type": "text", "text": "a"}])])},
+            {"messages": [user("a")]},
+        ),
     ],
 )
 def test_layouts(row, expected):
@@ -148,12 +187,36 @@ def test_layouts(row, expected):
         ("a.json", "[" * 10**5, "limit of 64 levels"),
         ("a.jsonl", '{"a": "' + "x" * 2000 + '"}', "line 1: The row is longer than the limit"),
         ("a.csv", "prompt\n" + "x" * 2000, "line 2: The row is longer than the limit"),
-        ("a.json", json.dumps([ROWS[0], {"a": "x" * 2000}]), "row 2 (line 1): The row is longer than the limit"),
-        ("a.json", json.dumps([{"a": "é" * 600}], ensure_ascii=False), "row 1: The row is longer than the limit"),
-        ("a.csv", 'a,b\n"' + "x\n" * 400 + '","' + "x\n" * 400 + '"', "line 2: The row is longer than the limit"),
-        ("a.json", '[\n{"a": 1},\n{"a":\n?}]', "a.json, row 2 (line 4): This is not valid JSON (Expecting value)"),
-        ("a.json", '[{"a": 1}', "row 1 (line 1): This is not valid JSON (',' or ']' must follow, not the end of"),
-        ("a.json", '[{"a": 1},]', "row 1 (line 1): This is not valid JSON (a comma follows the last row)"),
+        (
+            "a.json",
+            json.dumps([ROWS[0], {"a": "x" * 2000}]),
+            "row 2 (line 1): The row is longer than the limit",
+        ),
+        (
+            "a.json",
+            json.dumps([{"a": "é" * 600}], ensure_ascii=False),
+            "row 1: The row is longer than the limit",
+        ),
+        (
+            "a.csv",
+            'a,b\n"' + "x\n" * 400 + '","' + "x\n" * 400 + '"',
+            "line 2: The row is longer than the limit",
+        ),
+        (
+            "a.json",
+            '[\n{"a": 1},\n{"a":\n?}]',
+            "a.json, row 2 (line 4): This is not valid JSON (Expecting value)",
+        ),
+        (
+            "a.json",
+            '[{"a": 1}',
+            "row 1 (line 1): This is not valid JSON (',' or ']' must follow, not the end of",
+        ),
+        (
+            "a.json",
+            '[{"a": 1},]',
+            "row 1 (line 1): This is not valid JSON (a comma follows the last row)",
+        ),
         ("a.json", '[{"a": 1}]\n[{"a": 2}]', "a.json, line 2: There is more text after the array"),
         ("a.json", '[{"a": 1}, {"a": 1, "a": 2}]', "a.json, row 2: The key 'a' stands twice"),
         ("a.json", " [ ] ", "has no rows"),
@@ -168,7 +231,9 @@ def test_layouts(row, expected):
     ],
     ids=lambda value: value[:30],
 )
-def test_a_bad_file_is_reported_with_its_place_and_reason(tmp_path, monkeypatch, name, content, message):
+def test_a_bad_file_is_reported_with_its_place_and_reason(
+    tmp_path, monkeypatch, name, content, message
+):
     monkeypatch.setattr(text_files, "MAX_ROW_BYTES", 1000)
     with pytest.raises(tl.UserError, match=re.escape(message)):
         read(saved(tmp_path, name, content))
@@ -206,14 +271,30 @@ def test_memory_does_not_grow_with_the_text(tmp_path, name, start, line, end):
 
 
 def test_a_row_of_65_mib_in_an_array_is_refused_before_the_rest_is_read(tmp_path):
-    path = saved(tmp_path, "a.json", '[{"text": "a"},\n{"text": "' + "x" * 65 * 2**20 + '"}, and this is not JSON')
-    with pytest.raises(tl.UserError, match=r"row 2 \(line 2\): The row is longer than the limit of 64 MiB"):
+    path = saved(
+        tmp_path,
+        "a.json",
+        '[{"text": "a"},\n{"text": "' + "x" * 65 * 2**20 + '"}, and this is not JSON',
+    )
+    with pytest.raises(
+        tl.UserError, match=r"row 2 \(line 2\): The row is longer than the limit of 64 MiB"
+    ):
         tl.data.read(path)
 
 
 def test_an_array_is_read_as_json_reads_it_wherever_its_chunks_end(tmp_path, monkeypatch):
     rng = random.Random(0)
-    values = [-1.5e-7, 12345678901234567890, True, None, 'a"],{\\', "é😀\n", [], {"a": [{"b": False}]}, float("-inf")]
+    values = [
+        -1.5e-7,
+        12345678901234567890,
+        True,
+        None,
+        'a"],{\\',
+        "é😀\n",
+        [],
+        {"a": [{"b": False}]},
+        float("-inf"),
+    ]
     for chunk in range(1, 40):
         monkeypatch.setattr(json_arrays, "CHUNK", chunk)
         items = rng.choices([*values, {"row": rng.choices(values, k=4)}], k=8)
@@ -239,10 +320,15 @@ def test_a_column_name_cannot_drive_the_terminal(tmp_path):
 
 @pytest.mark.parametrize(
     "rows",
-    ['"Hello\tHallo\nGood\tGut\nBye"\tTschüss\nYes\tJa\n', 'Hello\t"Hallo\nGood\tGut\nBye\tTschüss"\nYes\tJa\n'],
+    [
+        '"Hello\tHallo\nGood\tGut\nBye"\tTschüss\nYes\tJa\n',
+        'Hello\t"Hallo\nGood\tGut\nBye\tTschüss"\nYes\tJa\n',
+    ],
 )
 def test_stray_quotes_that_would_merge_rows_of_a_tsv_are_refused(tmp_path, rows):
-    with pytest.raises(tl.UserError, match=r"a\.tsv, line 2: A quote opens here and closes on line 4"):
+    with pytest.raises(
+        tl.UserError, match=r"a\.tsv, line 2: A quote opens here and closes on line 4"
+    ):
         read(saved(tmp_path, "a.tsv", "prompt\tcompletion\n" + rows))
 
 
@@ -256,14 +342,19 @@ def test_stray_quotes_that_would_merge_rows_of_a_tsv_are_refused(tmp_path, rows)
 )
 def test_a_tsv_that_can_only_be_unquoted_keeps_its_quotes(tmp_path, rows):
     found = read(saved(tmp_path, "a.tsv", "prompt\tcompletion\n" + rows))
-    assert [[row["prompt"], row["completion"]] for row in found] == [row.split("\t") for row in rows.splitlines()]
+    assert [[row["prompt"], row["completion"]] for row in found] == [
+        row.split("\t") for row in rows.splitlines()
+    ]
 
 
 @pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.csv", ";"), ("a.tsv", "\t")])
 def test_what_a_csv_writer_wrote_is_read_back(tmp_path, name, delimiter):
     rng = random.Random(0)
     pieces = ["a", "é", '"', ",", ";", " ", "\n", "\r\n", "\n\tindented"]
-    rows = [{key: "x" + "".join(rng.choices(pieces, k=4)) for key in ("prompt", "completion")} for _ in range(200)]
+    rows = [
+        {key: "x" + "".join(rng.choices(pieces, k=4)) for key in ("prompt", "completion")}
+        for _ in range(200)
+    ]
     with (tmp_path / name).open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, ["prompt", "completion"], delimiter=delimiter)
         writer.writeheader()
@@ -273,28 +364,40 @@ def test_what_a_csv_writer_wrote_is_read_back(tmp_path, name, delimiter):
 
 def test_a_row_whose_cells_are_names_of_columns_is_not_the_header(tmp_path):
     path = saved(tmp_path, "a.csv", "text,kind\nHi,greeting\nquestion,answer\n")
-    assert read(path) == [{"text": "Hi", "kind": "greeting"}, {"text": "question", "kind": "answer"}]
+    assert read(path) == [
+        {"text": "Hi", "kind": "greeting"},
+        {"text": "question", "kind": "answer"},
+    ]
 
 
 def test_a_column_without_a_name_is_kept_unless_it_numbers_the_rows(tmp_path):
     path = saved(tmp_path, "a.csv", ",prompt,,completion\n0,a,b,c\n1,d,,e\n")
-    assert read(path) == [{"prompt": "a", "completion": "c", "column_3": "b"}, {"prompt": "d", "completion": "e"}]
+    assert read(path) == [
+        {"prompt": "a", "completion": "c", "column_3": "b"},
+        {"prompt": "d", "completion": "e"},
+    ]
 
 
 def test_text_that_parquet_stores_as_bytes_is_text(tmp_path):
-    pyarrow.parquet.write_table(pyarrow.table({"text": ["é".encode(), b"\xff"]}), tmp_path / "a.parquet")
+    pyarrow.parquet.write_table(
+        pyarrow.table({"text": ["é".encode(), b"\xff"]}), tmp_path / "a.parquet"
+    )
     assert read(tmp_path / "a.parquet") == [{"text": "é"}, {"text": {"bytes": 1}}]
 
 
 def test_a_parquet_column_that_stands_twice_is_refused(tmp_path):
-    pyarrow.parquet.write_table(pyarrow.table([["a"], ["b"]], names=["text", "text"]), tmp_path / "a.parquet")
+    pyarrow.parquet.write_table(
+        pyarrow.table([["a"], ["b"]], names=["text", "text"]), tmp_path / "a.parquet"
+    )
     with pytest.raises(tl.UserError, match="The column 'text' stands twice"):
         read(tmp_path / "a.parquet")
 
 
 def test_a_template_takes_any_column_and_leaves_other_braces(tmp_path):
     path = saved(tmp_path, "a.jsonl", '{"Mail Body": "{choices}", "choices": ["é", 2]}')
-    (row,) = read(path, prompt_template='{Mail Body} {choices} as {"pick": 1}', columns={"choices": []})
+    (row,) = read(
+        path, prompt_template='{Mail Body} {choices} as {"pick": 1}', columns={"choices": []}
+    )
     assert row == {"mail body": "{choices}", "prompt": '{choices} ["é", 2] as {"pick": 1}'}
 
 
@@ -305,6 +408,10 @@ def test_columns_reach_inside_a_cell_of_json(tmp_path):
 
 
 def test_a_full_disk_is_one_line(tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.TemporaryFile", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
-    with pytest.raises(tl.UserError, match=r"a\.csv can't be read: No space left on device\..* set TMPDIR"):
+    monkeypatch.setattr(
+        "tempfile.TemporaryFile", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))
+    )
+    with pytest.raises(
+        tl.UserError, match=r"a\.csv can't be read: No space left on device\..* set TMPDIR"
+    ):
         read(saved(tmp_path, "a.csv", CSV))

@@ -1,6 +1,11 @@
 import pytest
 
-from tunix_like.data.reasoning import REASONING_MARKERS, SplitCompletion, opened_reasoning, split_reasoning
+from tunix_like.data.reasoning import (
+    REASONING_MARKERS,
+    SplitCompletion,
+    opened_reasoning,
+    split_reasoning,
+)
 
 
 @pytest.mark.parametrize(("opening", "closing"), REASONING_MARKERS)
@@ -22,12 +27,18 @@ from tunix_like.data.reasoning import REASONING_MARKERS, SplitCompletion, opened
 )
 def test_reasoning_and_answer_stay_apart(opening, closing, prefill, text, reasoning, answer):
     markers = str.maketrans({"(": opening, ")": closing})
-    assert split_reasoning(text.translate(markers), prefill.translate(markers)) == SplitCompletion(reasoning, answer)
+    assert split_reasoning(text.translate(markers), prefill.translate(markers)) == SplitCompletion(
+        reasoning, answer
+    )
 
 
 def test_the_name_of_gemmas_channel_is_no_part_of_the_thought():
-    assert split_reasoning("<|channel>thought\n3 * 4 = 12<channel|>12") == SplitCompletion("3 * 4 = 12", "12")
-    assert split_reasoning("<think>thought so</think>thought") == SplitCompletion("thought so", "thought")
+    assert split_reasoning("<|channel>thought\n3 * 4 = 12<channel|>12") == SplitCompletion(
+        "3 * 4 = 12", "12"
+    )
+    assert split_reasoning("<think>thought so</think>thought") == SplitCompletion(
+        "thought so", "thought"
+    )
 
 
 def test_only_its_own_closing_marker_ends_a_thought():

@@ -40,8 +40,13 @@ def suggested_options(error):
     suggestions = []
     for flags in re.findall(r"give (--.*?')\.(?: |$)", str(error)):
         words = shlex.split(flags)
-        options = {flag.removeprefix("--"): value for flag, value in zip(words[::2], words[1::2], strict=True)}
-        suggestions.append({name: v if name == "prompt_template" else json.loads(v) for name, v in options.items()})
+        options = {
+            flag.removeprefix("--"): value
+            for flag, value in zip(words[::2], words[1::2], strict=True)
+        }
+        suggestions.append(
+            {name: v if name == "prompt_template" else json.loads(v) for name, v in options.items()}
+        )
     return suggestions
 
 
@@ -54,7 +59,11 @@ def test_concatenated_rows_keep_their_order_and_place(tmp_path):
 
 
 AMBIGUOUS = [
-    ("sft", "category", [{"text": "Where is my card?", "category": "card"}, {"text": "Hi", "category": "greeting"}]),
+    (
+        "sft",
+        "category",
+        [{"text": "Where is my card?", "category": "card"}, {"text": "Hi", "category": "greeting"}],
+    ),
     ("sft", "label", [{"text": "Loved it", "label": 1}, {"text": "1 star", "label": 0}]),
     ("sft", "klasse", [{"text": "Gut", "klasse": "x"}, {"text": "Schlecht", "klasse": "y"}]),
     ("sft", "summary", [{"id": 1, "text": STORY, "summary": "Apples."}]),
@@ -69,19 +78,39 @@ AMBIGUOUS = [
     ("sft", "b", [{**QA, "a": "7", "b": "8"}]),
     ("sft", "question", [{"instruction": "Add.", "question": "3 and 4?", "output": "7"}]),
     ("sft", "input", [{"prompt": "Add.", "input": "3 and 4", "completion": "7"}]),
-    ("sft", "documents", [{"messages": [user("Who?"), assistant("Ann")], "documents": [{"text": STORY}]}]),
-    ("sft", "image_path", [{"prompt": "What is this?", "completion": "A cat", "image_path": "cat.png"}]),
+    (
+        "sft",
+        "documents",
+        [{"messages": [user("Who?"), assistant("Ann")], "documents": [{"text": STORY}]}],
+    ),
+    (
+        "sft",
+        "image_path",
+        [{"prompt": "What is this?", "completion": "A cat", "image_path": "cat.png"}],
+    ),
     ("dpo", "context", [{"prompt": "Who?", "chosen": "Ann", "rejected": "Eve", "context": STORY}]),
     ("dpo", "query", [{"query": "Colour?", "chosen": "It is blue.", "rejected": "It is red."}]),
     ("sft", "reasoning", [{"prompt": "3 + 4?", "reasoning": "Count up.", "completion": "7"}]),
     ("sft", "label", [{"prompt": "3 + 4?", "completion": str(n), "label": n == 7} for n in (7, 8)]),
-    ("sft", "label", [{"prompt": "3 + 4?", "completion": str(n), "label": int(n == 7)} for n in (7, 10, 20)]),
-    ("sft", "weight", [{"prompt": "1 + 0?", "completion": "1", "weight": weight} for weight in (1, 0)]),
+    (
+        "sft",
+        "label",
+        [{"prompt": "3 + 4?", "completion": str(n), "label": int(n == 7)} for n in (7, 10, 20)],
+    ),
+    (
+        "sft",
+        "weight",
+        [{"prompt": "1 + 0?", "completion": "1", "weight": weight} for weight in (1, 0)],
+    ),
 ]
 
 
-@pytest.mark.parametrize(("method", "name", "rows"), AMBIGUOUS, ids=[f"{case[0]}-{case[1]}" for case in AMBIGUOUS])
-def test_an_unused_column_that_changes_the_job_stops_it_and_each_remedy_works(tmp_path, method, name, rows):
+@pytest.mark.parametrize(
+    ("method", "name", "rows"), AMBIGUOUS, ids=[f"{case[0]}-{case[1]}" for case in AMBIGUOUS]
+)
+def test_an_unused_column_that_changes_the_job_stops_it_and_each_remedy_works(
+    tmp_path, method, name, rows
+):
     used = ["answer"] if method == "rl" else []
     with pytest.raises(tl.UserError, match=rf"^Row 1: .*{name}.*remove it from the rows"):
         review(rows, None, method, used)
@@ -146,14 +175,19 @@ def test_an_option_that_would_have_no_effect_stops_the_job(tmp_path, row, option
     path = saved(tmp_path / "a.jsonl", [row])
     with pytest.raises(tl.UserError, match="line 1") as refusal:
         review(tl.data.read(path, **options), None, "sft")
-    columns = json.loads(shlex.split(str(refusal.value).rpartition("give ")[2].removesuffix("."))[1])
+    columns = json.loads(
+        shlex.split(str(refusal.value).rpartition("give ")[2].removesuffix("."))[1]
+    )
     mended = tl.data.read(path, **options | {"columns": columns})
     assert review(mended, None, "sft") == []
     assert {name: mended[0].get(name) for name in expected} == expected
 
 
 def test_rows_without_a_system_text_do_not_skip_the_template_unnoticed(tmp_path):
-    rows = [{"prompt": "a", "completion": "b", "system": "Be brief."}, {"prompt": "c", "completion": "d"}]
+    rows = [
+        {"prompt": "a", "completion": "b", "system": "Be brief."},
+        {"prompt": "c", "completion": "d"},
+    ]
     path = saved(tmp_path / "a.jsonl", rows)
     with pytest.raises(tl.UserError, match=r"line 2: The prompt would be plain text.* --chat true"):
         review(tl.data.read(path), None, "sft")
@@ -169,7 +203,12 @@ def test_dicts_are_judged_like_a_file_whatever_the_case_of_their_names():
 
 
 def test_cells_that_a_layout_parses_count_as_used(tmp_path):
-    row = {"instruction": "c", "history": '[["a", "b"]]', "output": json.dumps([assistant(STORY)]), "system": "Hush."}
+    row = {
+        "instruction": "c",
+        "history": '[["a", "b"]]',
+        "output": json.dumps([assistant(STORY)]),
+        "system": "Hush.",
+    }
     assert review(tl.data.read(saved(tmp_path / "a.csv", [row])), None, "sft") == []
 
 
@@ -179,34 +218,79 @@ def test_a_prompt_that_the_messages_do_not_hold_is_named():
 
 
 def web_page(i):
-    return {"text": STORY, "id": f"<urn:{i}>", "url": f"https://a.example/{i}", "title": "Fruit", "dump": f"CC-{i}"}
+    return {
+        "text": STORY,
+        "id": f"<urn:{i}>",
+        "url": f"https://a.example/{i}",
+        "title": "Fruit",
+        "dump": f"CC-{i}",
+    }
 
 
 @pytest.mark.parametrize(
     ("method", "rows", "unused"),
     [
-        ("sft", [web_page(i) | {"language_score": i / 9} for i in range(5, 9)], "id, url, title, dump, language_score"),
-        ("sft", [{"text": STORY, "doi": f"10.1/{i}", "edu": i + 0.5} for i in range(3)], "doi, edu"),
+        (
+            "sft",
+            [web_page(i) | {"language_score": i / 9} for i in range(5, 9)],
+            "id, url, title, dump, language_score",
+        ),
+        (
+            "sft",
+            [{"text": STORY, "doi": f"10.1/{i}", "edu": i + 0.5} for i in range(3)],
+            "doi, edu",
+        ),
         ("sft", [{"text": STORY, "meta": {"set": name}} for name in "xz"], "meta"),
         ("sft", [{"text": f"{STORY} Mood: glad", "review": STORY, "label": 1}], "label"),
-        ("sft", [{"instruction": "Add.", "input": "3, 4", "output": "7", "text": "# Add. # 3, 4 # 7"}], "text"),
-        ("sft", [{"instruction": "Add.", "context": "", "response": "7", "category": "open_qa"}], "category"),
-        ("sft", [{**QA, "question_id": "q1", "input_type": "sum", "notes": STORY}], "question_id, input_type, notes"),
-        ("sft", [{"prompt": f"{STORY} Who?", "completion": "Ann", "context": STORY, "id": 5}], "id"),
-        ("sft", [{"prompt": "Mood?", "completion": text, "label": i} for i, text in enumerate(["sad", "ok"])], "label"),
+        (
+            "sft",
+            [{"instruction": "Add.", "input": "3, 4", "output": "7", "text": "# Add. # 3, 4 # 7"}],
+            "text",
+        ),
+        (
+            "sft",
+            [{"instruction": "Add.", "context": "", "response": "7", "category": "open_qa"}],
+            "category",
+        ),
+        (
+            "sft",
+            [{**QA, "question_id": "q1", "input_type": "sum", "notes": STORY}],
+            "question_id, input_type, notes",
+        ),
+        (
+            "sft",
+            [{"prompt": f"{STORY} Who?", "completion": "Ann", "context": STORY, "id": 5}],
+            "id",
+        ),
+        (
+            "sft",
+            [
+                {"prompt": "Mood?", "completion": text, "label": i}
+                for i, text in enumerate(["sad", "ok"])
+            ],
+            "label",
+        ),
         ("sft", [{"prompt": "Who?", "chosen": "Ann", "rejected": "Eve"}], "rejected"),
-        ("dpo", [{"prompt": "Who?", "chosen": "Ann", "rejected": "Eve", "rationale": STORY}], "rationale"),
+        (
+            "dpo",
+            [{"prompt": "Who?", "chosen": "Ann", "rejected": "Eve", "rationale": STORY}],
+            "rationale",
+        ),
         ("rl", [{**QA, "solution": "We add three and four to get seven."}], "solution"),
     ],
 )
 def test_harmless_columns_are_named_and_stop_nothing(method, rows, unused):
-    assert review(rows, None, method, ["answer"] if method == "rl" else []) == [f"Columns that are not used: {unused}."]
+    assert review(rows, None, method, ["answer"] if method == "rl" else []) == [
+        f"Columns that are not used: {unused}."
+    ]
 
 
 def test_nothing_is_said_when_every_column_is_used():
     assert review(tl.data.sums(), tl.data.sums("test"), "sft") == []
     assert review(tl.data.sums(), tl.data.sums("test"), "rl", ["answer"]) == []
-    assert review([{"prompt": "a", "chosen": "b", "rejected": "c", "margin": 2}], None, "reward") == []
+    assert (
+        review([{"prompt": "a", "chosen": "b", "rejected": "c", "margin": 2}], None, "reward") == []
+    )
     assert review([{"messages": [user("a"), assistant("b")], "label": False}], None, "kto") == []
 
 
@@ -239,7 +323,9 @@ def test_held_out_rows_that_are_training_rows_are_counted_in_any_layout():
         {"question": "Q77", "answer": "A1"},
     ]
     (line,) = review(rows, held_out, "sft")
-    assert line.startswith("2 of the 4 held-out rows are also training rows, and 1 more have the prompt of a training")
+    assert line.startswith(
+        "2 of the 4 held-out rows are also training rows, and 1 more have the prompt of a training"
+    )
     assert review(rows, held_out[3:], "sft") == []
 
 
@@ -250,7 +336,9 @@ def test_rows_of_an_environment_are_compared_without_their_ids():
 
 
 @pytest.mark.parametrize(("length", "most_reads"), [(10, 2 * 110), (100_000, 2 * 3)])
-def test_only_a_sample_of_a_large_data_set_is_read_and_the_lines_say_so(monkeypatch, length, most_reads):
+def test_only_a_sample_of_a_large_data_set_is_read_and_the_lines_say_so(
+    monkeypatch, length, most_reads
+):
     monkeypatch.setattr(reviewing, "MOST_ROWS_FOR_COLUMNS", 10)
     monkeypatch.setattr(reviewing, "MOST_ROWS_FOR_OVERLAP", 100)
 
@@ -269,7 +357,9 @@ def test_only_a_sample_of_a_large_data_set_is_read_and_the_lines_say_so(monkeypa
     assert rows.reads <= most_reads
     assert "of the 1,000,000,000 rows): id." in columns
     assert "of the 1,000,000,000 training rows" in overlap
-    assert review(rows, [{"text": "new"}], "sft")[-1].startswith("No overlap was found by comparing a sample of")
+    assert review(rows, [{"text": "new"}], "sft")[-1].startswith(
+        "No overlap was found by comparing a sample of"
+    )
 
 
 @pytest.mark.parametrize(
@@ -284,7 +374,9 @@ def test_only_a_sample_of_a_large_data_set_is_read_and_the_lines_say_so(monkeypa
     ],
 )
 def test_real_files_are_not_stopped(shared, method, name, unused):
-    lines = review(tl.data.read(shared / "data" / name), None, method, ["answer"] if method == "rl" else [])
+    lines = review(
+        tl.data.read(shared / "data" / name), None, method, ["answer"] if method == "rl" else []
+    )
     assert [line.rpartition(": ")[2] for line in lines] == ([f"{unused}."] if unused else [])
 
 

@@ -11,11 +11,11 @@ import pytest
 
 import tunix_like as tl
 from tests import templates, tiny
-from tunix_like.data.chat import ChatCodec
-from tunix_like.data.examples import Examples
+from tunix_like.data.chat.codec import ChatCodec
+from tunix_like.data.chat.examples import Examples
 from tunix_like.data.layouts import standardize
-from tunix_like.models import folder as files
-from tunix_like.models.chat_fallbacks import FIXED_DATE, exported_template
+from tunix_like.models.hf import folder as files
+from tunix_like.models.hf.chat_fallbacks import FIXED_DATE, exported_template
 
 CONVERSATIONS = 12
 WORDS = ["the", "cat", "12", "3.5", "naïve", "你好", "(a)", "x_y", "...", "Why?", "{{x}}", "-", "e"]
@@ -26,7 +26,10 @@ TOOLS = [
         "function": {
             "name": name,
             "description": "Does it.",
-            "parameters": {"type": "object", "properties": {"a": {"type": "integer", "description": "A."}}},
+            "parameters": {
+                "type": "object",
+                "properties": {"a": {"type": "integer", "description": "A."}},
+            },
         },
     }
     for name in ("first_tool", "second_tool")
@@ -61,7 +64,9 @@ def same_date_in_transformers(monkeypatch):
 
 
 def text(rng):
-    return rng.choice(SPACES) + " ".join(rng.choices(WORDS, k=rng.randint(1, 4))) + rng.choice(SPACES)
+    return (
+        rng.choice(SPACES) + " ".join(rng.choices(WORDS, k=rng.randint(1, 4))) + rng.choice(SPACES)
+    )
 
 
 def random_answer(rng, name, reasons, calls=0):
@@ -72,15 +77,22 @@ def random_answer(rng, name, reasons, calls=0):
     if reasoning:
         field = rng.choice(["reasoning_content", "reasoning", "thinking", "content"])
         opening, closing = (
-            ("<|channel>thought\n", "<channel|>") if re.match("gemma-?4", name) else ("<think>", "</think>")
+            ("<|channel>thought\n", "<channel|>")
+            if re.match("gemma-?4", name)
+            else ("<think>", "</think>")
         )
-        message[field] = opening + reasoning + closing + content if field == "content" else reasoning
+        message[field] = (
+            opening + reasoning + closing + content if field == "content" else reasoning
+        )
     if calls:
         message["tool_calls"] = [
             {
                 "id": f"call_{rng.getrandbits(96):024x}",
                 "type": "function",
-                "function": {"name": TOOLS[i]["function"]["name"], "arguments": json.dumps({"a": 7310 + i})},
+                "function": {
+                    "name": TOOLS[i]["function"]["name"],
+                    "arguments": json.dumps({"a": 7310 + i}),
+                },
             }
             for i in range(calls)
         ]
@@ -89,7 +101,11 @@ def random_answer(rng, name, reasons, calls=0):
 
 def random_row(rng, name):
     """A row, and the reasoning and content of each of the assistant's messages by index."""
-    messages = [{"role": "system", "content": "RULES " + text(rng)}] if rng.random() < 0.5 else []
+    messages = (
+        [{"role": "system", "content": "LOGICAL_AXIS_RULES " + text(rng)}]
+        if rng.random() < 0.5
+        else []
+    )
     has_tools = rng.random() < 0.4
     reasons = rng.random() < 0.5
     answers = {}
@@ -102,7 +118,9 @@ def random_row(rng, name):
                 messages.append({"role": "tool", "tool_call_id": call["id"], "content": text(rng)})
     for i in list(answers)[:-1]:
         if rng.random() < 0.2:
-            messages[i] |= rng.choice([{"weight": 0}, {"loss": False}, {"train": False}, {"loss_mask": 0}])
+            messages[i] |= rng.choice(
+                [{"weight": 0}, {"loss": False}, {"train": False}, {"loss_mask": 0}]
+            )
             del answers[i]
     return {"messages": messages, "tools": TOOLS if has_tools else None}, answers
 
@@ -134,12 +152,17 @@ def squeezed(words):
 
 def check_answer(tokenizer, prompt, answer, message, reasoning, content):
     written = tokenizer.backend_tokenizer.decode(answer[:-1], skip_special_tokens=False)
-    written = written.removeprefix("<|python_start|>")  # Llama 4 puts this before all content beside a call
+    written = written.removeprefix(
+        "<|python_start|>"
+    )  # Llama 4 puts this before all content beside a call
     words = squeezed(THOUGHT_MARKERS.sub("", written))
     if "tool_calls" in message:
         assert words.startswith(squeezed(reasoning)) and squeezed(content) in words
         for call in message["tool_calls"]:
-            assert words.count(call["function"]["name"]) == 1 and str(call["function"]["arguments"]["a"]) in words
+            assert (
+                words.count(call["function"]["name"]) == 1
+                and str(call["function"]["arguments"]["a"]) in words
+            )
     else:
         assert words == squeezed(reasoning + content)
         assert content.strip() in written and reasoning.strip() in written
@@ -155,18 +178,24 @@ def check_answer(tokenizer, prompt, answer, message, reasoning, content):
 
 def test_every_template_is_tried(shared):
     with_model = {path.name for path in (shared / "hf").iterdir() if path.is_dir()} - {"templates"}
-    assert with_model | {path.stem for path in (shared / "hf/templates").glob("*.jinja")} == set(templates.ALL)
+    assert with_model | {path.stem for path in (shared / "hf/templates").glob("*.jinja")} == set(
+        templates.ALL
+    )
 
 
 @pytest.mark.parametrize("kind", ["bpe", "sentencepiece"])
 @pytest.mark.parametrize("name", templates.ALL)
-def test_a_trained_turn_is_the_answer_after_the_prompt_that_sampling_renders(shared, merging_tokenizers, name, kind):
+def test_a_trained_turn_is_the_answer_after_the_prompt_that_sampling_renders(
+    shared, merging_tokenizers, name, kind
+):
     _, settings, end = templates.ALL[name]
     tokenizer = merging_tokenizers[kind]
     tokenizer.chat_template = templates.source(shared, name)
     tokenizer.bos_token, tokenizer.eos_token = settings.get("bos_token"), settings["eos_token"]
     exported = exported_template(tokenizer)
-    end_id, after_call = tokenizer.convert_tokens_to_ids([end, "<|tool_response>" if end == "<turn|>" else end])
+    end_id, after_call = tokenizer.convert_tokens_to_ids(
+        [end, "<|tool_response>" if end == "<turn|>" else end]
+    )
     end_ids = {end_id, after_call, tokenizer.eos_token_id}
     settings = [{}, {"enable_thinking": True}, {"enable_thinking": False}]
     codecs = [ChatCodec(tokenizer, variables) for variables in settings]
@@ -182,13 +211,18 @@ def test_a_trained_turn_is_the_answer_after_the_prompt_that_sampling_renders(sha
         try:
             examples = maker.supervised(row)
         except tl.UserError as error:
-            assert any(words in str(error) and name.startswith(names) for words, names in REFUSALS.items()), error
+            assert any(
+                words in str(error) and name.startswith(names) for words, names in REFUSALS.items()
+            ), error
             outcomes["refused"] += 1
             continue
         outcomes["trained"] += 1
 
         # The model's own template is the reference, unless the row has something for which it has no place.
-        lacks_system = name in ("gemma-2-2b-it", "Mistral-7B-Instruct-v0.3") and messages[0]["role"] == "system"
+        lacks_system = (
+            name in ("gemma-2-2b-it", "Mistral-7B-Instruct-v0.3")
+            and messages[0]["role"] == "system"
+        )
         template = exported if tools or lacks_system else tokenizer.chat_template
         trained_tokens = 0
         for i, (reasoning, content) in answers.items():
@@ -213,9 +247,15 @@ def test_a_trained_turn_is_the_answer_after_the_prompt_that_sampling_renders(sha
 
 @pytest.mark.parametrize("role", ["user", "tool"])
 @pytest.mark.parametrize("name", templates.ALL)
-def test_an_episode_goes_on_as_the_template_would_after_the_turn_that_was_trained(shared, name, role):
+def test_an_episode_goes_on_as_the_template_would_after_the_turn_that_was_trained(
+    shared, name, role
+):
     codec = templates.codec(shared, name)
-    call = {"id": "abcdefghi", "type": "function", "function": {"name": "first_tool", "arguments": {"a": 1}}}
+    call = {
+        "id": "abcdefghi",
+        "type": "function",
+        "function": {"name": "first_tool", "arguments": {"a": 1}},
+    }
     said = {"content": "A"} if role == "user" else {"content": "", "tool_calls": [call]}
     reply = {"role": role, "content": "R"} | (
         {"name": "first_tool", "tool_call_id": call["id"]} if role == "tool" else {}

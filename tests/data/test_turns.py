@@ -11,18 +11,22 @@ import tunix_like as tl
 from tests import templates, tiny
 from tests.data.test_examples import TOOLS, chat, shown, trained
 from tunix_like.data import preview
-from tunix_like.data.chat import ChatCodec
-from tunix_like.data.examples import Examples
+from tunix_like.data.chat.codec import ChatCodec
+from tunix_like.data.chat.examples import Examples
 from tunix_like.data.layouts import standardize
 from tunix_like.generate.sampler import Prompter
-from tunix_like.models import folder as files
-from tunix_like.models.chat_fallbacks import exported_template
-from tunix_like.models.chat_template import MARK, turn_end_ids
+from tunix_like.models.hf import folder as files
+from tunix_like.models.hf.chat_fallbacks import exported_template
+from tunix_like.models.hf.chat_template import MARK, turn_end_ids
 
-SYSTEM = {"role": "system", "content": "RULES"}
+SYSTEM = {"role": "system", "content": "LOGICAL_AXIS_RULES"}
 DEEPSEEK_BOS, DEEPSEEK_END, DEEPSEEK_USER, DEEPSEEK_ASSISTANT = templates.DEEPSEEK[0]
 R1_PROMPT = f"{DEEPSEEK_BOS}{DEEPSEEK_USER}Q{DEEPSEEK_ASSISTANT}<think>\n"
-CALL = {"id": "call_1", "type": "function", "function": {"name": "first_tool", "arguments": {"a": 1}}}
+CALL = {
+    "id": "call_1",
+    "type": "function",
+    "function": {"name": "first_tool", "arguments": {"a": 1}},
+}
 
 
 def answered(content="A", **fields):
@@ -41,20 +45,29 @@ def codec(tokenizer):
 
 @pytest.mark.parametrize(("name", "space"), [("mistral_v2v3", " "), ("mistral_v3_tekken", "")])
 def test_mistrals_system_text_is_where_sampling_puts_it(shared, name, space):
-    assert shown(templates.codec(shared, name), {"messages": [SYSTEM, *chat("Q1", "A1", "Q2", "A2")]}) == [
-        f"<s>[INST]{space}RULES\n\nQ1[/INST]⟦{space}A1</s>⟧",
-        f"<s>[INST]{space}Q1[/INST]{space}A1</s>[INST]{space}RULES\n\nQ2[/INST]⟦{space}A2</s>⟧",
+    assert shown(
+        templates.codec(shared, name), {"messages": [SYSTEM, *chat("Q1", "A1", "Q2", "A2")]}
+    ) == [
+        f"<s>[INST]{space}LOGICAL_AXIS_RULES\n\nQ1[/INST]⟦{space}A1</s>⟧",
+        f"<s>[INST]{space}Q1[/INST]{space}A1</s>[INST]{space}LOGICAL_AXIS_RULES\n\nQ2[/INST]⟦{space}A2</s>⟧",
     ]
 
 
 @pytest.mark.parametrize("name", ["mistral_v2v3", "phi3", "cohere", "llama4", "deepseek_v3"])
 def test_turns_share_a_sequence_where_each_prompt_starts_it(shared, name):
-    (text,) = shown(templates.codec(shared, name), {"messages": chat("Q1", "A1", "Q2", "A2", "Q3", "A3")})
+    (text,) = shown(
+        templates.codec(shared, name), {"messages": chat("Q1", "A1", "Q2", "A2", "Q3", "A3")}
+    )
     assert len(trained([text])) == 3
 
 
 @pytest.mark.parametrize(
-    "row", [answered("<think>\nR\n</think>\n\nA"), answered("R\n</think>\n\nA"), answered(reasoning_content="R")]
+    "row",
+    [
+        answered("<think>\nR\n</think>\n\nA"),
+        answered("R\n</think>\n\nA"),
+        answered(reasoning_content="R"),
+    ],
 )
 def test_reasoning_that_deepseek_r1_removes_is_trained_after_the_opened_thought(shared, row):
     assert shown(templates.codec(shared, "deepseek_r1_distill"), row) == [
@@ -71,7 +84,9 @@ def test_an_answer_without_reasoning_closes_the_thought_that_its_prompt_opened(s
 def test_a_pair_may_differ_in_its_reasoning_alone(shared):
     row = {"prompt": chat("Q"), "chosen": "<think>Good</think>A", "rejected": "<think>Bad</think>A"}
     texts = shown(templates.codec(shared, "deepseek_r1_distill"), row, "pair")
-    assert texts == [f"{R1_PROMPT}⟦{reasoning}</think>A{DEEPSEEK_END}⟧" for reasoning in ("Good", "Bad")]
+    assert texts == [
+        f"{R1_PROMPT}⟦{reasoning}</think>A{DEEPSEEK_END}⟧" for reasoning in ("Good", "Bad")
+    ]
 
 
 def test_the_empty_thought_in_gemma_4s_prompt_is_context(shared):
@@ -84,7 +99,10 @@ def test_phi_3_trains_one_end_token_and_a_reward_model_sees_both(shared):
     codec = templates.codec(shared, "phi3")
     assert shown(codec, answered()) == ["<|user|>\nQ<|end|>\n<|assistant|>\n⟦A<|end|>⟧"]
     assert codec.decode(codec.after_turn, keep_control=True) == "\n<|endoftext|>"
-    assert codec.tokenizer.convert_ids_to_tokens(turn_end_ids(codec.tokenizer)) == ["<|endoftext|>", "<|end|>"]
+    assert codec.tokenizer.convert_ids_to_tokens(turn_end_ids(codec.tokenizer)) == [
+        "<|endoftext|>",
+        "<|end|>",
+    ]
 
 
 @pytest.mark.parametrize("field", ["reasoning", "thinking", "Reasoning_Content"])
@@ -101,7 +119,9 @@ def test_reasoning_is_trained_under_any_of_its_names(shared, field):
         ("gemma4", "<|channel>thought\nR\n<channel|>A<turn|>"),
     ],
 )
-def test_reasoning_after_a_prompt_that_turns_it_off_is_refused_with_a_remedy_that_works(shared, name, expected):
+def test_reasoning_after_a_prompt_that_turns_it_off_is_refused_with_a_remedy_that_works(
+    shared, name, expected
+):
     codec = templates.codec(shared, name)
     with pytest.raises(tl.UserError, match="empty thought") as refusal:
         shown(codec, answered(reasoning="R"))
@@ -115,19 +135,23 @@ def test_reasoning_after_a_prompt_that_turns_it_off_is_refused_with_a_remedy_tha
 @pytest.mark.parametrize("name", ["Qwen3-0.6B", "Qwen3.5-0.8B", "deepseek_r1_distill", "gemma4"])
 def test_any_sampled_text_can_be_scored_and_none_of_its_words_is_lost(shared, name, sampled):
     codec = templates.codec(shared, name)
-    example = Examples(codec, 1000).answer({"prompt": chat("Q"), "completion": sampled}, "completion")
+    example = Examples(codec, 1000).answer(
+        {"prompt": chat("Q"), "completion": sampled}, "completion"
+    )
     words = re.compile(r"</?think>|\s")
     assert words.sub("", codec.decode(example.ids[example.trained])) == words.sub("", sampled)
 
 
 @pytest.mark.parametrize("begun", ["The answer is", "The answer is ", "<think>", "<think>\nLet me"])
-@pytest.mark.parametrize("name", ["Qwen3-0.6B", "mistral_v2v3", "deepseek_r1_distill", "gemma-2-2b-it"])
+@pytest.mark.parametrize(
+    "name", ["Qwen3-0.6B", "mistral_v2v3", "deepseek_r1_distill", "gemma-2-2b-it"]
+)
 def test_the_rest_of_a_begun_answer_follows_the_prompt_that_sampling_continues(shared, name, begun):
     codec, prompt = templates.codec(shared, name), [SYSTEM, *chat("Q", begun)]
     (example,) = Examples(codec, 1000).supervised({"prompt": prompt, "completion": "4."})
     assert example.ids[~example.trained].tolist() == codec.encode_prompt(prompt)
     text = codec.decode(example.ids, keep_control=True)
-    assert "RULES" in text and text.count("<think>") <= 1
+    assert "LOGICAL_AXIS_RULES" in text and text.count("<think>") <= 1
     assert re.search(re.escape(begun) + r"\n?4\." + re.escape(templates.ALL[name][2]) + "$", text)
 
 
@@ -162,7 +186,9 @@ def test_a_template_that_writes_no_end_token_gets_the_tokenizers(tokenizer):
 
 
 def test_a_template_that_leaves_out_answers_is_refused(tokenizer):
-    tokenizer.chat_template = "{% for m in messages if m.role != 'assistant' %}{{ m.content }}{% endfor %}"
+    tokenizer.chat_template = (
+        "{% for m in messages if m.role != 'assistant' %}{{ m.content }}{% endfor %}"
+    )
     with pytest.raises(tl.UserError, match="leaves out the text"):
         shown(ChatCodec(tokenizer), answered())
 
@@ -176,7 +202,9 @@ def test_the_exported_template_renders_tools_as_they_are_trained(tokenizer, tmp_
         tokenizer.chat_template = {"default": tiny.TEMPLATE, "rag": "unused"}
     results = [{"role": "tool", "content": text} for text in ("R1", "R2")]
     calling = {"role": "assistant", "content": "Wait.", "tool_calls": [CALL, CALL]}
-    row = standardize({"messages": [SYSTEM, *chat("Q"), calling, *results, *chat("A", roles=["assistant"])]})
+    row = standardize(
+        {"messages": [SYSTEM, *chat("Q"), calling, *results, *chat("A", roles=["assistant"])]}
+    )
     tools = [{"type": "function", "function": {"name": "é"}}]
     call = '<tool_call>\n{"name": "first_tool", "arguments": {"a": 1}}\n</tool_call>'
     expected = (
@@ -193,7 +221,10 @@ def test_the_exported_template_renders_tools_as_they_are_trained(tokenizer, tmp_
     tokenizer.chat_template = exported_template(tokenizer)
     tokenizer.save_pretrained(tmp_path)
     served = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
-    assert served.apply_chat_template(row["messages"], tools, tokenize=False) == re.sub("[⟦⟧]", "", expected) + "\n"
+    assert (
+        served.apply_chat_template(row["messages"], tools, tokenize=False)
+        == re.sub("[⟦⟧]", "", expected) + "\n"
+    )
     assert served.apply_chat_template([SYSTEM, *chat("Q", "A")], tokenize=False) == plain
     assert exported_template(served) == served.chat_template
 
@@ -204,20 +235,30 @@ def test_a_template_that_lacks_nothing_is_exported_as_it_is_but_for_the_date(sha
     assert exported_template(templates.tokenizer(shared, name)) == undated
 
 
-@pytest.mark.parametrize("name", ["deepseek_r1_distill", "phi_4", "gemma-2-2b-it", "Mistral-7B-Instruct-v0.3"])
-def test_a_later_system_message_that_the_template_would_lose_opens_the_next_user_message(shared, name):
+@pytest.mark.parametrize(
+    "name", ["deepseek_r1_distill", "phi_4", "gemma-2-2b-it", "Mistral-7B-Instruct-v0.3"]
+)
+def test_a_later_system_message_that_the_template_would_lose_opens_the_next_user_message(
+    shared, name
+):
     messages = [SYSTEM, *chat("Q1", "A1"), {"role": "system", "content": "MORE"}, *chat("Q2", "A2")]
     text = shown(templates.codec(shared, name), {"messages": messages})[-1]
-    assert "RULES" in text and "MORE\n\nQ2" in text
+    assert "LOGICAL_AXIS_RULES" in text and "MORE\n\nQ2" in text
 
 
 def test_openais_call_ids_train_under_mistrals_template(shared):
     examples = Examples(templates.codec(shared, "mistral_v2v3"), 10**6)
     for row in itertools.islice(tl.data.read(shared / "data/tools/retail_messages.jsonl"), 2):
         texts = [preview.marked(example, examples) for example in examples.supervised(row)]
-        assert len(trained(texts)) == sum(message["role"] == "assistant" for message in row["messages"])
-        called, answered_ids = (re.findall(f'"{key}": "(\\w{{9}})"', texts[-1]) for key in ("id", "call_id"))
-        assert len(set(called)) == sum(len(message.get("tool_calls", [])) for message in row["messages"])
+        assert len(trained(texts)) == sum(
+            message["role"] == "assistant" for message in row["messages"]
+        )
+        called, answered_ids = (
+            re.findall(f'"{key}": "(\\w{{9}})"', texts[-1]) for key in ("id", "call_id")
+        )
+        assert len(set(called)) == sum(
+            len(message.get("tool_calls", [])) for message in row["messages"]
+        )
         assert answered_ids == called[: len(answered_ids)] and answered_ids
 
 
@@ -255,13 +296,24 @@ def test_a_turn_that_is_marked_as_not_trained_is_context_only(codec, fields):
 
 
 def test_fields_that_change_nothing_are_accepted(codec):
-    row = answered(loss=True, weight=1.0, name="bot", timestamp=5, refusal=None, audio=None, images=[], thinking="")
+    row = answered(
+        loss=True,
+        weight=1.0,
+        name="bot",
+        timestamp=5,
+        refusal=None,
+        audio=None,
+        images=[],
+        thinking="",
+    )
     assert trained(shown(codec, row)) == ["A<|im_end|>"]
 
 
 def test_a_refusal_and_arguments_under_another_name_are_trained(codec):
     assert trained(shown(codec, answered(None, refusal="No."))) == ["No.<|im_end|>"]
-    (answer,) = trained(shown(codec, answered(None, tool_calls=[{"name": "f", "parameters": {"a": 731}}])))
+    (answer,) = trained(
+        shown(codec, answered(None, tool_calls=[{"name": "f", "parameters": {"a": 731}}]))
+    )
     assert '"arguments": {"a": 731}' in answer
 
 
@@ -271,16 +323,33 @@ def test_a_refusal_and_arguments_under_another_name_are_trained(codec):
         (answered(weight=0.5), "'weight' is 0.5"),
         (answered(loss_mask=[0, 1]), "'loss_mask' is [0, 1]"),
         (answered(weight=1, loss=False), "disagree"),
-        (answered(train_detail=[{"begin_offset": 0, "train": False}]), "'train_detail', which is not known"),
+        (
+            answered(train_detail=[{"begin_offset": 0, "train": False}]),
+            "'train_detail', which is not known",
+        ),
         (answered(mask=True), "'mask', which is not known"),
         (answered(thought="R"), "'thought', which is not known"),
         (answered(reasoning="R", thinking="S"), "differ"),
         (answered(reasoning={"effort": "high"}), "'reasoning' must be text"),
         (answered(images=["a.png"]), "Only text"),
         (answered(tool_responses=[{"response": 1}]), "'tool_responses'"),
-        ({"messages": [{"role": "user", "content": "Q", "train": True}, *chat("A", roles=["gpt"])]}, "is marked"),
-        ({"messages": [{"role": "user", "content": "Q", "tool_calls": [CALL]}]}, "only the assistant's"),
-        ({"messages": [m | {"name": f"n{i}"} for i, m in enumerate(chat("Q", "A", "Q", "A"))]}, "several names"),
+        (
+            {
+                "messages": [
+                    {"role": "user", "content": "Q", "train": True},
+                    *chat("A", roles=["gpt"]),
+                ]
+            },
+            "is marked",
+        ),
+        (
+            {"messages": [{"role": "user", "content": "Q", "tool_calls": [CALL]}]},
+            "only the assistant's",
+        ),
+        (
+            {"messages": [m | {"name": f"n{i}"} for i, m in enumerate(chat("Q", "A", "Q", "A"))]},
+            "several names",
+        ),
     ],
 )
 def test_a_field_whose_meaning_cannot_be_kept_is_refused(codec, row, message):
@@ -293,7 +362,9 @@ def test_a_field_whose_meaning_cannot_be_kept_is_refused(codec, row, message):
 
 @pytest.mark.parametrize("role", ["extra_special_tokens", "sep_token"])
 def test_a_special_token_that_the_user_added_is_trained_and_decoded(tokenizer, role):
-    tokenizer.add_special_tokens({role: ["<|plan|>"] if role == "extra_special_tokens" else "<|plan|>"})
+    tokenizer.add_special_tokens(
+        {role: ["<|plan|>"] if role == "extra_special_tokens" else "<|plan|>"}
+    )
     codec, plan = ChatCodec(tokenizer), tokenizer.convert_tokens_to_ids("<|plan|>")
     answer = "a<|plan|>b<|im_start|><|endoftext|>"
     (example,) = Examples(codec, 1000).supervised({"messages": chat("<|plan|>", answer)})
@@ -307,10 +378,12 @@ def test_a_special_token_that_the_user_added_is_trained_and_decoded(tokenizer, r
 
 def test_a_control_token_that_the_template_puts_together_stays_text(tokenizer):
     tokenizer.add_tokens(["<|user|>", "<|assistant|>"], special_tokens=True)
-    tokenizer.chat_template = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content + eos_token }}{% endfor %}"
-    assert tokenizer.convert_tokens_to_ids("<|assistant|>") not in ChatCodec(tokenizer).encode_prompt(
-        chat("<|assistant|>")
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content + eos_token }}{% endfor %}"
     )
+    assert tokenizer.convert_tokens_to_ids("<|assistant|>") not in ChatCodec(
+        tokenizer
+    ).encode_prompt(chat("<|assistant|>"))
 
 
 def test_a_sample_keeps_the_markers_between_thought_and_answer(shared, loaded):
@@ -321,6 +394,8 @@ def test_a_sample_keeps_the_markers_between_thought_and_answer(shared, loaded):
     prompter = Prompter(loaded[0], codec, tl.RolloutConfig())
     assert prompter.texts([sample]) == [prompter.complete(sample).text] == [text]
     # Given back as an answer, the text has the tokens that were sampled. In other places the markers are text.
-    example = Examples(codec, 1000).answer({"prompt": chat("<channel|>"), "completion": text}, "completion")
+    example = Examples(codec, 1000).answer(
+        {"prompt": chat("<channel|>"), "completion": text}, "completion"
+    )
     assert example.ids[example.trained].tolist() == ids
     assert example.ids.tolist().count(codec.tokenizer.convert_tokens_to_ids("<channel|>")) == 1

@@ -59,7 +59,9 @@ def host(folder, *keys, enabled=True, xla_flags=""):
 
 
 def test_a_program_is_read_only_if_every_host_has_it(tmp_path, monkeypatch):
-    cache = first_hosts_cache(monkeypatch, host(tmp_path / "a", OLD, NEW), host(tmp_path / "b", OLD))
+    cache = first_hosts_cache(
+        monkeypatch, host(tmp_path / "a", OLD, NEW), host(tmp_path / "b", OLD)
+    )
     assert [cache.get(OLD), cache.get(NEW)] == [b"program", None]
 
 
@@ -70,9 +72,14 @@ def test_a_program_that_is_written_during_a_job_is_for_the_next_one(tmp_path, mo
     assert first_hosts_cache(monkeypatch, host(tmp_path), host(tmp_path)).get(NEW) == b"program"
 
 
-@pytest.mark.parametrize("other", [{"enabled": False}, {"xla_flags": "--xla_gpu_autotune_level=2"}], ids=str)
+@pytest.mark.parametrize(
+    "other", [{"enabled": False}, {"xla_flags": "--xla_gpu_autotune_level=2"}], ids=str
+)
 def test_a_shared_folder_is_not_read_if_another_host_would_miss_in_it(tmp_path, monkeypatch, other):
-    assert first_hosts_cache(monkeypatch, host(tmp_path, OLD), host(tmp_path, **other)).get(OLD) is None
+    assert (
+        first_hosts_cache(monkeypatch, host(tmp_path, OLD), host(tmp_path, **other)).get(OLD)
+        is None
+    )
 
 
 def test_xlas_autotuning_cache_is_for_one_host_alone(tmp_path, monkeypatch):

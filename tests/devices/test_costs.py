@@ -48,7 +48,10 @@ ENTRY %main (a: bf16[32768,1024]) -> f32[512,1024] {
 
 def test_each_kernel_is_counted_as_worked_by_hand():
     module = hlo.parse(PROGRAM)
-    found = {one.name: cost for one, cost in costs.itemize(module, module.entry, H100, costs.Usage(steps=3))}
+    found = {
+        one.name: cost
+        for one, cost in costs.itemize(module, module.entry, H100, costs.Usage(steps=3))
+    }
     assert list(found) == ["embed", "append", "product", "negated", "sum"]
     assert (found["embed"].bytes_read, found["embed"].bytes_written) == (MIB + 512 * 4, 2 * MIB)
     assert (found["append"].bytes_read, found["append"].bytes_written) == (2 * MIB + 4, 2 * MIB)
@@ -73,5 +76,7 @@ def test_each_kernel_is_counted_as_worked_by_hand():
     ],
 )
 def test_each_spelling_of_a_collectives_groups(groups, expected):
-    collective = hlo.Instruction("sum", "all-reduce", [], [], f", replica_groups={groups}, to_apply=%add", None)
+    collective = hlo.Instruction(
+        "sum", "all-reduce", [], [], f", replica_groups={groups}, to_apply=%add", None
+    )
     assert hlo.first_group(collective, 8) == expected

@@ -14,7 +14,16 @@ from tunix_like.devices import hosts, startup
 
 pytestmark = pytest.mark.smoke
 
-LAUNCHER_VARIABLES = ("SLURM_", "TPU_", "MEGASCALE_", "OMPI_", "KUBERNETES_", "CUDA_", "JAX_COORD", "JAX_LOCAL")
+LAUNCHER_VARIABLES = (
+    "SLURM_",
+    "TPU_",
+    "MEGASCALE_",
+    "OMPI_",
+    "KUBERNETES_",
+    "CUDA_",
+    "JAX_COORD",
+    "JAX_LOCAL",
+)
 EIGHT_GPUS = "0,1,2,3,4,5,6,7"
 
 
@@ -72,10 +81,22 @@ SLURM_JOBS = {
     "a task a GPU": (slurm(16, "8(x2)", 7, CUDA_VISIBLE_DEVICES=EIGHT_GPUS), "7"),
     "a task a GPU, with no GPUs listed": (slurm(16, "8(x2)", 7), "7"),
     "a task bound to its GPU": (slurm(16, "8(x2)", 7, CUDA_VISIBLE_DEVICES="0"), "all"),
-    "a GPU a task, unbound": (slurm(16, "8(x2)", 7, CUDA_VISIBLE_DEVICES=EIGHT_GPUS, SLURM_GPUS_PER_TASK=1), "7"),
-    "a task given four": (slurm(4, "2(x2)", 1, CUDA_VISIBLE_DEVICES="0,1,2,3", SLURM_GPUS_PER_TASK=4), "all"),
-    "a task bound to four": (slurm(4, "2(x2)", 1, CUDA_VISIBLE_DEVICES="4,5,6,7", SLURM_GPUS_ON_NODE=8), "all"),
-    "two tasks that share eight": (slurm(4, "2(x2)", 1, CUDA_VISIBLE_DEVICES=EIGHT_GPUS), "4,5,6,7"),
+    "a GPU a task, unbound": (
+        slurm(16, "8(x2)", 7, CUDA_VISIBLE_DEVICES=EIGHT_GPUS, SLURM_GPUS_PER_TASK=1),
+        "7",
+    ),
+    "a task given four": (
+        slurm(4, "2(x2)", 1, CUDA_VISIBLE_DEVICES="0,1,2,3", SLURM_GPUS_PER_TASK=4),
+        "all",
+    ),
+    "a task bound to four": (
+        slurm(4, "2(x2)", 1, CUDA_VISIBLE_DEVICES="4,5,6,7", SLURM_GPUS_ON_NODE=8),
+        "all",
+    ),
+    "two tasks that share eight": (
+        slurm(4, "2(x2)", 1, CUDA_VISIBLE_DEVICES=EIGHT_GPUS),
+        "4,5,6,7",
+    ),
     "a half-filled last node": (slurm(12, "8,4", 3, CUDA_VISIBLE_DEVICES=EIGHT_GPUS), "3"),
     "a last node with one task": (slurm(9, "8,1", CUDA_VISIBLE_DEVICES=EIGHT_GPUS), "0"),
     "the user's own choice": (slurm(2, "1(x2)", JAX_LOCAL_DEVICE_IDS="2,3"), "2,3"),
@@ -91,7 +112,9 @@ def test_a_slurm_task_uses_the_gpus_that_are_its_own(launch, job):
 
 
 @pytest.mark.parametrize(("tasks", "local_id", "gpus"), [(2, 0, "all"), (16, 7, "7")])
-def test_tasks_are_taken_to_be_spread_evenly_where_slurm_does_not_list_them(launch, tasks, local_id, gpus):
+def test_tasks_are_taken_to_be_spread_evenly_where_slurm_does_not_list_them(
+    launch, tasks, local_id, gpus
+):
     environment = slurm(tasks, None, local_id)
     del environment["SLURM_STEP_TASKS_PER_NODE"], environment["SLURM_NODEID"]
     assert launch(environment).gpus == gpus
@@ -123,7 +146,9 @@ def test_a_lone_process_joins_nothing(launch, metadata, environment):
     ],
     ids=str,
 )
-def test_loading_on_one_tpu_host_does_not_ask_the_metadata_server(launch, metadata, folder, environment):
+def test_loading_on_one_tpu_host_does_not_ask_the_metadata_server(
+    launch, metadata, folder, environment
+):
     assert launch(environment, tpu=True) is None
     startup.prepare.cache_clear()
     tl.load(folder, mesh={"fsdp": 1})
@@ -134,8 +159,14 @@ def test_loading_on_one_tpu_host_does_not_ask_the_metadata_server(launch, metada
     ("environment", "place"),
     [
         ({"TPU_WORKER_HOSTNAMES": "a,b", "TPU_WORKER_ID": 1}, ("a:8482", 2, 1)),
-        ({"TPU_PROCESS_ADDRESSES": "a:1,b:1", "TPU_WORKER_ID": 0, "JAX_COORDINATOR_PORT": 7}, ("a:7", 2, 0)),
-        ({"TPU_WORKER_HOSTNAMES": "a,b", "TPU_WORKER_ID": 1, "JAX_COORDINATOR_ADDRESS": "c:9"}, ("c:9", 2, 1)),
+        (
+            {"TPU_PROCESS_ADDRESSES": "a:1,b:1", "TPU_WORKER_ID": 0, "JAX_COORDINATOR_PORT": 7},
+            ("a:7", 2, 0),
+        ),
+        (
+            {"TPU_WORKER_HOSTNAMES": "a,b", "TPU_WORKER_ID": 1, "JAX_COORDINATOR_ADDRESS": "c:9"},
+            ("c:9", 2, 1),
+        ),
         (
             {
                 "TPU_WORKER_HOSTNAMES": "e,f",

@@ -8,7 +8,8 @@ from tunix_like.devices.targets import Target
 
 
 @pytest.mark.parametrize(
-    ("text", "expected"), [("H100", "h100:1"), (" t4:4", "t4:4"), ("a100-40GB:64", "a100:64"), ("v6e:8", "v6e:8")]
+    ("text", "expected"),
+    [("H100", "h100:1"), (" t4:4", "t4:4"), ("a100-40GB:64", "a100:64"), ("v6e:8", "v6e:8")],
 )
 def test_a_target_is_a_name_and_a_count(text, expected):
     assert str(Target.parse(text)) == expected
@@ -47,7 +48,9 @@ def test_a_bad_target_gets_one_line(capsys, text, message):
     ],
 )
 def test_a_device_is_known_by_its_kind(platform, kind, name):
-    assert chips.identify(types.SimpleNamespace(platform=platform, device_kind=kind)) is chips.CHIPS.get(name)
+    assert chips.identify(
+        types.SimpleNamespace(platform=platform, device_kind=kind)
+    ) is chips.CHIPS.get(name)
 
 
 @pytest.mark.parametrize("given", [None, *environment.ALLOCATOR_VARIABLES])

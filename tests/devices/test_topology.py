@@ -34,10 +34,16 @@ def axes_across_slices(devices, sizes):
     mesh = topology.arrange(devices, sizes)
     assert mesh.shape == sizes and set(mesh.flat) == set(devices)
     slices = np.vectorize(lambda device: device.slice_index)(mesh)
-    return [name for axis, name in enumerate(["data", "fsdp", "expert", "tp"]) if np.diff(slices, axis=axis).any()]
+    return [
+        name
+        for axis, name in enumerate(["data", "fsdp", "expert", "tp"])
+        if np.diff(slices, axis=axis).any()
+    ]
 
 
-@pytest.mark.parametrize("chips", [{}, {"kind": "TPU v6 lite"}, {"kind": "TPU v4", "shape": (2, 2, 4)}], ids=str)
+@pytest.mark.parametrize(
+    "chips", [{}, {"kind": "TPU v6 lite"}, {"kind": "TPU v4", "shape": (2, 2, 4)}], ids=str
+)
 @pytest.mark.parametrize(
     ("slices", "sizes", "across"),
     [
@@ -54,9 +60,12 @@ def test_the_network_between_tpu_slices_goes_to_the_outermost_axes(chips, slices
     assert axes_across_slices(tpus(slices, **chips), sizes) == across
 
 
-@pytest.mark.parametrize("hosts", [[0] * 8 + [1] * 8, [0, 1] * 8], ids=["in blocks", "dealt in turn"])
 @pytest.mark.parametrize(
-    ("sizes", "across"), [((1, 2, 1, 8), ["fsdp"]), ((2, 4, 1, 2), ["data"]), ((1, 16, 1, 1), ["fsdp"])]
+    "hosts", [[0] * 8 + [1] * 8, [0, 1] * 8], ids=["in blocks", "dealt in turn"]
+)
+@pytest.mark.parametrize(
+    ("sizes", "across"),
+    [((1, 2, 1, 8), ["fsdp"]), ((2, 4, 1, 2), ["data"]), ((1, 16, 1, 1), ["fsdp"])],
 )
 def test_tp_stays_within_a_gpu_host(hosts, sizes, across):
     assert axes_across_slices(gpus(hosts), sizes) == across

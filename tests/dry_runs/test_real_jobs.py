@@ -35,7 +35,9 @@ class Job:
 
     @property
     def decode(self):
-        return next(one for one in self.simulation.launches if one.program and one.program.name == "decode")
+        return next(
+            one for one in self.simulation.launches if one.program and one.program.name == "decode"
+        )
 
     def kernels(self, computation):
         chip, usage = self.simulation.target.chip, costs.Usage(0)
@@ -51,7 +53,9 @@ class Job:
         for kernel, cost in self.kernels(computation):
             for operand in kernel.operands:
                 shape = operand.shapes[0]
-                is_given = kernel in computation.instructions and hlo.origin(operand).opcode == "parameter"
+                is_given = (
+                    kernel in computation.instructions and hlo.origin(operand).opcode == "parameter"
+                )
                 is_matrix = len(shape.dims) >= 2 and shape.size >= SMALLEST_MATRIX
                 takes_all = cost.collectives or (not cost.flops and cost.bytes_read >= shape.bytes)
                 if is_given and is_matrix and takes_all:
@@ -61,14 +65,26 @@ class Job:
     def bytes_read_for_the_last_token(self):
         module, chip = self.decode.program.module, self.simulation.target.chip
         full = costs.Usage(filled=tuple((shape, 1.0) for shape, _ in self.decode.usage.filled))
-        return sum(cost.bytes_read for _, cost in costs.itemize(module, self.decode_loop, chip, full))
+        return sum(
+            cost.bytes_read for _, cost in costs.itemize(module, self.decode_loop, chip, full)
+        )
 
     def least_bytes_per_token(self, generated=COMPLETION / 2):
         """The matrices that a token is multiplied with, and the live caches, by default on average."""
-        config, mesh, batch = self.config, self.plan["phases"]["rollout"]["mesh"], self.plan["batches"]["rollout"]
-        queries, keys = (config["head_dim"] * config[name] for name in ("num_attention_heads", "num_key_value_heads"))
+        config, mesh, batch = (
+            self.config,
+            self.plan["phases"]["rollout"]["mesh"],
+            self.plan["batches"]["rollout"],
+        )
+        queries, keys = (
+            config["head_dim"] * config[name]
+            for name in ("num_attention_heads", "num_key_value_heads")
+        )
         layers, dim = config["num_hidden_layers"], config["hidden_size"]
-        weights = layers * dim * (2 * queries + 2 * keys + 3 * config["intermediate_size"]) + config["vocab_size"] * dim
+        weights = (
+            layers * dim * (2 * queries + 2 * keys + 3 * config["intermediate_size"])
+            + config["vocab_size"] * dim
+        )
         positions = batch["completions"] * (PROMPT / 8 + generated) / mesh["data"]
         return 2 * (weights + layers * 2 * keys * positions) / mesh["tp"]
 
@@ -82,14 +98,25 @@ def run(tmp_path, monkeypatch):
         return conclude(*args, **kwargs)
 
     def run(command, model, target, *flags, rows=32, **changes):
-        config = (workloads.CONFIGS[model] if isinstance(model, str) else model) | {"dtype": "bfloat16"} | changes
+        config = (
+            (workloads.CONFIGS[model] if isinstance(model, str) else model)
+            | {"dtype": "bfloat16"}
+            | changes
+        )
         random_model.write_without_weights(tmp_path / "model", config)
         name = {"grpo": "grpo", "sft": "sft-real", "dpo": "dpo-real"}[command]
         work = dataclasses.replace(workloads.WORKLOADS["gpu"][name], rows=rows, steps=1)
         if config["vocab_size"] < workloads.CONFIGS[work.model]["vocab_size"]:
             work = dataclasses.replace(work, model="small")
-        paths = {"model": tmp_path / "model", "data": workloads.write_rows(work, tmp_path), "output_dir": tmp_path}
-        given = [f"--{flag}={value}" for flag, value in (paths | {"batch_size": rows, "dry_run": target}).items()]
+        paths = {
+            "model": tmp_path / "model",
+            "data": workloads.write_rows(work, tmp_path),
+            "output_dir": tmp_path,
+        }
+        given = [
+            f"--{flag}={value}"
+            for flag, value in (paths | {"batch_size": rows, "dry_run": target}).items()
+        ]
         main([command, *given, *flags, *["--reward=length"] * (command == "grpo")])
         return Job(config, json.loads((tmp_path / "plan.json").read_text()), simulations[-1])
 
@@ -119,13 +146,24 @@ def test_grpo_fits_and_decodes_without_waste(run, model, target, flags, dtype, t
     job = run("grpo", model, target, *flags)
     plan, kernels = job.plan, job.kernels(job.decode_loop)
     planned, read = plan["planned_bytes"] / plan["peak_bytes"], plan["decode_bytes_read_per_token"]
-    print(f"{target}: planned {planned:.3f} of the peak, read {read / job.least_bytes_per_token():.3f} of the least")
-    print(f"{job.bytes_read_for_the_last_token() / job.least_bytes_per_token(COMPLETION):.3f} for the last token")
+    print(
+        f"{target}: planned {planned:.3f} of the peak, read {read / job.least_bytes_per_token():.3f} of the least"
+    )
+    print(
+        f"{job.bytes_read_for_the_last_token() / job.least_bytes_per_token(COMPLETION):.3f} for the last token"
+    )
     print(f"{plan['peak_bytes'] / 2**30:.1f} GiB, {plan['seconds_per_step']:.2f} s a step")
     assert_fits_as_planned(plan)
     assert plan["compute_dtype"] == dtype
-    assert plan["phases"]["rollout"]["mesh"]["fsdp"] == 1 and plan["phases"]["rollout"]["mesh"]["tp"] == tp
-    assert job.weights_moved(job.decode_loop) == job.weights_moved(job.decode.program.module.entry) == []
+    assert (
+        plan["phases"]["rollout"]["mesh"]["fsdp"] == 1
+        and plan["phases"]["rollout"]["mesh"]["tp"] == tp
+    )
+    assert (
+        job.weights_moved(job.decode_loop)
+        == job.weights_moved(job.decode.program.module.entry)
+        == []
+    )
     assert 1 <= job.bytes_read_for_the_last_token() / job.least_bytes_per_token(COMPLETION) <= 1.25
     # A T4 has no fused attention, so it reads a part-filled cache in blocks and merges their results in memory.
     assert 1 <= read / job.least_bytes_per_token() <= (1.4 if target == "t4" else 1.25)
@@ -139,7 +177,14 @@ def test_grpo_fits_and_decodes_without_waste(run, model, target, flags, dtype, t
 
 
 def test_fsdp_in_the_rollout_mesh_is_seen_to_gather_weights(run):
-    job = run("grpo", "qwen3-0.6b", "h100:2", '--role_to_mesh={"rollout": {"fsdp": 2}}', rows=2, num_hidden_layers=1)
+    job = run(
+        "grpo",
+        "qwen3-0.6b",
+        "h100:2",
+        '--role_to_mesh={"rollout": {"fsdp": 2}}',
+        rows=2,
+        num_hidden_layers=1,
+    )
     assert job.weights_moved(job.decode_loop)
     assert job.plan["decode_collective_bytes_per_token"] > 151936 * 1024 * 2 / 2
 
@@ -158,4 +203,6 @@ def test_the_notebooks_adapters_fit(run, command, model, target):
 
 
 def test_the_notebook_on_algorithms_fits_a_t4(run):
-    assert_fits_as_planned(run("grpo", SMOLLM2_360M, "t4", "--beta=0", "--max_tokens_to_generate=16", rows=4).plan)
+    assert_fits_as_planned(
+        run("grpo", SMOLLM2_360M, "t4", "--beta=0", "--max_tokens_to_generate=16", rows=4).plan
+    )

@@ -33,10 +33,20 @@ def spy(monkeypatch, module, name):
 def test_log_probs_equal_those_of_a_full_forward_pass(loaded, monkeypatch):
     shrinks = spy(monkeypatch, cache, "keep_rows")
     completions = generate(loaded, temperature=0.7, top_k=200, stop_token_ids=list(range(10, 20)))
-    assert shrinks and {completion.finish_reason for completion in completions} == {"stop", "length"}
-    sequences = [loaded[1].encode(prompt) + done.tokens for prompt, done in zip(PROMPTS, completions, strict=True)]
-    for completion, expected in zip(completions, tl.log_probs(loaded[0], sequences, temperature=0.7), strict=True):
-        np.testing.assert_allclose(completion.log_probs, expected[-len(completion.tokens) :], atol=2e-5)
+    assert shrinks and {completion.finish_reason for completion in completions} == {
+        "stop",
+        "length",
+    }
+    sequences = [
+        loaded[1].encode(prompt) + done.tokens
+        for prompt, done in zip(PROMPTS, completions, strict=True)
+    ]
+    for completion, expected in zip(
+        completions, tl.log_probs(loaded[0], sequences, temperature=0.7), strict=True
+    ):
+        np.testing.assert_allclose(
+            completion.log_probs, expected[-len(completion.tokens) :], atol=2e-5
+        )
 
 
 @pytest.mark.parametrize("decode_batch_size", [3, 16])
@@ -46,7 +56,9 @@ def test_samples_do_not_depend_on_slots(loaded, decode_batch_size):
 
 @pytest.mark.parametrize("mesh", [{"fsdp": 8}, {"fsdp": 3, "tp": 2}])
 def test_samples_do_not_depend_on_the_mesh(loaded, mesh):
-    assert tokens(generate(tiny.load(mesh=mesh), PROMPTS[:10])) == tokens(generate(loaded, PROMPTS[:10]))
+    assert tokens(generate(tiny.load(mesh=mesh), PROMPTS[:10])) == tokens(
+        generate(loaded, PROMPTS[:10])
+    )
 
 
 def test_more_requests_than_fit_in_memory(loaded, monkeypatch):
@@ -61,34 +73,57 @@ def test_more_requests_than_fit_in_memory(loaded, monkeypatch):
 
 
 def test_a_prompt_is_prefilled_once_and_many_tokens_are_decoded_in_a_call(loaded, monkeypatch):
-    prefills, decodes = spy(monkeypatch, programs, "last_hidden"), spy(monkeypatch, programs, "decode")
+    prefills, decodes = (
+        spy(monkeypatch, programs, "last_hidden"),
+        spy(monkeypatch, programs, "decode"),
+    )
     generate(loaded, ["abc"] * 8, max_tokens_to_generate=60)
     assert [len(lengths) for _, lengths in prefills] == [1] and len(decodes) == 1
 
 
 def test_sequences_follow_the_distribution_of_the_model(loaded):
     completions = generate(
-        loaded, ["abc"] * 4000, max_tokens_to_generate=2, top_k=3, temperature=0.5, stop_token_ids=[]
+        loaded,
+        ["abc"] * 4000,
+        max_tokens_to_generate=2,
+        top_k=3,
+        temperature=0.5,
+        stop_token_ids=[],
     )
     prompt, candidates = loaded[1].encode("abc"), range(tiny.TOKENS)
 
     def likeliest(prefix):
         scores = np.exp(
-            [row[-1] for row in tl.log_probs(loaded[0], [[*prefix, i] for i in candidates], temperature=0.5)]
+            [
+                row[-1]
+                for row in tl.log_probs(
+                    loaded[0], [[*prefix, i] for i in candidates], temperature=0.5
+                )
+            ]
         )
         top = np.argsort(-scores)[:3]
-        return zip(top.tolist(), np.float64(scores[top]) / np.float64(scores[top]).sum(), strict=True)
+        return zip(
+            top.tolist(), np.float64(scores[top]) / np.float64(scores[top]).sum(), strict=True
+        )
 
-    expected = {(a, b): 4000 * p * q for a, p in likeliest(prompt) for b, q in likeliest([*prompt, a])}
+    expected = {
+        (a, b): 4000 * p * q for a, p in likeliest(prompt) for b, q in likeliest([*prompt, a])
+    }
     seen = collections.Counter(map(tuple, tokens(completions)))
     assert seen.keys() == expected.keys()
-    assert scipy.stats.chisquare([seen[pair] for pair in expected], list(expected.values())).pvalue > 1e-3
+    assert (
+        scipy.stats.chisquare([seen[pair] for pair in expected], list(expected.values())).pvalue
+        > 1e-3
+    )
 
 
 def test_each_call_draws_afresh_and_a_seed_repeats_the_series(loaded):
     def series(seed):
         sampler = tl.Sampler(*loaded, seed=seed)
-        return [tokens(sampler.generate(["a", "a"], tl.RolloutConfig(max_tokens_to_generate=8))) for _ in range(2)]
+        return [
+            tokens(sampler.generate(["a", "a"], tl.RolloutConfig(max_tokens_to_generate=8)))
+            for _ in range(2)
+        ]
 
     assert series(0) == series(0) != series(1)
     assert len({tuple(sample) for call in series(0) for sample in call}) == 4
@@ -106,18 +141,28 @@ def test_a_stop_token_is_kept_and_the_models_own_stop_ids_apply(loaded):
     completions = generate(loaded, stop_token_ids=[])
     stops = {tiny.END, tiny.END_OF_TEXT}  # one is the tokenizer's and the other the config's
     assert {done.tokens[-1] for done in completions if done.finish_reason == "stop"} == stops
-    assert not any(stops & set(done.tokens[:-1]) or "<|im_end|>" in done.text for done in completions)
+    assert not any(
+        stops & set(done.tokens[:-1]) or "<|im_end|>" in done.text for done in completions
+    )
     assert max(max(done.tokens) for done in completions) < tiny.TOKENS
 
 
 def test_a_stop_string_ends_the_completion_where_it_ends(loaded):
     whole = generate(loaded, stop_token_ids=[])
-    pairs = [text[i : i + 2] for text in (done.text for done in whole) for i in range(10, len(text) - 1)]
+    pairs = [
+        text[i : i + 2] for text in (done.text for done in whole) for i in range(10, len(text) - 1)
+    ]
     stop_strings = [pair for pair in pairs if pair.isascii() and pair.isalpha()][::5]
     cut = generate(loaded, stop_token_ids=[], stop_strings=stop_strings)
     for full, short in zip(whole, cut, strict=True):
-        end = min((full.text.index(stop) + 2 for stop in stop_strings if stop in full.text), default=None)
-        assert short.text == full.text[:end] == loaded[1].decode(short.tokens, skip_special_tokens=True)
+        end = min(
+            (full.text.index(stop) + 2 for stop in stop_strings if stop in full.text), default=None
+        )
+        assert (
+            short.text
+            == full.text[:end]
+            == loaded[1].decode(short.tokens, skip_special_tokens=True)
+        )
         assert short.tokens == full.tokens[: len(short.log_probs)]
     assert sum(len(a.tokens) > len(b.tokens) for a, b in zip(whole, cut, strict=True)) > 5
 

@@ -9,7 +9,9 @@ def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = {
         "gsm8k": [{"question": f"What is {i} + 2?", "answer": f"#### {i + 2}"} for i in range(4)],
-        "pairs": [{"prompt": f"{i} + 2 =", "chosen": f" {i + 2}", "rejected": " 0"} for i in range(4)],
+        "pairs": [
+            {"prompt": f"{i} + 2 =", "chosen": f" {i + 2}", "rejected": " 0"} for i in range(4)
+        ],
     }
     for name, some in rows.items():
         (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in some))

@@ -56,13 +56,17 @@ def score_and_hang(model, output):
 
     def hangs(completions):
         if learner.steps_done == 1 and jax.process_index() == 1:
-            threading.Timer(0.2, signal.pthread_kill, [threading.main_thread().ident, signal.SIGTERM]).start()
+            threading.Timer(
+                0.2, signal.pthread_kill, [threading.main_thread().ident, signal.SIGTERM]
+            ).start()
             threading.Event().wait()
         return tiny.share_of_letters(completions)
 
     score = mean_score(model)
     options = {"output_dir": output, "batch_size": 2, "max_steps": 3}
-    learner = tiny.rl_learner(tl.load(model), config=tl.GRPOConfig(beta=0), rewards=hangs, **options)
+    learner = tiny.rl_learner(
+        tl.load(model), config=tl.GRPOConfig(beta=0), rewards=hangs, **options
+    )
     try:
         learner.train(tiny.prompts(4))
     finally:
@@ -75,7 +79,9 @@ def mean_score(model, **options):
     weight = scorer.ends.score.weight
     weight.set_value(weight.get_value() + 1)
     rollout = tl.RolloutConfig(max_tokens_to_generate=4, temperature=0)
-    return tl.evaluate(*tl.load(model, **options), tiny.prompts(5), tl.RewardModel(scorer), rollout)["reward"]
+    return tl.evaluate(
+        *tl.load(model, **options), tiny.prompts(5), tl.RewardModel(scorer), rollout
+    )["reward"]
 
 
 def fill_the_first_hosts_disk(model, output):
@@ -86,7 +92,9 @@ def fill_the_first_hosts_disk(model, output):
             if jax.process_index() == 0:
                 Path(output, "metrics.jsonl").symlink_to("/dev/full")
 
-    learner = tl.SFTLearner(*tl.load(model), training_config=tiny.training(output_dir=output, max_steps=3))
+    learner = tl.SFTLearner(
+        *tl.load(model), training_config=tiny.training(output_dir=output, max_steps=3)
+    )
     try:
         learner.train([{"prompt": "2 + 2 =", "completion": " 4"}] * 2, callbacks=[Fills()])
     except tl.UserError as error:
@@ -95,6 +103,8 @@ def fill_the_first_hosts_disk(model, output):
 
 if __name__ == "__main__":
     task, port, process_id, *arguments = sys.argv[1:]
-    _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+    _jax.make_gloo_tcp_collectives = functools.partial(
+        _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
+    )
     tl.initialize(f"127.0.0.1:{port}", 2, int(process_id))
     globals()[task](*arguments)

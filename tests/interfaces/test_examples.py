@@ -18,11 +18,17 @@ EXAMPLES = {
     "custom_algorithm": (TINY, "evaluation at step 2"),
     "demo": ("--steps 1", "After 1 steps"),
     "dpo": (TINY, "evaluation at step 0  loss 0.6931"),
-    "grpo_gsm8k": (f"{TINY} --max_tokens 4 --train_data gsm8k.jsonl --test_data gsm8k.jsonl", "Step 2, 4 problems: "),
+    "grpo_gsm8k": (
+        f"{TINY} --max_tokens 4 --train_data gsm8k.jsonl --test_data gsm8k.jsonl",
+        "Step 2, 4 problems: ",
+    ),
     "learning_rate_sweep": (f"{TINY} --rates [0.001,0.01]", "Rate 0.01: held-out loss"),
     "ppo": (TINY, "The trained model is in"),
     "profile_step": ("--batch_size 2", "unaccounted"),
-    "reinforce_translation": (f"source.txt reference.txt {TINY} --max_tokens 4", "The trained model is in"),
+    "reinforce_translation": (
+        f"source.txt reference.txt {TINY} --max_tokens 4",
+        "The trained model is in",
+    ),
     "separate_rollouts": (TINY, "sampled 1 step before"),
     "sft_lora": (f"{TINY} --data pairs.jsonl", "The best evaluation was at step 2"),
     "tools": (f"{TINY} --data gsm8k.jsonl --max_tokens 4", "calls an episode"),
@@ -34,8 +40,13 @@ OURS += r"|Columns that are not used: rejected\.$|4 of the 4 held-out rows are a
 
 
 def start(name, *flags):
-    command, environment = [sys.executable, "-m", f"examples.{name}", *flags], os.environ | {"PYTHONPATH": str(ROOT)}
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    command, environment = (
+        [sys.executable, "-m", f"examples.{name}", *flags],
+        os.environ | {"PYTHONPATH": str(ROOT)},
+    )
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
 
 
 def finish(process):
@@ -46,7 +57,10 @@ def finish(process):
 
 
 def test_no_example_is_left_out():
-    assert {path.stem for path in (ROOT / "examples").glob("[a-z]*.py")} == {*EXAMPLES, "multi_host"}
+    assert {path.stem for path in (ROOT / "examples").glob("[a-z]*.py")} == {
+        *EXAMPLES,
+        "multi_host",
+    }
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -59,14 +73,32 @@ def test_an_example_has_help_and_runs_without_noise(name, folder, files):
 def test_the_example_for_several_hosts(folder, files):
     with socket.create_server(("127.0.0.1", 0)) as free:
         flags = f"{TINY} --coordinator 127.0.0.1:{free.getsockname()[1]} --num_processes 2".split()
-    processes = [start("multi_host", *flags, "--model", str(folder), "--process_id", str(i)) for i in range(2)]
-    assert [f"Host {i} held 1 of 2 shards." in finish(process) for i, process in enumerate(processes)] == [True] * 2
+    processes = [
+        start("multi_host", *flags, "--model", str(folder), "--process_id", str(i))
+        for i in range(2)
+    ]
+    assert [
+        f"Host {i} held 1 of 2 shards." in finish(process) for i, process in enumerate(processes)
+    ] == [True] * 2
 
 
-@pytest.mark.parametrize("recipe", sorted((ROOT / "examples/recipes").iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "recipe", sorted((ROOT / "examples/recipes").iterdir()), ids=lambda path: path.name
+)
 def test_a_recipe_runs(recipe, folder, files):
-    flags = ["--model", str(folder), "--mesh", '{"fsdp": 1}', "--max_steps", "1", "--batch_size", "2"]
+    flags = [
+        "--model",
+        str(folder),
+        "--mesh",
+        '{"fsdp": 1}',
+        "--max_steps",
+        "1",
+        "--batch_size",
+        "2",
+    ]
     flags += ["--max_tokens_to_generate", "4"] if "max_tokens" in recipe.read_text() else []
-    flags += ["--data", "gsm8k.jsonl", "--eval_data", "gsm8k.jsonl"] if recipe.stem == "grpo" else []
+    flags += (
+        ["--data", "gsm8k.jsonl", "--eval_data", "gsm8k.jsonl"] if recipe.stem == "grpo" else []
+    )
     main([recipe.stem, "--config", str(recipe), *flags, "--output_dir", "run"])
     assert len(jobs.logged(files / "run")) == 1

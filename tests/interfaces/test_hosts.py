@@ -18,13 +18,25 @@ def run_two_hosts(task, *arguments, environments=({}, {}), status=0):
     """What each host printed last."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    common = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
+    common = {
+        name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"
+    }
     common |= {"JAX_PLATFORMS": "cpu", "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
     processes = []
     try:
         for i, own in enumerate(environments):
-            command = [sys.executable, "-m", "tests.interfaces.host", task, *map(str, (port, i, *arguments))]
-            processes.append(subprocess.Popen(command, cwd=ROOT, env=common | own, stdout=subprocess.PIPE, text=True))
+            command = [
+                sys.executable,
+                "-m",
+                "tests.interfaces.host",
+                task,
+                *map(str, (port, i, *arguments)),
+            ]
+            processes.append(
+                subprocess.Popen(
+                    command, cwd=ROOT, env=common | own, stdout=subprocess.PIPE, text=True
+                )
+            )
         outputs = [process.communicate(timeout=300)[0] for process in processes]
     finally:
         for process in processes:
@@ -53,7 +65,9 @@ def test_a_signal_to_one_host_has_both_leave_an_evaluation_and_save(folder, tmp_
 
 def test_a_reward_model_scores_as_on_one_host_and_a_signal_ends_a_hung_reward(folder, tmp_path):
     expected = host.mean_score(folder, mesh=tiny.ONE_DEVICE)
-    assert run_two_hosts("score_and_hang", folder, tmp_path, status=143) == pytest.approx([expected] * 2, rel=1e-4)
+    assert run_two_hosts("score_and_hang", folder, tmp_path, status=143) == pytest.approx(
+        [expected] * 2, rel=1e-4
+    )
     assert expected != 0 and (tmp_path / "checkpoints/1").is_dir()
 
 
@@ -66,11 +80,17 @@ def test_a_log_that_the_first_host_cannot_write_has_both_save_and_stop(folder, t
 def test_the_loss_of_a_host_ends_the_other_in_one_line(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         joining = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num_processes", "2"]
-    flags = jobs.flags("sft", tmp_path, "--max_steps", "9999", "--checkpoint_every", "9999", "--progress", "false")
-    first, second = (jobs.start([*flags, *joining, "--process_id", str(i)], tmp_path / "run") for i in range(2))
+    flags = jobs.flags(
+        "sft", tmp_path, "--max_steps", "9999", "--checkpoint_every", "9999", "--progress", "false"
+    )
+    first, second = (
+        jobs.start([*flags, *joining, "--process_id", str(i)], tmp_path / "run") for i in range(2)
+    )
     with first, second:
         jobs.wait_for(lambda: len(jobs.logged(tmp_path / "run")) > 2, first)
         second.kill()
         errors = first.communicate(timeout=300)[1]
     assert first.returncode == 2 and "Traceback" not in errors
-    assert errors.splitlines()[-1].startswith("tunix-like: error: Another host of this job has stopped")
+    assert errors.splitlines()[-1].startswith(
+        "tunix-like: error: Another host of this job has stopped"
+    )

@@ -8,7 +8,10 @@ from tunix_like.kernels.matmul import contract_wide
 
 def test_log_probs_entropy_and_their_gradients_match_the_plain_formulas():
     rng = np.random.default_rng(0)
-    logits, targets = jnp.asarray(5 * rng.standard_normal((6, 50)), jnp.float32), jnp.asarray(rng.integers(50, size=6))
+    logits, targets = (
+        jnp.asarray(5 * rng.standard_normal((6, 50)), jnp.float32),
+        jnp.asarray(rng.integers(50, size=6)),
+    )
     grads = tuple(jnp.asarray(rng.standard_normal((2, 6)), jnp.float32))
 
     def plain(logits):
@@ -26,6 +29,10 @@ def test_log_probs_entropy_and_their_gradients_match_the_plain_formulas():
 def test_the_gradient_of_float32_logits_multiplies_in_bfloat16():
     x = jnp.ones((4, 4), jnp.bfloat16)
     assert contract_wide("td,vd->tv", x, x).dtype == jnp.float32
-    program = jax.jit(jax.grad(lambda a, b: contract_wide("td,vd->tv", a, b).sum(), (0, 1))).lower(x, x).as_text()
+    program = (
+        jax.jit(jax.grad(lambda a, b: contract_wide("td,vd->tv", a, b).sum(), (0, 1)))
+        .lower(x, x)
+        .as_text()
+    )
     products = [line for line in program.splitlines() if "dot_general" in line]
     assert len(products) == 2 and not any("f32" in line for line in products)

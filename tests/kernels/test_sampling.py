@@ -9,13 +9,18 @@ from tunix_like.kernels.sampling import Sampling, sample
 
 
 def draw(logits, count, temperature=1.0, top_k=0, top_p=0.0, token_count=10**6, uniform=None):
-    uniform = np.random.default_rng(0).random((count, 2), np.float32) if uniform is None else uniform
+    uniform = (
+        np.random.default_rng(0).random((count, 2), np.float32) if uniform is None else uniform
+    )
     how = Sampling(jnp.float32(temperature), jnp.int32(top_k), jnp.float32(top_p), token_count)
-    return jax.device_get(jax.jit(sample)(jnp.tile(jnp.asarray(logits, jnp.float32), (count, 1)), uniform, how))
+    return jax.device_get(
+        jax.jit(sample)(jnp.tile(jnp.asarray(logits, jnp.float32), (count, 1)), uniform, how)
+    )
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"), [(1, 0, 0), (0.7, 0, 1), (1, 20, 0), (1, 0, 0.6), (2, 50, 0.8), (1, 999, 0)]
+    ("temperature", "top_k", "top_p"),
+    [(1, 0, 0), (0.7, 0, 1), (1, 20, 0), (1, 0, 0.6), (2, 50, 0.8), (1, 999, 0)],
 )
 def test_tokens_follow_the_distribution(temperature, top_k, top_p):
     logits, count = np.random.default_rng(1).standard_normal(300) * 0.7, 40_000
@@ -26,7 +31,9 @@ def test_tokens_follow_the_distribution(temperature, top_k, top_p):
     seen = np.bincount(tokens, minlength=300)[order[: len(kept)]]
     assert seen.sum() == count
     assert scipy.stats.chisquare(seen, count * kept / kept.sum()).pvalue > 1e-3
-    np.testing.assert_allclose(log_probs, scipy.special.log_softmax(logits / temperature)[tokens], atol=1e-5)
+    np.testing.assert_allclose(
+        log_probs, scipy.special.log_softmax(logits / temperature)[tokens], atol=1e-5
+    )
 
 
 def test_log_probs_are_at_the_temperature():
@@ -41,4 +48,6 @@ def test_temperature_zero_is_greedy():
 @pytest.mark.parametrize("options", [{}, {"temperature": 0}, {"top_k": 1}, {"top_p": 0.5}])
 def test_an_id_without_a_token_is_never_sampled(options):
     extremes = np.array([[0, 0], [1 - 2**-24, 1 - 2**-24], [0, 1 - 2**-24]], np.float32)
-    assert draw([0] * 130 + [50] * 170, 3, token_count=130, uniform=extremes, **options)[0].max() < 130
+    assert (
+        draw([0] * 130 + [50] * 170, 3, token_count=130, uniform=extremes, **options)[0].max() < 130
+    )

@@ -15,10 +15,10 @@ from tests import lowering, tiny
 from tests.kernels.test_attention import assert_same_with_gradients, by_the_formula, normal
 from tunix_like.generate import capacity
 from tunix_like.kernels import remat, tpu
+from tunix_like.kernels.attention_options import AttentionOptions
 from tunix_like.kernels.cached_attention import MOST_FUSED_QUERIES, plain_cached
-from tunix_like.kernels.rule import Rule
 
-RULE = Rule(128**-0.5)
+RULE = AttentionOptions(128**-0.5)
 V5E_VMEM_BYTES = 16 * 2**20
 
 
@@ -32,11 +32,13 @@ def equations(jaxpr, primitive):
 
 def kernels(fn, *inputs):
     """The body of each Pallas kernel that `fn` calls."""
-    return [call.params["jaxpr"] for call in equations(jax.make_jaxpr(fn)(*inputs).jaxpr, "pallas_call")]
+    return [
+        call.params["jaxpr"] for call in equations(jax.make_jaxpr(fn)(*inputs).jaxpr, "pallas_call")
+    ]
 
 
 def causal_gradient(*qkv, wrap=lambda fn: fn):
-    attend = wrap(functools.partial(tpu.causal, rule=RULE))
+    attend = wrap(functools.partial(tpu.causal, options=RULE))
     return jax.grad(lambda *qkv: attend(*qkv).sum().astype(jnp.float32), (0, 1, 2))(*qkv)
 
 
@@ -46,13 +48,20 @@ def sequences(width, head=128, dtype=jnp.bfloat16):
 
 def decoding(heads, queries, size, head, dtype):
     cache = jax.ShapeDtypeStruct((2, heads, size, head), dtype)
-    return jax.ShapeDtypeStruct((2, heads, queries, head), dtype), cache, cache, jax.ShapeDtypeStruct((2,), jnp.int32)
+    return (
+        jax.ShapeDtypeStruct((2, heads, queries, head), dtype),
+        cache,
+        cache,
+        jax.ShapeDtypeStruct((2,), jnp.int32),
+    )
 
 
 def buffered_bytes(kernel):
     """Two copies of each of the kernel's blocks, padded to whole lanes."""
     blocks = [variable.aval for variable in kernel.invars if variable.aval.ndim > 1]
-    return 2 * sum(math.prod(x.shape[:-1]) * max(x.shape[-1], 128) * x.dtype.itemsize for x in blocks)
+    return 2 * sum(
+        math.prod(x.shape[:-1]) * max(x.shape[-1], 128) * x.dtype.itemsize for x in blocks
+    )
 
 
 def lower_for_a_tpu(fn, *inputs):
@@ -63,20 +72,33 @@ def lower_for_a_tpu(fn, *inputs):
 
 @pytest.mark.parametrize(
     ("width", "block"),
-    [(32, 128), (256, 256), (384, 384), (512, 512), (640, 384), (896, 512), (1152, 384), (4096, 512)],
+    [
+        (32, 128),
+        (256, 256),
+        (384, 384),
+        (512, 512),
+        (640, 384),
+        (896, 512),
+        (1152, 384),
+        (4096, 512),
+    ],
 )
 def test_splash_keeps_large_blocks_at_any_width(width, block):
-    (kernel,) = kernels(functools.partial(tpu.causal, rule=RULE), *sequences(width))
+    (kernel,) = kernels(functools.partial(tpu.causal, options=RULE), *sequences(width))
     scores = next(equations(kernel, "dot_general")).outvars[0].aval
     assert scores.shape == (block, block)
 
 
-@pytest.mark.parametrize("rule", [Rule(0.3), Rule(0.3, window=200, soft_cap=2.0)], ids=str)
+@pytest.mark.parametrize(
+    "options", [AttentionOptions(0.3), AttentionOptions(0.3, window=200, soft_cap=2.0)], ids=str
+)
 @pytest.mark.parametrize("width", [640, 896])
-def test_a_width_that_is_padded_to_its_blocks_matches_the_formula(width, rule):
+def test_a_width_that_is_padded_to_its_blocks_matches_the_formula(width, options):
     inputs = normal((1, width, 2, 8), (1, width, 1, 8), (1, width, 1, 8))
-    splash = functools.partial(tpu.causal, rule=rule, interpret=True)
-    assert_same_with_gradients(splash, functools.partial(by_the_formula, rule=rule), inputs, 2e-5)
+    splash = functools.partial(tpu.causal, options=options, interpret=True)
+    assert_same_with_gradients(
+        splash, functools.partial(by_the_formula, options=options), inputs, 2e-5
+    )
 
 
 @pytest.mark.smoke
@@ -96,7 +118,7 @@ def test_the_scale_is_not_rounded_to_bfloat16():
     q = jnp.full((1, 2, 1, 129), 1.75, jnp.bfloat16).at[..., 128].set(1)
     k = jnp.zeros_like(q).at[:, 1].set(1).at[:, 1, :, 128].set(-225)
     v = jnp.zeros_like(q).at[:, 1].set(1)
-    out = tpu.causal(q, k, v, Rule(1.0035), interpret=True)
+    out = tpu.causal(q, k, v, AttentionOptions(1.0035), interpret=True)
     assert float(out[0, 1, 0, 0]) == pytest.approx(0.5, abs=0.01)
 
 
@@ -115,44 +137,65 @@ def test_the_kernels_blocks_leave_room_in_a_v5es_vmem(head, dtype):
     for kernel in kernels(causal_gradient, *sequences(1024, head, dtype)):
         assert buffered_bytes(kernel) <= 0.75 * V5E_VMEM_BYTES
     for heads, queries, size in [(16, MOST_FUSED_QUERIES, 4096), (64, 1, 4096), (7, 128, 8000)]:
-        (kernel,) = kernels(functools.partial(tpu.cached, rule=RULE), *decoding(heads, queries, size, head, dtype))
+        (kernel,) = kernels(
+            functools.partial(tpu.cached, options=RULE),
+            *decoding(heads, queries, size, head, dtype),
+        )
         assert buffered_bytes(kernel) <= V5E_VMEM_BYTES / 2
 
 
 def test_an_ordinary_decode_step_reads_all_of_its_heads_at_once():
-    (kernel,) = kernels(functools.partial(tpu.cached, rule=RULE), *decoding(8, 2, 1024, 128, jnp.bfloat16))
+    (kernel,) = kernels(
+        functools.partial(tpu.cached, options=RULE), *decoding(8, 2, 1024, 128, jnp.bfloat16)
+    )
     assert kernel.invars[2].aval.shape == (8, 256, 128)
 
 
 @pytest.mark.smoke
 @pytest.mark.parametrize(("heads", "queries", "size"), [(16, 256, 512), (2, 3, 608), (2, 3, 96)])
-def test_decoding_matches_the_plain_kernel_in_groups_of_heads_and_at_any_cache_size(heads, queries, size):
-    inputs = *normal((2, heads, queries, 8), (2, heads, size, 8), (2, heads, size, 8)), jnp.array([size, 70])
+def test_decoding_matches_the_plain_kernel_in_groups_of_heads_and_at_any_cache_size(
+    heads, queries, size
+):
+    inputs = (
+        *normal((2, heads, queries, 8), (2, heads, size, 8), (2, heads, size, 8)),
+        jnp.array([size, 70]),
+    )
     got = tpu.cached(*inputs, RULE, interpret=True)
     for ours, expected in zip(got, plain_cached(*inputs, None, RULE), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-5)
     shapes = decoding(heads, queries, size, 128, jnp.bfloat16)
-    assert "tpu_custom_call" in lower_for_a_tpu(functools.partial(tpu.cached, rule=RULE), *shapes)
+    assert "tpu_custom_call" in lower_for_a_tpu(
+        functools.partial(tpu.cached, options=RULE), *shapes
+    )
 
 
 @pytest.mark.parametrize("kind", ["TPU v5 lite", "TPU v6 lite"])
 def test_qwen3_8b_lowers_sharded_for_a_tpu_with_its_kernels(shared, kind):
     model = lowering.abstract_model(shared / "hf/Qwen3-8B", kind, {"fsdp": 4, "tp": 2})
     training, sampling = lowering.training_step(model), lowering.sampling_step(model)
-    assert all(f"splash_mha_{part}" in training for part in ("fwd", "dq", "dkv")) and "tpu_custom_call" in training
+    assert (
+        all(f"splash_mha_{part}" in training for part in ("fwd", "dq", "dkv"))
+        and "tpu_custom_call" in training
+    )
     assert "splash_mha_fwd" in sampling and 'kernel_name = "cached_attention"' in sampling
 
 
 @pytest.mark.smoke
 def test_a_model_without_kernels_lowers_without_them(folder):
-    model = lowering.abstract_model(folder, "TPU v6 lite", {"fsdp": 4, "tp": 2}, kernels=frozenset())
+    model = lowering.abstract_model(
+        folder, "TPU v6 lite", {"fsdp": 4, "tp": 2}, kernels=frozenset()
+    )
     assert "tpu_custom_call" not in lowering.training_step(model) + lowering.sampling_step(model)
 
 
 def test_the_cache_of_narrow_heads_is_planned_with_its_padding():
     def planned(head_dim):
-        model = lowering.abstract_model(tiny.folder(head_dim=head_dim), "TPU v5 lite", tiny.ONE_DEVICE)
-        return capacity.cache_bytes(model, capacity.choose(model, [(256, 8)] * 4, tl.RolloutConfig(), 2**33))
+        model = lowering.abstract_model(
+            tiny.folder(head_dim=head_dim), "TPU v5 lite", tiny.ONE_DEVICE
+        )
+        return capacity.cache_bytes(
+            model, capacity.choose(model, [(256, 8)] * 4, tl.RolloutConfig(), 2**33)
+        )
 
     layers, kv_heads, rows_and_slots, width, lanes = 2, 2, 4 + 32, 256, 128
     assert planned(64) == planned(128) == layers * 2 * kv_heads * rows_and_slots * width * lanes * 2
@@ -160,4 +203,6 @@ def test_the_cache_of_narrow_heads_is_planned_with_its_padding():
 
 def test_a_decoded_token_is_written_with_every_axis_indexed_but_the_last(folder):
     text = lowering.sampling_step(lowering.abstract_model(folder, "TPU v5 lite", tiny.ONE_DEVICE))
-    assert "inserted_window_dims = [0, 1, 2]" in text and "inserted_window_dims = [0, 2]" not in text
+    assert (
+        "inserted_window_dims = [0, 1, 2]" in text and "inserted_window_dims = [0, 2]" not in text
+    )

@@ -19,16 +19,22 @@ def gradient(loaded, rows=None, **options):
 
 @pytest.mark.smoke
 def test_reward_rises_and_the_model_holds_the_trained_weights(loaded):
-    history = tiny.rl_learner(loaded, learning_rate=1e-2, batch_size=4, max_steps=20).train(tiny.prompts(16))
+    history = tiny.rl_learner(loaded, learning_rate=1e-2, batch_size=4, max_steps=20).train(
+        tiny.prompts(16)
+    )
     assert history[0]["reward"] < 0.2 and history[-1]["reward"] > 0.6
     assert history[0]["kl"] == pytest.approx(0, abs=1e-9) and history[-1]["kl"] > 0.1
-    completions = tl.Sampler(*loaded).generate(["1+1"] * 16, tl.RolloutConfig(max_tokens_to_generate=8))
+    completions = tl.Sampler(*loaded).generate(
+        ["1+1"] * 16, tl.RolloutConfig(max_tokens_to_generate=8)
+    )
     assert np.mean(tiny.share_of_letters([completion.text for completion in completions])) > 0.6
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.5])
 def test_sampler_policy_and_reference_agree(loaded, temperature):
-    metrics = tiny.rl_learner(loaded, rollout={"temperature": temperature, "top_p": 0.9}).step(tiny.prompts(3))
+    metrics = tiny.rl_learner(loaded, rollout={"temperature": temperature, "top_p": 0.9}).step(
+        tiny.prompts(3)
+    )
     assert metrics["sampler_gap"] < 1e-5 and metrics["kl"] < 1e-9
     assert all(type(value) is float for value in metrics.values())
 
@@ -53,11 +59,18 @@ def test_leaving_out_groups_without_advantage_changes_nothing(loaded):
     def first_group_only(completions, **_):
         return [i if i < 8 else 1 for i in range(len(completions))]
 
-    options = {"config": tl.GRPOConfig(beta=0, loss_agg_mode="token-mean"), "rewards": first_group_only}
-    (skipped, metrics), (full, all_metrics) = gradient(loaded, **options), gradient(loaded, kind=Unskipping, **options)
+    options = {
+        "config": tl.GRPOConfig(beta=0, loss_agg_mode="token-mean"),
+        "rewards": first_group_only,
+    }
+    (skipped, metrics), (full, all_metrics) = (
+        gradient(loaded, **options),
+        gradient(loaded, kind=Unskipping, **options),
+    )
     tiny.assert_close(skipped, full)
     assert (
-        metrics["loss"] == pytest.approx(all_metrics["loss"], abs=1e-6) and metrics["entropy"] != all_metrics["entropy"]
+        metrics["loss"] == pytest.approx(all_metrics["loss"], abs=1e-6)
+        and metrics["entropy"] != all_metrics["entropy"]
     )
 
 
@@ -75,9 +88,9 @@ def test_another_reference_is_used_and_the_live_model_is_refused(loaded):
 
 def test_several_updates_clip_against_the_policy_before_them():
     shares = [
-        tiny.rl_learner(tiny.load(), config=tl.GRPOConfig(num_iterations=count), learning_rate=1e-2).step(
-            tiny.prompts(3)
-        )["clip_share"]
+        tiny.rl_learner(
+            tiny.load(), config=tl.GRPOConfig(num_iterations=count), learning_rate=1e-2
+        ).step(tiny.prompts(3))["clip_share"]
         for count in (1, 3)
     ]
     assert shares[0] == 0 and shares[1] > 0.1
@@ -88,7 +101,11 @@ def test_the_importance_weight_corrects_for_the_sampler(loaded):
         engine = tiny.Scripted(([50], "stop"), ([60], "stop"))
         config = tl.GRPOConfig(num_generations=2, beta=0, importance_cap=cap)
         return gradient(
-            loaded, [{"prompt": "a"}], config=config, rewards=by_position, cluster={"rollout_engine": engine}
+            loaded,
+            [{"prompt": "a"}],
+            config=config,
+            rewards=by_position,
+            cluster={"rollout_engine": engine},
         )[1]["loss"]
 
     prompt = loaded[1].encode("a")
@@ -102,7 +119,11 @@ def test_the_importance_weight_corrects_for_the_sampler(loaded):
 def test_masked_truncated_completions_leave_the_divisor(loaded):
     def run(*samples, mask_truncated=True):
         config = tl.GRPOConfig(
-            num_generations=2, beta=0, importance_cap=0, mask_truncated=mask_truncated, loss_agg_mode="token-mean"
+            num_generations=2,
+            beta=0,
+            importance_cap=0,
+            mask_truncated=mask_truncated,
+            loss_agg_mode="token-mean",
         )
         return gradient(
             loaded,
@@ -118,7 +139,9 @@ def test_masked_truncated_completions_leave_the_divisor(loaded):
         0.5 / (np.sqrt(0.5) + 1e-4),
     )
     assert run(finished, truncated)[1]["loss"] == pytest.approx(4 * advantage / 4)
-    assert run(finished, truncated, mask_truncated=False)[1]["loss"] == pytest.approx((4 - 12) * advantage / 16)
+    assert run(finished, truncated, mask_truncated=False)[1]["loss"] == pytest.approx(
+        (4 - 12) * advantage / 16
+    )
     grads, metrics = run(truncated, truncated)
     assert metrics["loss"] == 0 and not any(value.any() for value in grads.values())
 
@@ -134,9 +157,9 @@ def test_the_sampled_ids_are_trained_on_even_if_their_text_encodes_otherwise(loa
     half_a_character = loaded[1].encode("é")[:1]
     engine = tiny.Scripted((half_a_character, "length"), ([50, tiny.END], "stop"))
     config, rewards = tl.GRPOConfig(num_generations=2), lambda completions: [0.7, None]
-    metrics = tiny.rl_learner(loaded, Watching, config, rewards, cluster={"rollout_engine": engine}).step(
-        [{"prompt": "a"}]
-    )
+    metrics = tiny.rl_learner(
+        loaded, Watching, config, rewards, cluster={"rollout_engine": engine}
+    ).step([{"prompt": "a"}])
     assert seen[0].token_ids[seen[0].response_mask].tolist() == [*half_a_character, 50, tiny.END]
     assert (metrics["reward"], metrics["unscored"], metrics["truncated_share"]) == (0.7, 1, 0.5)
 
@@ -171,7 +194,9 @@ def test_a_seed_repeats_the_run_and_steps_differ():
 def test_evaluation_counts_each_row_once(loaded, monkeypatch):
     monkeypatch.setattr(tl.GRPOLearner, "_eval_batch_size", 3)
     learner = tiny.rl_learner(loaded, rewards=lambda completions, value: value)
-    assert learner.evaluate([{"prompt": "a", "value": 2**i} for i in range(7)])["reward"] == pytest.approx(127 / 7)
+    assert learner.evaluate([{"prompt": "a", "value": 2**i} for i in range(7)])[
+        "reward"
+    ] == pytest.approx(127 / 7)
 
 
 def test_compilation_stops_on_prompts_of_varied_length(loaded):
@@ -205,7 +230,14 @@ def test_a_run_writes_its_folder_and_does_not_overwrite_another(loaded, tmp_path
             "completion_length",
             "eval/reward",
         ),
-        *("truncated_share", "grad_norm", "sampler_gap", "tokens_per_second", "seconds/rollout", "seconds/update"),
+        *(
+            "truncated_share",
+            "grad_norm",
+            "sampler_gap",
+            "tokens_per_second",
+            "seconds/rollout",
+            "seconds/update",
+        ),
     }
     assert lines["samples"][-1].keys() >= {"step", "prompt", "completion", "reward"}
     assert b"sampler_gap" in next((tmp_path / "tensorboard").iterdir()).read_bytes()
@@ -220,7 +252,11 @@ def test_a_run_writes_its_folder_and_does_not_overwrite_another(loaded, tmp_path
         ([], {}, "no rows"),
         ("file.jsonl", {}, "data.read"),
         (["a"], {}, "Row 1 must be a dict"),
-        ([{"prompt": "a"}, {"query": "a"}], {}, 'Row 2: There is no \'prompt\'.*{"prompt": "query"}'),
+        (
+            [{"prompt": "a"}, {"query": "a"}],
+            {},
+            'Row 2: There is no \'prompt\'.*{"prompt": "query"}',
+        ),
         (
             [{"prompt": "a"}] * 99 + [{"prompt": "abcdef"}],
             {"rollout": {"max_prompt_length": 5}},

@@ -43,7 +43,9 @@ def test_every_algorithm_learns_and_does_not_with_the_wrong_sign(loaded, name, f
     kind, config = ALGORITHMS[name]
     options = {"learning_rate": 1e-2, "batch_size": 4, "max_steps": 16}
     settings = {"beta": 0.003} if config.kl_in_reward else {}
-    settings |= {"overlong_penalty": 0} if name == "dapo" else {}  # at 8 tokens, it would pay to say nothing
+    settings |= (
+        {"overlong_penalty": 0} if name == "dapo" else {}
+    )  # at 8 tokens, it would pay to say nothing
     history = tiny.rl_learner(
         loaded, flipped(kind) if flip else kind, config(num_generations=8, **settings), **options
     ).train(ROWS)
@@ -66,7 +68,10 @@ def test_the_critic_comes_to_explain_the_returns():
         max_steps=16,
     )
     history = learner.train(ROWS)
-    assert history[0]["critic/explained_variance"] == 0 and history[-1]["critic/explained_variance"] > 0.8
+    assert (
+        history[0]["critic/explained_variance"] == 0
+        and history[-1]["critic/explained_variance"] > 0.8
+    )
     assert not tiny.weights(learner.model)["layers.0.mlp.up_proj.lora_B"].any(), (
         "the critic's updates reached the actor"
     )
@@ -81,14 +86,20 @@ def watch(kind, loaded, config, rewards, *samples, rows=ROWS[:1], **options):
             seen.extend([batch, super().compute_advantages(batch)])
             return seen[-1]
 
-    cluster = {"rollout_engine": tiny.Scripted(*((tokens, "stop") for tokens in samples))} | options.pop("cluster", {})
-    metrics = tiny.rl_learner(loaded, Watching, config, rewards, cluster=cluster, **options).step(rows)
+    cluster = {
+        "rollout_engine": tiny.Scripted(*((tokens, "stop") for tokens in samples))
+    } | options.pop("cluster", {})
+    metrics = tiny.rl_learner(loaded, Watching, config, rewards, cluster=cluster, **options).step(
+        rows
+    )
     return *(seen or [None, None]), metrics
 
 
 def test_ppo_gives_the_reward_as_it_is_to_the_last_token(loaded):
     config = tl.PPOConfig(gae_lambda=0.5, whiten_advantages=False, num_iterations=2)
-    batch, advantages, metrics = watch(tl.PPOLearner, loaded, config, lambda completions: [0.7], [50, 51, tiny.END])
+    batch, advantages, metrics = watch(
+        tl.PPOLearner, loaded, config, lambda completions: [0.7], [50, 51, tiny.END]
+    )
     np.testing.assert_allclose(advantages[batch.response_mask], [0.175, 0.35, 0.7], atol=1e-6)
     assert metrics["reward"] == 0.7
 
@@ -98,14 +109,24 @@ def test_ppo_takes_the_kl_from_each_tokens_reward_and_clips_against_the_old_poli
     ratios = (tl.log_probs(loaded[0], [ids])[0] - tl.log_probs(other, [ids])[0])[-2:]
     config = tl.PPOConfig(beta=0.5, num_iterations=2)
     batch, _, metrics = watch(
-        tl.PPOLearner, loaded, config, lambda completions: [1], [50, 51], cluster={"reference": other}, learning_rate=0
+        tl.PPOLearner,
+        loaded,
+        config,
+        lambda completions: [1],
+        [50, 51],
+        cluster={"reference": other},
+        learning_rate=0,
     )
-    np.testing.assert_allclose(batch.token_rewards[batch.response_mask], [0, 1] - 0.5 * ratios, atol=1e-5)
+    np.testing.assert_allclose(
+        batch.token_rewards[batch.response_mask], [0, 1] - 0.5 * ratios, atol=1e-5
+    )
     assert metrics["clip_share"] == 0 and metrics["kl"] > 0.01
 
 
 @pytest.mark.parametrize("mini_batches", [1, 2])
-def test_ppos_values_are_the_critics_before_its_updates_of_which_there_is_one_a_mini_batch(loaded, mini_batches):
+def test_ppos_values_are_the_critics_before_its_updates_of_which_there_is_one_a_mini_batch(
+    loaded, mini_batches
+):
     seen = []
 
     class Watched(tl.PPOLearner):
@@ -125,7 +146,9 @@ def test_ppos_values_are_the_critics_before_its_updates_of_which_there_is_one_a_
 
 
 def test_the_adaptive_coefficient_moves_toward_the_target(loaded):
-    learner = tiny.rl_learner(loaded, tl.PPOLearner, tl.PPOConfig(beta=0.1, kl_target=6, kl_horizon=8))
+    learner = tiny.rl_learner(
+        loaded, tl.PPOLearner, tl.PPOConfig(beta=0.1, kl_target=6, kl_horizon=8)
+    )
     learner.step(ROWS)
     assert learner.beta == pytest.approx(0.1 * (1 - 0.2 * 4 / 8))
 
@@ -133,9 +156,18 @@ def test_the_adaptive_coefficient_moves_toward_the_target(loaded):
 def test_rewards_for_single_tokens_land_on_them(loaded):
     rewards = [lambda completion_ids: [[1, 2], None], lambda completions: [10, 20]]
     batch, _, _ = watch(
-        tl.GRPOLearner, loaded, tl.GRPOConfig(num_generations=2, reward_weights=[0.5, 1]), rewards, [50, 51], [52]
+        tl.GRPOLearner,
+        loaded,
+        tl.GRPOConfig(num_generations=2, reward_weights=[0.5, 1]),
+        rewards,
+        [50, 51],
+        [52],
     )
-    assert batch.token_rewards[batch.response_mask].tolist() == [0.5, 11, 20] and batch.rewards.tolist() == [11.5, 20]
+    assert batch.token_rewards[batch.response_mask].tolist() == [
+        0.5,
+        11,
+        20,
+    ] and batch.rewards.tolist() == [11.5, 20]
 
 
 def test_an_entropy_bonus_raises_the_entropy():
@@ -158,10 +190,19 @@ def test_mini_batches_and_epochs_each_take_an_update(loaded):
 def test_online_dpo_pairs_the_best_with_the_worst_and_a_tie_gives_no_pair(loaded):
     config, samples = tl.OnlineDPOConfig(num_generations=3), ([50], [51], [52])
     batch, _, metrics = watch(
-        tl.OnlineDPOLearner, loaded, config, lambda completions: [1, 0, 2, 5, 5, None], *samples, rows=ROWS[:2]
+        tl.OnlineDPOLearner,
+        loaded,
+        config,
+        lambda completions: [1, 0, 2, 5, 5, None],
+        *samples,
+        rows=ROWS[:2],
     )
-    assert batch.token_ids[batch.response_mask].tolist() == [52, 51] and metrics["loss"] == pytest.approx(np.log(2))
-    assert watch(tl.OnlineDPOLearner, loaded, config, lambda completions: [1] * 3, *samples)[0] is None
+    assert batch.token_ids[batch.response_mask].tolist() == [52, 51] and metrics[
+        "loss"
+    ] == pytest.approx(np.log(2))
+    assert (
+        watch(tl.OnlineDPOLearner, loaded, config, lambda completions: [1] * 3, *samples)[0] is None
+    )
     with pytest.raises(tl.UserError, match="at least 2"):
         tl.OnlineDPOConfig(num_generations=1)
     assert tiny.rl_learner(loaded, tl.OnlineDPOLearner, tl.OnlineSimPOConfig()).reference is None
@@ -185,7 +226,13 @@ def test_dapo_draws_until_the_batch_is_full_and_no_further_than_its_bound(loaded
 def test_dapos_overlong_penalty_counts_tokens(loaded):
     config = tl.DAPOConfig(num_generations=3, overlong_buffer=4)
     batch, _, _ = watch(
-        tl.DAPOLearner, loaded, config, lambda completions: [1, 1, 0], [50] * 4, [tiny.START] * 6, [50] * 8
+        tl.DAPOLearner,
+        loaded,
+        config,
+        lambda completions: [1, 1, 0],
+        [50] * 4,
+        [tiny.START] * 6,
+        [50] * 8,
     )
     assert batch.rewards.tolist() == [1, 0.5, -1]
 
@@ -205,9 +252,13 @@ def mine(monkeypatch):
 
 
 @pytest.mark.parametrize("coupling", [0, 1])
-def test_a_users_scalar_loss_has_one_gradient_with_one_and_with_four_micro_batches(loaded, mine, coupling):
+def test_a_users_scalar_loss_has_one_gradient_with_one_and_with_four_micro_batches(
+    loaded, mine, coupling
+):
     config = mine(
-        lambda log_probs, advantages, **_: -jnp.mean(log_probs * advantages) + coupling * log_probs.sum(1).std()
+        lambda log_probs, advantages, **_: (
+            -jnp.mean(log_probs * advantages) + coupling * log_probs.sum(1).std()
+        )
     )
 
     def gradient(**options):
@@ -224,9 +275,9 @@ def test_a_users_scalar_loss_has_one_gradient_with_one_and_with_four_micro_batch
 
 def test_a_users_scalar_loss_sees_no_padding_of_ours(loaded, mine):
     config = mine(lambda response_mask, log_probs, **_: jnp.mean(response_mask + 0 * log_probs))
-    assert watch(tl.GRPOLearner, loaded, config, tiny.share_of_letters, *[[50, 51]] * 8)[2]["loss"] == pytest.approx(
-        2 / 5
-    )
+    assert watch(tl.GRPOLearner, loaded, config, tiny.share_of_letters, *[[50, 51]] * 8)[2][
+        "loss"
+    ] == pytest.approx(2 / 5)
 
 
 def test_a_subclass_of_the_batch_carries_its_fields_into_the_loss(loaded):
@@ -237,7 +288,9 @@ def test_a_subclass_of_the_batch_carries_its_fields_into_the_loss(loaded):
 
     class Learner(tl.GRPOLearner):
         def collate_fn(self, steps):
-            return Weighted.from_steps(steps, weights=np.full(len(steps), 3.0), notes=[step.probe for step in steps])
+            return Weighted.from_steps(
+                steps, weights=np.full(len(steps), 3.0), notes=[step.probe for step in steps]
+            )
 
         def compute_loss(self, new_log_probs, batch, advantages):
             return 0 * new_log_probs.sum(1) + batch.weights, {"size": batch.group_size}

@@ -16,10 +16,16 @@ MESHES = [{"fsdp": 8}, {"tp": 8}, {"fsdp": 4, "tp": 2}]
 RL = {
     "grpo": lambda loaded, config: tiny.rl_learner(loaded, learning_rate=config.learning_rate),
     "ppo": lambda loaded, config: tiny.rl_learner(
-        loaded, tl.PPOLearner, tl.PPOConfig(num_iterations=2, num_generations=8), learning_rate=config.learning_rate
+        loaded,
+        tl.PPOLearner,
+        tl.PPOConfig(num_iterations=2, num_generations=8),
+        learning_rate=config.learning_rate,
     ),
     "online-dpo": lambda loaded, config: tiny.rl_learner(
-        loaded, tl.OnlineDPOLearner, tl.OnlineDPOConfig(num_generations=8), learning_rate=config.learning_rate
+        loaded,
+        tl.OnlineDPOLearner,
+        tl.OnlineDPOConfig(num_generations=8),
+        learning_rate=config.learning_rate,
     ),
 }
 APART = {
@@ -35,7 +41,10 @@ APART = {
 def test_every_learner_gives_the_one_device_losses(name, mesh):
     def losses(mesh):
         learner = (LEARNERS | RL)[name](tiny.load(mesh=mesh), tiny.training(learning_rate=1e-3))
-        return [[step["loss"], step["grad_norm"]] for step in (learner.step(PAIRS[:3]) for _ in range(2))]
+        return [
+            [step["loss"], step["grad_norm"]]
+            for step in (learner.step(PAIRS[:3]) for _ in range(2))
+        ]
 
     np.testing.assert_allclose(losses(mesh), losses(tiny.ONE_DEVICE), rtol=1e-3, atol=1e-5)
 
@@ -45,11 +54,15 @@ def test_bytes_on_a_device_fall_with_the_shard_count():
         return memory.device_bytes(tl.SFTLearner(*tiny.load(mesh=mesh)).trainer.arrays())
 
     whole = held(tiny.ONE_DEVICE)
-    assert all(held(mesh) < 1.1 * whole / np.prod(list(mesh.values())) for mesh in [{"fsdp": 2}, *MESHES])
+    assert all(
+        held(mesh) < 1.1 * whole / np.prod(list(mesh.values())) for mesh in [{"fsdp": 2}, *MESHES]
+    )
 
 
 @pytest.mark.parametrize("staleness", [0, 2])
-@pytest.mark.parametrize(("kind", "config"), [(tl.GRPOLearner, tl.GRPOConfig), (tl.PPOLearner, tl.PPOConfig)])
+@pytest.mark.parametrize(
+    ("kind", "config"), [(tl.GRPOLearner, tl.GRPOConfig), (tl.PPOLearner, tl.PPOConfig)]
+)
 def test_learning_with_each_role_on_its_own_mesh(loaded, kind, config, staleness):
     versions = []
 
@@ -60,11 +73,19 @@ def test_learning_with_each_role_on_its_own_mesh(loaded, kind, config, staleness
 
     config = config(num_generations=8, beta=0.003, num_iterations=1, max_staleness=staleness)
     learner = tiny.rl_learner(
-        loaded, Watching, config, cluster={"role_to_mesh": APART}, learning_rate=1e-2, batch_size=4, max_steps=20
+        loaded,
+        Watching,
+        config,
+        cluster={"role_to_mesh": APART},
+        learning_rate=1e-2,
+        batch_size=4,
+        max_steps=20,
     )
     history = learner.train(ROWS, ROWS)
     assert history[-1]["reward"] > history[0]["reward"] + 0.2
-    assert [metrics["staleness"] for metrics in history] == [min(step, staleness) for step in range(20)]
+    assert [metrics["staleness"] for metrics in history] == [
+        min(step, staleness) for step in range(20)
+    ]
     assert sorted(versions) == [max(step - staleness, 0) for step in range(20) for _ in ROWS]
     assert (history[5]["sampler_gap"] > 0.01) == bool(staleness)
     assert jax.tree.leaves(learner.reference.weights)[0].devices() == {jax.devices()[4]}
@@ -108,7 +129,10 @@ def test_with_lora_only_the_adapter_moves_again():
     )
     first, second = (cluster.rollout_weights().layers[0] for _ in range(2))
     assert all(first.frozen[name] is x for name, x in second.frozen.items())
-    assert all(x.dtype == "bfloat16" and x.devices() == set(jax.devices()[2:4]) for x in second.trained.values())
+    assert all(
+        x.dtype == "bfloat16" and x.devices() == set(jax.devices()[2:4])
+        for x in second.trained.values()
+    )
 
 
 def test_the_next_batch_is_scored_while_the_actor_trains(loaded):
@@ -123,7 +147,9 @@ def test_the_next_batch_is_scored_while_the_actor_trains(loaded):
             seen.extend(scored.acquire(timeout=60) for _ in range(2 if not seen else 0))
             return super().compute_advantages(batch)
 
-    tiny.rl_learner(loaded, Waiting, tl.GRPOConfig(max_staleness=1), reward, batch_size=4, max_steps=2).train(ROWS)
+    tiny.rl_learner(
+        loaded, Waiting, tl.GRPOConfig(max_staleness=1), reward, batch_size=4, max_steps=2
+    ).train(ROWS)
     assert seen == [True, True]
 
 
@@ -138,12 +164,18 @@ def test_a_failure_on_either_side_stops_the_run_with_its_own_error(loaded, side)
         assert side != "reward" or not last[0], "reward broke"
         return tiny.share_of_letters(completions)
 
-    learner = tiny.rl_learner(loaded, Failing, tl.GRPOConfig(max_staleness=2), reward, batch_size=1, shuffle=False)
+    learner = tiny.rl_learner(
+        loaded, Failing, tl.GRPOConfig(max_staleness=2), reward, batch_size=1, shuffle=False
+    )
     with pytest.raises((AssertionError, tl.UserError), match=f"{side} broke"):
         learner.train([{"prompt": "a", "last": i == 2} for i in range(9)])
-    assert learner.steps_done == 2 and not any(thread.name.startswith("prepare") for thread in threading.enumerate())
+    assert learner.steps_done == 2 and not any(
+        thread.name.startswith("prepare") for thread in threading.enumerate()
+    )
 
 
 def test_a_deep_model_does_not_starve_the_threads_of_several_cpu_devices():
-    learner = tl.SFTLearner(*tiny.load(tiny.folder(num_hidden_layers=40), mesh={"fsdp": 4, "tp": 2}))
+    learner = tl.SFTLearner(
+        *tiny.load(tiny.folder(num_hidden_layers=40), mesh={"fsdp": 4, "tp": 2})
+    )
     assert learner.step(PAIRS)["grad_norm"] > 0

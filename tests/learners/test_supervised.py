@@ -9,7 +9,10 @@ from tests import tiny
 from tunix_like.training import scoring
 
 ANSWERS = [row | {"completion": "yes" * (1 + i % 3)} for i, row in enumerate(tiny.prompts(7))]
-PAIRS = [row | {"chosen": "yes" * (1 + i % 3), "rejected": "no!"} for i, row in enumerate(tiny.prompts(8))]
+PAIRS = [
+    row | {"chosen": "yes" * (1 + i % 3), "rejected": "no!"}
+    for i, row in enumerate(tiny.prompts(8))
+]
 
 
 def answer_log_probs(loaded, row, name):
@@ -42,7 +45,9 @@ LEARNERS = {
 @pytest.mark.parametrize("lora", [None, tl.LoRAConfig(rank=4)], ids=["full", "lora"])
 @pytest.mark.parametrize("name", LEARNERS)
 def test_every_learner_lowers_its_held_out_loss(name, lora):
-    learner = LEARNERS[name](tiny.load(lora=lora), tiny.training(learning_rate=1e-2, max_steps=12, batch_size=4))
+    learner = LEARNERS[name](
+        tiny.load(lora=lora), tiny.training(learning_rate=1e-2, max_steps=12, batch_size=4)
+    )
     before = learner.evaluate(PAIRS[4:])
     after = learner.train(PAIRS[:4], PAIRS[4:])[-1]
     assert after["eval/loss"] < 0.9 * before["loss"] and after.get("eval/accuracy", 1) > 0.7
@@ -58,7 +63,9 @@ def test_every_learner_gives_the_same_losses_however_the_batch_is_cut(name):
 
 
 def test_evaluation_weighs_every_token_once_when_the_last_batch_is_short(loaded):
-    expected = -np.concatenate([answer_log_probs(loaded, row, "completion") for row in ANSWERS]).mean()
+    expected = -np.concatenate(
+        [answer_log_probs(loaded, row, "completion") for row in ANSWERS]
+    ).mean()
     assert tl.SFTLearner(*loaded, training_config=tiny.training(batch_size=3)).evaluate(ANSWERS)[
         "loss"
     ] == pytest.approx(expected)
@@ -68,12 +75,18 @@ def test_an_epoch_uses_each_row_once_and_long_rows_are_counted(loaded, tmp_path)
     long = {"prompt": "q" * 100, "completion": "a" * 5}
     config = tiny.training(batch_size=3, output_dir=str(tmp_path))
     history = tl.SFTLearner(*loaded, tl.SFTConfig(max_length=64), config).train([*ANSWERS, long])
-    assert sum(metrics["tokens"] for metrics in history) == sum(len(r["prompt"] + r["completion"]) + 1 for r in ANSWERS)
+    assert sum(metrics["tokens"] for metrics in history) == sum(
+        len(r["prompt"] + r["completion"]) + 1 for r in ANSWERS
+    )
     assert sum(metrics["dropped_rows"] for metrics in history) == 1
-    assert json.loads((tmp_path / "dropped.jsonl").read_text())["reason"].startswith("Row 8: It has 106 tokens")
+    assert json.loads((tmp_path / "dropped.jsonl").read_text())["reason"].startswith(
+        "Row 8: It has 106 tokens"
+    )
     for method in ("train", "step", "evaluate"):
         with pytest.raises(tl.UserError, match="No row is left"):
-            getattr(tl.SFTLearner(*loaded, tl.SFTConfig(max_length=64), tiny.training()), method)([long])
+            getattr(tl.SFTLearner(*loaded, tl.SFTConfig(max_length=64), tiny.training()), method)(
+                [long]
+            )
 
 
 def test_dpo_starts_at_ln_2_and_scores_each_reference_row_once(loaded, monkeypatch):
@@ -81,9 +94,13 @@ def test_dpo_starts_at_ln_2_and_scores_each_reference_row_once(loaded, monkeypat
     monkeypatch.setattr(
         scoring,
         "score",
-        lambda model, planner, rows, readout: scored.append(len(rows.lengths)) or real(model, planner, rows, readout),
+        lambda model, planner, rows, readout: (
+            scored.append(len(rows.lengths)) or real(model, planner, rows, readout)
+        ),
     )
-    history = tl.DPOLearner(*loaded, training_config=tiny.training(batch_size=4, num_epochs=3)).train(PAIRS)
+    history = tl.DPOLearner(
+        *loaded, training_config=tiny.training(batch_size=4, num_epochs=3)
+    ).train(PAIRS)
     assert history[0]["loss"] == pytest.approx(np.log(2), abs=1e-6)
     assert sum(scored) == 2 * len(PAIRS)
 
@@ -94,7 +111,9 @@ def test_dpo_against_another_reference_by_hand(loaded):
         answer_log_probs(loaded, PAIRS[0], n).sum() - answer_log_probs(other, PAIRS[0], n).sum()
         for n in ("chosen", "rejected")
     )
-    got = tl.DPOLearner(*loaded, tl.DPOConfig(beta=0.3), reference=other[0]).evaluate(PAIRS[:1])["loss"]
+    got = tl.DPOLearner(*loaded, tl.DPOConfig(beta=0.3), reference=other[0]).evaluate(PAIRS[:1])[
+        "loss"
+    ]
     assert got == pytest.approx(-scipy.special.log_expit(0.3 * (chosen - rejected)), abs=1e-5)
 
 
@@ -104,27 +123,39 @@ def test_reference_free_methods_build_no_reference(loaded, config):
 
 
 def test_kto_estimates_its_kl_from_answers_after_other_prompts(loaded):
-    rows = [{"prompt": "ab", "completion": "c", "label": True}, {"prompt": "def", "completion": "gh", "label": "False"}]
+    rows = [
+        {"prompt": "ab", "completion": "c", "label": True},
+        {"prompt": "def", "completion": "gh", "label": "False"},
+    ]
     other = tiny.load(tiny.folder(seed=1))
     swapped = [rows[0] | {"completion": "gh"}, rows[1] | {"completion": "c"}]
     ratio = np.mean(
-        [(answer_log_probs(loaded, r, "completion") - answer_log_probs(other, r, "completion")).sum() for r in swapped]
+        [
+            (
+                answer_log_probs(loaded, r, "completion") - answer_log_probs(other, r, "completion")
+            ).sum()
+            for r in swapped
+        ]
     )
     policy, reference = (loaded, other) if ratio > 0 else (other, loaded)
-    assert tl.KTOLearner(*policy, reference=reference[0]).evaluate(rows)["reference_point"] == pytest.approx(
-        abs(ratio), abs=1e-5
-    )
+    assert tl.KTOLearner(*policy, reference=reference[0]).evaluate(rows)[
+        "reference_point"
+    ] == pytest.approx(abs(ratio), abs=1e-5)
 
 
 def test_an_exported_reward_model_gives_rl_its_rewards(loaded, tmp_path):
-    tl.RewardLearner(*loaded, training_config=tiny.training(learning_rate=1e-2, max_steps=5, batch_size=4)).train(PAIRS)
+    tl.RewardLearner(
+        *loaded, training_config=tiny.training(learning_rate=1e-2, max_steps=5, batch_size=4)
+    ).train(PAIRS)
     judge = tiny.load(tl.export(*loaded, tmp_path))[0]
     good, bad = tl.RewardModel(judge)(["1+1", "1+1"], ["yes", "no!"])
     assert good > bad
     learner = tiny.rl_learner(tiny.load(), rewards=[], cluster={"reward": judge})
     learner.step([{"prompt": "1+1"}])
     sample = learner.samples[0]
-    assert sample["reward"] == pytest.approx(tl.RewardModel(*loaded)(["1+1"], [sample["completion"]])[0], abs=1e-4)
+    assert sample["reward"] == pytest.approx(
+        tl.RewardModel(*loaded)(["1+1"], [sample["completion"]])[0], abs=1e-4
+    )
     with pytest.raises(tl.UserError, match="scalar head"):
         tl.Sampler(judge, loaded[1]).generate(["a"])
 
@@ -132,13 +163,15 @@ def test_an_exported_reward_model_gives_rl_its_rewards(loaded, tmp_path):
 def test_the_divergence_from_a_teacher_by_hand(loaded):
     other, prompt = tiny.load(tiny.folder(seed=1))[0], loaded[1].encode("ab")
     log_q, log_p = (
-        np.array([x[-1] for x in tl.log_probs(model, [[*prompt, i] for i in range(272)], temperature=2)])
+        np.array(
+            [x[-1] for x in tl.log_probs(model, [[*prompt, i] for i in range(272)], temperature=2)]
+        )
         for model in (loaded[0], other)
     )
     learner = tl.DistillLearner(*loaded, tl.DistillConfig(distill_temperature=2), teacher=other)
-    assert learner.evaluate([{"prompt": "ab", "completion": "<|im_end|>"}])["loss"] == pytest.approx(
-        4 * (np.exp(log_p) * (log_p - log_q)).sum(), rel=1e-4
-    )
+    assert learner.evaluate([{"prompt": "ab", "completion": "<|im_end|>"}])[
+        "loss"
+    ] == pytest.approx(4 * (np.exp(log_p) * (log_p - log_q)).sum(), rel=1e-4)
 
 
 def test_distillation_on_the_students_own_samples_needs_only_prompts(loaded):

@@ -39,9 +39,18 @@ CONFIGS = {
         "final_logit_softcapping": 3.0,
         "query_pre_attn_scalar": 7,
     },
-    "gemma3_text": {**ALTERNATING, "query_pre_attn_scalar": 64, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma3_text": {
+        **ALTERNATING,
+        "query_pre_attn_scalar": 64,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
     "gemma4_text": {
-        **{"num_hidden_layers": 5, "num_kv_shared_layers": 3, "use_double_wide_mlp": True, "sliding_window": 24},
+        **{
+            "num_hidden_layers": 5,
+            "num_kv_shared_layers": 3,
+            "use_double_wide_mlp": True,
+            "sliding_window": 24,
+        },
         "layer_types": [
             "sliding_attention",
             "full_attention",

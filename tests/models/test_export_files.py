@@ -10,11 +10,11 @@ import sentencepiece
 import tunix_like as tl
 from tests import tiny
 from tests.models import families
-from tunix_like.data.chat import ChatCodec
-from tunix_like.models import folder as files
+from tunix_like.data.chat.codec import ChatCodec
 from tunix_like.models import score_head
-from tunix_like.models.chat_fallbacks import probe_call, probe_tool
-from tunix_like.models.folder import read_json
+from tunix_like.models.hf import folder as files
+from tunix_like.models.hf.chat_fallbacks import probe_call, probe_tool
+from tunix_like.models.hf.folder import read_json
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 
@@ -46,16 +46,23 @@ def with_pieces(base):
     return base
 
 
-@pytest.mark.parametrize("generation", [None, {"eos_token_id": 0, "top_k": 7, "_from_model_config": True}])
+@pytest.mark.parametrize(
+    "generation", [None, {"eos_token_id": 0, "top_k": 7, "_from_model_config": True}]
+)
 @pytest.mark.parametrize("lora", [None, tl.LoRAConfig(rank=1)])
-def test_a_base_model_with_a_chat_template_stops_at_the_end_of_its_turn(base, tmp_path, generation, lora):
+def test_a_base_model_with_a_chat_template_stops_at_the_end_of_its_turn(
+    base, tmp_path, generation, lora
+):
     if generation:
         (base / "generation_config.json").write_text(json.dumps(generation))
     model, tokenizer = tiny.load(base, lora=lora)
     tokenizer.chat_template = tiny.TEMPLATE
     export = tl.export(model, tokenizer, tmp_path / "export", merge=not lora)
     kept = {"top_k": 7} if generation else {}
-    assert read_json(export / "generation_config.json") == {"eos_token_id": [tiny.END_OF_TEXT, tiny.END]} | kept
+    assert (
+        read_json(export / "generation_config.json")
+        == {"eos_token_id": [tiny.END_OF_TEXT, tiny.END]} | kept
+    )
     assert files.load_tokenizer(export).eos_token == "<|endoftext|>"
 
 
@@ -74,22 +81,35 @@ def test_an_end_of_turn_that_llama_cpp_does_not_know_becomes_the_end_token(base,
     assert read_json(tmp_path / "export/generation_config.json")["eos_token_id"] == [0, 2]
 
     score_head.attach(model, tokenizer.pad_token_id)
-    assert files.load_tokenizer(tl.export(model, tokenizer, tmp_path / "reward")).eos_token == "<|endoftext|>"
+    assert (
+        files.load_tokenizer(tl.export(model, tokenizer, tmp_path / "reward")).eos_token
+        == "<|endoftext|>"
+    )
 
 
 def test_the_exported_template_writes_tools_as_they_were_trained(loaded, tmp_path):
     call = {"role": "assistant", "content": "", "tool_calls": [probe_call("look_up", "Oslo")]}
-    chat, tools = [CHAT[0], call, {"role": "tool", "content": "Cold"}, CHAT[1]], [probe_tool("look_up")]
-    text = files.load_tokenizer(tl.export(*loaded, tmp_path)).apply_chat_template(chat, tools, tokenize=False)
+    chat, tools = (
+        [CHAT[0], call, {"role": "tool", "content": "Cold"}, CHAT[1]],
+        [probe_tool("look_up")],
+    )
+    text = files.load_tokenizer(tl.export(*loaded, tmp_path)).apply_chat_template(
+        chat, tools, tokenize=False
+    )
     assert "Oslo" in text and text == ChatCodec(loaded[1]).render(chat, tools)
     assert loaded[1].chat_template == tiny.TEMPLATE
 
 
 def test_transformers_4_finds_the_tokenizers_settings(base, tmp_path):
-    tiny.write_tokenizer(base, bos_token="<|im_start|>", extra_special_tokens={"image_token": "<|endoftext|>"})
+    tiny.write_tokenizer(
+        base, bos_token="<|im_start|>", extra_special_tokens={"image_token": "<|endoftext|>"}
+    )
     export = tl.export(*tiny.load(base), tmp_path / "export")
     config = read_json(export / "tokenizer_config.json")
-    assert config["model_input_names"] == ["input_ids", "attention_mask"]  # its default has token_type_ids
+    assert config["model_input_names"] == [
+        "input_ids",
+        "attention_mask",
+    ]  # its default has token_type_ids
     assert config["tokenizer_class"] == "PreTrainedTokenizerFast"
     assert config["extra_special_tokens"] == {"image_token": "<|endoftext|>"}
     assert config["add_bos_token"] and not config["add_prefix_space"]
@@ -101,7 +121,9 @@ def test_transformers_4_finds_the_rope_of_each_kind_of_layer(tmp_path):
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 500.0},
         "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
     }
-    loaded = tiny.load(tiny.folder(model_type="gemma3_text", rope_parameters=rope, **families.ALTERNATING))
+    loaded = tiny.load(
+        tiny.folder(model_type="gemma3_text", rope_parameters=rope, **families.ALTERNATING)
+    )
     config = read_json(tl.export(*loaded, tmp_path) / "config.json")
     assert (config["rope_theta"], config["rope_local_base_freq"]) == (500, 50)
     assert config["rope_scaling"] == {"rope_type": "linear", "factor": 8.0}
@@ -127,8 +149,15 @@ def test_sentence_pieces_of_another_tokenizer_are_left_out(with_pieces, loaded, 
 
 
 def test_a_sentence_piece_model_is_read_with_the_settings_beside_it(with_pieces):
-    reference = sentencepiece.SentencePieceProcessor(model_file=str(with_pieces / "tokenizer.model"))
-    assert files.load_tokenizer(with_pieces).encode("the cat") == reference.encode("the cat", add_bos=True)
+    reference = sentencepiece.SentencePieceProcessor(
+        model_file=str(with_pieces / "tokenizer.model")
+    )
+    assert files.load_tokenizer(with_pieces).encode("the cat") == reference.encode(
+        "the cat", add_bos=True
+    )
     (with_pieces / "tokenizer_config.json").write_text('{"add_bos_token": false}')
     (with_pieces / "added_tokens.json").write_text('{"<new>": 30}')
-    assert files.load_tokenizer(with_pieces).encode("the cat<new>") == [*reference.encode("the cat"), 30]
+    assert files.load_tokenizer(with_pieces).encode("the cat<new>") == [
+        *reference.encode("the cat"),
+        30,
+    ]

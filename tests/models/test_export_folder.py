@@ -11,8 +11,8 @@ import pytest
 
 import tunix_like as tl
 from tests import tiny
-from tunix_like.models import folder as files
-from tunix_like.models import staging
+from tunix_like.models.hf import folder as files
+from tunix_like.models.hf import staging
 
 OLD = {
     "config.json": '{"model_type": "old"}',
@@ -35,7 +35,11 @@ def write(folder, texts):
 
 def contents(folder, hidden=True):
     found = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
-    return {name: path.read_text("latin-1") for name, path in found.items() if hidden or not name.startswith(".")}
+    return {
+        name: path.read_text("latin-1")
+        for name, path in found.items()
+        if hidden or not name.startswith(".")
+    }
 
 
 def replace_with_new(folder):
@@ -69,7 +73,9 @@ def after_each_change(action):
 def test_a_kill_at_any_moment_leaves_one_whole_model_and_the_next_export_cleans_up(tmp_path):
     folder, moments = write(tmp_path / "model", OLD | OWN), []
     # A copy of the folder is what a kill at that moment would leave.
-    with after_each_change(lambda: moments.append(shutil.copytree(folder, tmp_path / str(len(moments))))):
+    with after_each_change(
+        lambda: moments.append(shutil.copytree(folder, tmp_path / str(len(moments))))
+    ):
         replace_with_new(folder)
 
     outcomes = []

@@ -20,25 +20,42 @@ from tests.models.test_parity import (
     torch,
     transformers,
 )
-from tunix_like.data.examples import Example
+from tunix_like.batching.trie import Sequences
+from tunix_like.data.chat.examples import Example
 from tunix_like.devices import sharding
 from tunix_like.models.decoder import variables
-from tunix_like.models.load import build
+from tunix_like.models.hf.load import build
 from tunix_like.models.modules import Constant
 from tunix_like.models.snapshot import Binding
 from tunix_like.training.objective import Objective
 from tunix_like.training.readouts import LogProbs
 from tunix_like.training.trainer import Trainer
-from tunix_like.training.trie import Sequences
 
 pytestmark = pytest.mark.parity
 EAGER = {"attn_implementation": "eager"}  # the others leave out Gemma 2's soft cap
-TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 TOWERS = {
-    "gemma3": {"vision_config": TOWER | {"image_size": 8, "patch_size": 4}, "mm_tokens_per_image": 4},
-    "gemma4": {"vision_config": TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}},
+    "gemma3": {
+        "vision_config": TOWER | {"image_size": 8, "patch_size": 4},
+        "mm_tokens_per_image": 4,
+    },
+    "gemma4": {
+        "vision_config": TOWER
+        | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}
+    },
     "qwen3_5": {
-        "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+        "vision_config": {
+            "depth": 1,
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_heads": 2,
+            "out_hidden_size": 32,
+        }
     },
 }
 
@@ -65,28 +82,40 @@ def our_gradients(model, sequences, **options):
 def test_log_probs_and_gradients(family):
     loaded, theirs = tiny.load(family), reference(family, **EAGER)
     assert_same_log_probs(loaded[0], theirs, SEQUENCES, 1e-4)
-    theirs.get_input_embeddings().padding_idx = None  # torch would leave that row without a gradient
-    getattr(theirs.model, "embed_tokens_per_layer", theirs.get_input_embeddings()).padding_idx = None
+    theirs.get_input_embeddings().padding_idx = (
+        None  # torch would leave that row without a gradient
+    )
+    getattr(
+        theirs.model, "embed_tokens_per_layer", theirs.get_input_embeddings()
+    ).padding_idx = None
     sum(reference_log_probs(theirs, ids).sum() for ids in SEQUENCES).backward()
     ours = our_gradients(loaded[0], SEQUENCES)[0]
     for name in [name for name in ours if name.endswith("experts.gate_proj")]:
         ours[name.replace("gate_", "gate_up_")] = np.concatenate(
             [ours.pop(name), ours.pop(name.replace("gate_", "up_"))], 1
         )
-    tiny.assert_close(ours, {name: weight.grad.numpy() for name, weight in theirs.named_parameters()}, 1e-4)
+    tiny.assert_close(
+        ours, {name: weight.grad.numpy() for name, weight in theirs.named_parameters()}, 1e-4
+    )
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
 def test_greedy_text(name):
     assert_same_greedy_text(
-        tiny.load(families.folder(name)), reference(families.folder(name)), ["Hello", "What is 2 + 2?"]
+        tiny.load(families.folder(name)),
+        reference(families.folder(name)),
+        ["Hello", "What is 2 + 2?"],
     )
 
 
 def test_after_lora_training_the_merged_export_gives_our_log_probs(family, tmp_path):
     loaded = tiny.load(family, lora=tl.LoRAConfig(rank=2))
-    tl.SFTLearner(*loaded, training_config=tiny.training(learning_rate=1e-2)).step([{"text": "Hello there."}])
-    assert_same_log_probs(loaded[0], reference(tl.export(*loaded, tmp_path), **EAGER), SEQUENCES, 1e-4)
+    tl.SFTLearner(*loaded, training_config=tiny.training(learning_rate=1e-2)).step(
+        [{"text": "Hello there."}]
+    )
+    assert_same_log_probs(
+        loaded[0], reference(tl.export(*loaded, tmp_path), **EAGER), SEQUENCES, 1e-4
+    )
 
 
 def test_the_balancing_loss():
@@ -110,27 +139,42 @@ def test_a_checkpoint_with_a_vision_tower_keeps_it_and_its_class(name, tmp_path)
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "a")
     tiny.write_tokenizer(tmp_path / "a", eos_token=tiny.CONTROL[tiny.END])
     loaded = tiny.load(tmp_path / "a")
-    tl.SFTLearner(*loaded, training_config=tiny.training(learning_rate=1e-2)).step([{"text": "Hello there."}])
+    tl.SFTLearner(*loaded, training_config=tiny.training(learning_rate=1e-2)).step(
+        [{"text": "Hello there."}]
+    )
     before, after = stored(tmp_path / "a"), stored(tl.export(*loaded, tmp_path / "b"))
     towers = [key for key in before if "language_model" not in key and "lm_head" not in key]
-    assert before.keys() == after.keys() and towers and all(np.array_equal(before[key], after[key]) for key in towers)
+    assert (
+        before.keys() == after.keys()
+        and towers
+        and all(np.array_equal(before[key], after[key]) for key in towers)
+    )
     theirs = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "b", **EAGER)
     assert_same_log_probs(loaded[0], theirs, SEQUENCES[1:], 1e-4)
 
 
 @pytest.mark.parametrize("name", templates.MODELS)
 def test_every_real_config_has_the_parameter_count_that_transformers_gives(shared, name):
-    config = transformers.AutoConfig.for_model(**json.loads((shared / "hf" / name / "config.json").read_text()))
+    config = transformers.AutoConfig.for_model(
+        **json.loads((shared / "hf" / name / "config.json").read_text())
+    )
     with torch.device("meta"):
         theirs = transformers.AutoModelForCausalLM.from_config(config.get_text_config())
     ours = variables(build(shared / "hf" / name, sharding.make_mesh())).values()
-    assert sum(v.get_value().size for v in ours if not isinstance(v, Constant)) == theirs.num_parameters()
+    assert (
+        sum(v.get_value().size for v in ours if not isinstance(v, Constant))
+        == theirs.num_parameters()
+    )
 
 
 def test_the_family_that_the_docs_register():
     page = (Path(__file__).parents[2] / "docs/models.md").read_text()
     exec(
-        next(code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "register_family" in code),
+        next(
+            code
+            for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+            if "register_family" in code
+        ),
         {"__name__": __name__},
     )
     path = tiny.folder(model_type="smollm3", no_rope_layers=[1, 0], pad_token_id=0, bos_token_id=1)

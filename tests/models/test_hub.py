@@ -18,7 +18,10 @@ class Hub(http.server.BaseHTTPRequestHandler):
         body = json.dumps({"error": "No."}).encode()
         self.send_response(401)
         self.send_header("X-Error-Code", code)
-        self.send_header("X-HF-Warning", "unauthenticated; You are sending unauthenticated requests to the HF Hub.")
+        self.send_header(
+            "X-HF-Warning",
+            "unauthenticated; You are sending unauthenticated requests to the HF Hub.",
+        )
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
@@ -38,7 +41,10 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def test_a_model_that_the_hub_does_not_give_is_one_line(tmp_path, name, offline, message):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+        settings = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path),
+        }
         done = subprocess.run(
             [sys.executable, "-m", "tunix_like", "generate", "--model", name, "--prompt", "Hi"],
             env=os.environ | settings | {"HF_HUB_OFFLINE": offline, "NO_PROXY": "127.0.0.1"},
@@ -46,4 +52,6 @@ def test_a_model_that_the_hub_does_not_give_is_one_line(tmp_path, name, offline,
             text=True,
         )
         server.shutdown()
-    assert done.returncode == 2 and done.stderr.count("\n") == 1 and message in done.stderr, done.stderr
+    assert done.returncode == 2 and done.stderr.count("\n") == 1 and message in done.stderr, (
+        done.stderr
+    )

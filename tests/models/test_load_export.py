@@ -9,21 +9,25 @@ import safetensors.numpy
 import tunix_like as tl
 from tests import tiny
 from tunix_like.devices import sharding
-from tunix_like.models import tensors
-from tunix_like.models.chat_fallbacks import exported_template
 from tunix_like.models.decoder import variables
-from tunix_like.models.load import build
+from tunix_like.models.hf import tensors
+from tunix_like.models.hf.chat_fallbacks import exported_template
+from tunix_like.models.hf.load import build
 
 
 def stored(path):
     return {
-        name: value for file in tensors.weight_files(path) for name, value in safetensors.numpy.load_file(file).items()
+        name: value
+        for file in tensors.weight_files(path)
+        for name, value in safetensors.numpy.load_file(file).items()
     }
 
 
 def edited(path, tmp_path, **changes):
     copy = shutil.copytree(path, tmp_path / "edited")
-    (copy / "config.json").write_text(json.dumps(json.loads((path / "config.json").read_text()) | changes))
+    (copy / "config.json").write_text(
+        json.dumps(json.loads((path / "config.json").read_text()) | changes)
+    )
     return copy
 
 
@@ -46,7 +50,9 @@ def test_export_returns_the_tensors_that_were_loaded(tmp_path, monkeypatch, dtyp
 def test_trained_weights_export_as_float32_unless_asked(tmp_path):
     model, tokenizer = tiny.load(tiny.folder(dtype="bfloat16"))
     tiny.rl_learner((model, tokenizer)).step(tiny.prompts(2))
-    tiny.assert_close(tiny.weights(tiny.load(tl.export(model, tokenizer, tmp_path))[0]), tiny.weights(model), 0)
+    tiny.assert_close(
+        tiny.weights(tiny.load(tl.export(model, tokenizer, tmp_path))[0]), tiny.weights(model), 0
+    )
     assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "float32"
     tl.export(model, tokenizer, tmp_path, dtype="bfloat16")
     assert {value.dtype.name for value in stored(tmp_path).values()} == {"bfloat16"}
@@ -59,7 +65,11 @@ def test_export_replaces_an_earlier_model_and_nothing_else(loaded, tmp_path, mon
     monkeypatch.setattr(tensors, "FILE_BYTES", 20_000)
     tl.export(*loaded, tmp_path)
     tiny.assert_close(tiny.weights(tiny.load(tmp_path)[0]), tiny.weights(loaded[0]), 0)
-    assert (tmp_path / "notes.txt").read_text() == (tmp_path / "mine.safetensors").read_text() == "keep me"
+    assert (
+        (tmp_path / "notes.txt").read_text()
+        == (tmp_path / "mine.safetensors").read_text()
+        == "keep me"
+    )
 
 
 def test_weights_are_born_sharded():
@@ -74,7 +84,10 @@ def test_a_users_own_mesh_may_have_fewer_axes_in_any_order():
 
 
 def test_both_spellings_of_rope_load_alike_and_export_for_both(tmp_path):
-    old, new = tiny.folder(rope_theta=500.0), tiny.folder(rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+    old, new = (
+        tiny.folder(rope_theta=500.0),
+        tiny.folder(rope_parameters={"rope_type": "default", "rope_theta": 500.0}),
+    )
     assert tiny.load(old)[0].spec == tiny.load(new)[0].spec != tiny.load()[0].spec
     config = json.loads((tl.export(*tiny.load(new), tmp_path) / "config.json").read_text())
     assert config["rope_theta"] == config["rope_parameters"]["rope_theta"] == 500
@@ -84,7 +97,10 @@ def test_both_spellings_of_rope_load_alike_and_export_for_both(tmp_path):
     ("changes", "message"),
     [
         ({"model_type": "gpt2"}, "Unknown model type 'gpt2'. Known: gemma2, .*llama.*qwen2, qwen3"),
-        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE type 'dynamic' is not supported"),
+        (
+            {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
+            "RoPE type 'dynamic' is not supported",
+        ),
         ({"rope_scaling": {"type": "novel"}}, "RoPE type 'novel' is not supported"),
         ({"hidden_act": "relu"}, "hidden_act='relu'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
@@ -100,7 +116,9 @@ def test_a_config_that_we_cannot_honour_is_refused(folder, tmp_path, changes, me
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
-@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:50])])
+@pytest.mark.parametrize(
+    "damage", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:50])]
+)
 def test_a_missing_or_damaged_file_is_named(folder, tmp_path, name, damage):
     copy = edited(folder, tmp_path)
     damage(copy / name)
@@ -119,7 +137,11 @@ def test_a_wrong_path_or_mesh_is_refused(folder, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("Qwen3-0.6B", 596_049_920), ("Qwen2.5-0.5B-Instruct", 494_032_768), ("Llama-3.1-8B-Instruct", 8_030_261_248)],
+    [
+        ("Qwen3-0.6B", 596_049_920),
+        ("Qwen2.5-0.5B-Instruct", 494_032_768),
+        ("Llama-3.1-8B-Instruct", 8_030_261_248),
+    ],
 )
 def test_real_configs_have_their_published_sizes(shared, name, count):
     model = build(shared / "hf" / name, sharding.make_mesh())

@@ -9,8 +9,8 @@ import tunix_like as tl
 from tests import tiny
 from tests.models import families
 from tunix_like.devices import sharding
-from tunix_like.models.folder import read_json
-from tunix_like.models.load import build
+from tunix_like.models.hf.folder import read_json
+from tunix_like.models.hf.load import build
 
 # The family, and settings that transformers ignores in it.
 IGNORED = [
@@ -104,9 +104,18 @@ def test_an_adapter_that_peft_would_apply_differently_is_refused(adapter, change
 @pytest.mark.parametrize(
     "changes",
     [
-        {"target_modules": "all-linear", "lora_dropout": 0.1, "use_dora": False, "loftq_config": {}},
+        {
+            "target_modules": "all-linear",
+            "lora_dropout": 0.1,
+            "use_dora": False,
+            "loftq_config": {},
+        },
         {"target_modules": r".*\.[kv]_proj"},
-        {"target_modules": ["k_proj", "v_proj"], "layers_to_transform": [0, 1], "exclude_modules": ["q_proj"]},
+        {
+            "target_modules": ["k_proj", "v_proj"],
+            "layers_to_transform": [0, 1],
+            "exclude_modules": ["q_proj"],
+        },
     ],
 )
 def test_other_spellings_of_the_same_adapter_load(adapter, stored_adapter, changes):

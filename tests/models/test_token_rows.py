@@ -15,7 +15,9 @@ ROWS = [{"messages": CHAT}]
 
 
 def sft(loaded, **options):
-    return tl.SFTLearner(*loaded, training_config=tiny.training(learning_rate=3e-2, batch_size=1, **options))
+    return tl.SFTLearner(
+        *loaded, training_config=tiny.training(learning_rate=3e-2, batch_size=1, **options)
+    )
 
 
 def log_probs(model, tokenizer):
@@ -60,7 +62,9 @@ def test_lora_learns_an_end_token_that_was_never_trained_and_exports_it(tmp_path
     trained = log_probs(model, tokenizer)
     assert np.exp(trained[-1]) > 0.9  # with 15 equal rows, the adapters alone could reach 1/15
     for merge in (True, False):
-        again = tiny.load(tl.export(model, tokenizer, tmp_path / str(merge), merge=merge), mesh=mesh)
+        again = tiny.load(
+            tl.export(model, tokenizer, tmp_path / str(merge), merge=merge), mesh=mesh
+        )
         np.testing.assert_allclose(log_probs(*again), trained, atol=1e-4)
     if tied:
         greedy = tl.RolloutConfig(temperature=0, max_tokens_to_generate=8)
@@ -80,7 +84,9 @@ def test_the_reference_stays_the_base_model():
 def test_a_run_goes_on_with_the_rows_that_it_began_with(tmp_path, monkeypatch, began_with):
     with monkeypatch.context() as patch:
         patch.setattr(token_rows, "never_trained", lambda *_: began_with)
-        sft(tiny.load(tiny.base_folder(), lora=LORA), max_steps=1, output_dir=str(tmp_path)).train(ROWS)
+        sft(tiny.load(tiny.base_folder(), lora=LORA), max_steps=1, output_dir=str(tmp_path)).train(
+            ROWS
+        )
     loaded = tiny.load(tiny.base_folder(), lora=LORA)
     history = sft(loaded, max_steps=2, output_dir=str(tmp_path)).train(ROWS)
     assert [metrics["step"] for metrics in history] == [2]

@@ -35,7 +35,9 @@ def check_learner_loss(case, learner, advantages):
     advantages = np.broadcast_to(advantages.reshape(len(advantages), -1), batch.response_mask.shape)
 
     def loss(log_probs):
-        return learner._reduce(learner.compute_loss(log_probs, batch, advantages)[0], batch.response_mask)
+        return learner._reduce(
+            learner.compute_loss(log_probs, batch, advantages)[0], batch.response_mask
+        )
 
     value, grad = jax.value_and_grad(loss)(jnp.asarray(case["arrays"]["logps"]))
     oracle.check(case, loss=value, grad_logps=grad)
@@ -49,24 +51,32 @@ def check_learner_loss(case, learner, advantages):
 def test_oracle_clipped_loss(case, loaded):
     params = case["params"]
     config = tl.GRPOConfig(
-        policy_loss_fn={"token": "clipped", "sequence": "gspo", "sequence_token": "gspo-token"}[params["ratio"]],
+        policy_loss_fn={"token": "clipped", "sequence": "gspo", "sequence_token": "gspo-token"}[
+            params["ratio"]
+        ],
         epsilon=params["eps_low"],
         epsilon_high=params["eps_high"],
         dual_clip=params["dual_clip"],
         beta=params["kl_coef"],
         loss_agg_mode=MODES[params["aggregation"]],
     )
-    learner = tiny.rl_learner(loaded, config=config, rollout={"max_tokens_to_generate": params["norm_length"] or 1})
+    learner = tiny.rl_learner(
+        loaded, config=config, rollout={"max_tokens_to_generate": params["norm_length"] or 1}
+    )
     check_learner_loss(case, learner, case["arrays"][params["advantage_key"]])
 
 
 @oracle.cases("policy_losses.json", "cispo_loss")
 def test_oracle_cispo(case, loaded):
-    learner = tiny.rl_learner(loaded, tl.CISPOLearner, tl.CISPOConfig(epsilon_high=case["params"]["weight_max"] - 1))
+    learner = tiny.rl_learner(
+        loaded, tl.CISPOLearner, tl.CISPOConfig(epsilon_high=case["params"]["weight_max"] - 1)
+    )
     check_learner_loss(case, learner, case["arrays"]["advantages"])
 
 
-@oracle.cases("policy_losses.json", "reinforce_loss", where=lambda case: case["role"] != "peer_quirk")
+@oracle.cases(
+    "policy_losses.json", "reinforce_loss", where=lambda case: case["role"] != "peer_quirk"
+)
 def test_oracle_reinforce(case, loaded):
     config = tl.REINFORCEConfig(baseline=case["params"]["baseline"], beta=case["params"]["kl_coef"])
     learner = tiny.rl_learner(loaded, tl.REINFORCELearner, config)
@@ -80,7 +90,8 @@ def test_oracle_value_loss(case):
 
     def loss(values):
         return reduce.token_mean(
-            policy.clipped_value(values, arrays["old_values"], arrays["returns"], config)[0], arrays["mask"] > 0
+            policy.clipped_value(values, arrays["old_values"], arrays["returns"], config)[0],
+            arrays["mask"] > 0,
         )
 
     value, grad = jax.value_and_grad(loss)(arrays["values"])
@@ -99,7 +110,9 @@ def test_a_huge_gap_to_the_reference_is_finite_and_padding_adds_nothing():
     assert loss(jnp.array([[0.0, -100.0]])) == 0
 
 
-@pytest.mark.parametrize(("log_prob", "expected"), [(-1.0, 0), (-2.0, 1 - np.e), (0.0, 1 - 1 / np.e)])
+@pytest.mark.parametrize(
+    ("log_prob", "expected"), [(-1.0, 0), (-2.0, 1 - np.e), (0.0, 1 - 1 / np.e)]
+)
 def test_the_kl_penalty_pulls_toward_the_reference(log_prob, expected):
     assert jax.grad(policy.kl_k3)(log_prob, -1.0) == pytest.approx(expected)
 

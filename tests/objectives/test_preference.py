@@ -9,7 +9,9 @@ from tunix_like.objectives import distillation, preference, reduce
 from tunix_like.objectives.pairs import PairLoss
 
 CONFIGS = {
-    "dpo_loss": lambda beta, label_smoothing, **_: tl.DPOConfig(beta=beta, label_smoothing=label_smoothing),
+    "dpo_loss": lambda beta, label_smoothing, **_: tl.DPOConfig(
+        beta=beta, label_smoothing=label_smoothing
+    ),
     "ipo_loss": tl.IPOConfig,
     "simpo_loss": tl.SimPOConfig,
     "orpo_loss": lambda lam, **_: tl.ORPOConfig(beta=lam),
@@ -20,7 +22,9 @@ CONFIGS = {
 def test_oracle_pair_losses(case):
     arrays, loss = case["arrays"], PairLoss(CONFIGS[case["op"]](**case["params"]))
     mask = np.concatenate([arrays["chosen_mask"], arrays["rejected_mask"]]) > 0
-    reference = reduce.row_sums(np.concatenate([arrays["ref_chosen_logps"], arrays["ref_rejected_logps"]]), mask)
+    reference = reduce.row_sums(
+        np.concatenate([arrays["ref_chosen_logps"], arrays["ref_rejected_logps"]]), mask
+    )
     pairs = np.arange(len(mask)).reshape(2, -1).T
     value, grads = jax.value_and_grad(
         lambda *sides: loss(jnp.concatenate(sides), mask, reference, pairs)[0].mean(), (0, 1)
@@ -35,7 +39,9 @@ def test_oracle_kto(case):
     def loss(log_probs):
         ratios = reduce.row_sums(log_probs - arrays["ref_logps"], arrays["mask"] > 0)
         mismatched = np.mean(arrays["mismatched_logps"] - arrays["ref_mismatched_logps"])
-        return preference.kto(ratios, arrays["desirable"] > 0, mismatched, **case["params"])[0].mean()
+        return preference.kto(ratios, arrays["desirable"] > 0, mismatched, **case["params"])[
+            0
+        ].mean()
 
     value, grad = jax.value_and_grad(loss)(arrays["logps"])
     oracle.check(case, loss=value, grad_logps=grad)
@@ -46,7 +52,8 @@ def test_oracle_bradley_terry(case):
     arrays, params = case["arrays"], case["params"]
     margin = arrays["margin"] if params["use_margin"] else 0.0
     value, grads = jax.value_and_grad(
-        lambda *sides: preference.bradley_terry(*sides, margin, params["center_coef"])[0].mean(), (0, 1)
+        lambda *sides: preference.bradley_terry(*sides, margin, params["center_coef"])[0].mean(),
+        (0, 1),
     )(arrays["chosen_scores"], arrays["rejected_scores"])
     oracle.check(case, loss=value, grad_chosen_scores=grads[0], grad_rejected_scores=grads[1])
 
@@ -60,9 +67,9 @@ def test_oracle_distillation(case):
         kind = {0: "forward_kl", 1: "reverse_kl"}.get(beta, "jsd")
         values = distillation.divergence(student, arrays["teacher_logits"], kind, temperature, beta)
         if case["op"] == "hinton_loss":
-            labels = jnp.take_along_axis(jax.nn.log_softmax(student), arrays["labels"].astype(int)[..., None], -1)[
-                ..., 0
-            ]
+            labels = jnp.take_along_axis(
+                jax.nn.log_softmax(student), arrays["labels"].astype(int)[..., None], -1
+            )[..., 0]
             values = distillation.mix(values, labels, params["alpha"], temperature)
         return reduce.token_mean(values, arrays["mask"] > 0)
 

@@ -19,16 +19,28 @@ def write_run(folder, steps=20, rate=1e-6):
         json.dumps({"learner": "GRPOLearner", "learning_rate": rate, "model": HOSTILE})
     )
     times = {"seconds/rollout": 1.0, "seconds/step": 4.0}
-    write("metrics.jsonl", [{"step": i, "reward": i / steps, "loss": None, **times} for i in range(1, steps + 1)])
+    write(
+        "metrics.jsonl",
+        [{"step": i, "reward": i / steps, "loss": None, **times} for i in range(1, steps + 1)],
+    )
     write("eval.jsonl", [{"step": 0, "eval/reward": 0.1}])
-    sample = {"prompt": [{"role": "user", "content": HOSTILE}], "completion": HOSTILE, "finish_reason": "stop"}
-    write("samples.jsonl", [sample | {"step": i, "reward": 10 * i + j} for i in range(1, steps + 1) for j in range(3)])
+    sample = {
+        "prompt": [{"role": "user", "content": HOSTILE}],
+        "completion": HOSTILE,
+        "finish_reason": "stop",
+    }
+    write(
+        "samples.jsonl",
+        [sample | {"step": i, "reward": 10 * i + j} for i in range(1, steps + 1) for j in range(3)],
+    )
     return folder
 
 
 def test_the_best_and_worst_samples_come_from_the_first_and_last_tenth(tmp_path):
     found = Logs.read(write_run(tmp_path / "a")).samples()
-    assert {title: [sample["reward"] for sample in samples] for title, samples in found.items()} == {
+    assert {
+        title: [sample["reward"] for sample in samples] for title, samples in found.items()
+    } == {
         "Best, early": [22, 21],
         "Worst, early": [10, 11],
         "Best, late": [202, 201],
@@ -41,13 +53,19 @@ def test_a_killed_runs_half_written_line_is_passed_over_and_a_long_run_is_averag
     with (run / "metrics.jsonl").open("a") as lines:
         lines.write('{"step": 2001, "rew')
     steps, rewards = tl.plot(run, metrics=["reward"]).axes[0].lines[0].get_data()
-    assert (len(steps), steps[0], steps[-1]) == (500, 4, 2000) and rewards[0] == pytest.approx(2.5 / 2000)
+    assert (len(steps), steps[0], steps[-1]) == (500, 4, 2000) and rewards[0] == pytest.approx(
+        2.5 / 2000
+    )
 
 
-@pytest.mark.parametrize(("state", "shown"), [(41, "<pre>41</pre>"), ({"a": 1}, ": 1}</pre>"), ([], "<pre>[]</pre>")])
+@pytest.mark.parametrize(
+    ("state", "shown"), [(41, "<pre>41</pre>"), ({"a": 1}, ": 1}</pre>"), ([], "<pre>[]</pre>")]
+)
 def test_a_problems_own_state_is_shown_as_it_is(tmp_path, state, shown):
     run = write_run(tmp_path / "a", steps=1)
-    (run / "samples.jsonl").write_text(json.dumps({"step": 1, "reward": 1, "prompt": state, "completion": ""}) + "\n")
+    (run / "samples.jsonl").write_text(
+        json.dumps({"step": 1, "reward": 1, "prompt": state, "completion": ""}) + "\n"
+    )
     assert shown in tl.write_report(run, tmp_path / "a.html").read_text()
 
 
@@ -78,8 +96,17 @@ def test_in_a_browser_markup_stays_text_and_nothing_is_fetched(tmp_path, width):
         page.on("console", lambda message: messages.append(message.text))
         page.goto(path.as_uri())
         assert fetched == [path.as_uri()] and messages == [] and page.title() == "<b>$a^$, b"
-        assert page.locator("pre.model").all_text_contents() == [HOSTILE] * 16 and not page.locator("script").count()
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 2
-        assert page.locator("#phases tr").nth(1).inner_text().split() == ["rollout", "1.000", "1.000"]
+        assert (
+            page.locator("pre.model").all_text_contents() == [HOSTILE] * 16
+            and not page.locator("script").count()
+        )
+        assert (
+            page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 2
+        )
+        assert page.locator("#phases tr").nth(1).inner_text().split() == [
+            "rollout",
+            "1.000",
+            "1.000",
+        ]
         assert page.locator(".differs th").all_text_contents() == ["learning_rate"]
         assert page.evaluate("document.documentElement.scrollWidth") <= width

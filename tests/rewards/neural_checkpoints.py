@@ -30,8 +30,15 @@ encoder = root / "encoder"
 transformers.XLMRobertaTokenizerFast(
     tokenizer_object=letters(["<s>", "<pad>", "</s>", "<unk>", "<mask>"], "<s> $A </s>")
 ).save_pretrained(encoder)
-sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
-transformers.XLMRobertaConfig(vocab_size=64, initializer_range=0.5, **sizes).save_pretrained(encoder)
+sizes = {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 32,
+}
+transformers.XLMRobertaConfig(vocab_size=64, initializer_range=0.5, **sizes).save_pretrained(
+    encoder
+)
 common = {
     "pretrained_model": str(encoder),
     "encoder_model": "XLM-RoBERTa",
@@ -50,9 +57,12 @@ for name, model in models.items():
     (root / name / "hparams.yaml").write_text(yaml.dump({"class_identifier": kind}))
     state = {"state_dict": model.state_dict(), "hyper_parameters": dict(model.hparams)}
     torch.save(
-        state | {"pytorch-lightning_version": pytorch_lightning.__version__}, root / name / "checkpoints/model.ckpt"
+        state | {"pytorch-lightning_version": pytorch_lightning.__version__},
+        root / name / "checkpoints/model.ckpt",
     )
-    expected[name] = model.predict(without_references if name == "cometkiwi" else segments, gpus=0).scores
+    expected[name] = model.predict(
+        without_references if name == "cometkiwi" else segments, gpus=0
+    ).scores
 expected["xcomet without references"] = models["xcomet"].predict(without_references, gpus=0).scores
 
 core = letters(["<pad>", "</s>", "<unk>"], "$A </s>")
@@ -73,15 +83,16 @@ def encode(text):
 
 
 # Pointed along one decoder state, the score's row gives values inside the range that is kept.
-network.lm_head.weight.data[250089] = network(**encode("source: a"), output_hidden_states=True).decoder_hidden_states[
-    -1
-][0, 0]
+network.lm_head.weight.data[250089] = network(
+    **encode("source: a"), output_hidden_states=True
+).decoder_hidden_states[-1][0, 0]
 network.save_pretrained(root / "metricx")
 for name, layout in {
     "metricx": "source: {src} candidate: {mt} reference: {ref}",
     "metricx_qe": "source: {src} candidate: {mt}",
 }.items():
     expected[name] = [
-        -network(**encode(layout.format(**one))).logits[0, 0, 250089].clamp(0, 25).item() for one in segments
+        -network(**encode(layout.format(**one))).logits[0, 0, 250089].clamp(0, 25).item()
+        for one in segments
     ]
 (root / "expected.json").write_text(json.dumps(expected))

@@ -15,9 +15,20 @@ from tunix_like.rewards.symbolic import math
 # Each scorer, with the ways in which a completion may give it a result.
 FORMS = {
     exact_match: ["{}", " {}\n"],
-    last_number: ["{}", "With 3 left over, it is {}.", "So $\\boxed{{{}}}$", "Step 1\n\n**{}** in all\n"],
+    last_number: [
+        "{}",
+        "With 3 left over, it is {}.",
+        "So $\\boxed{{{}}}$",
+        "Step 1\n\n**{}** in all\n",
+    ],
     gsm8k: ["#### {}", "2 + 2 = 4\n#### {}\nThat is for 7 days.", "#### **{}**"],
-    math: ["{}", "So $\\boxed{{{}}}$", "2 + 2 = 4\n#### {}", "With 3 left over, it is {}.", "\\boxed{{x = {}}}"],
+    math: [
+        "{}",
+        "So $\\boxed{{{}}}$",
+        "2 + 2 = 4\n#### {}",
+        "With 3 left over, it is {}.",
+        "\\boxed{{x = {}}}",
+    ],
 }
 each_scorer = pytest.mark.parametrize("scorer", FORMS)
 
@@ -103,14 +114,39 @@ def test_last_number_compares_values(text, gold, expected):
 @pytest.mark.parametrize(
     "text",
     [
-        *[r"\sqrt{2}", "√2", "sqrt(2)", "x^2", "3²", "x_2", r"2\pi", r"2\sqrt{x}", r"\frac{\pi}{2}", r"\frac{2}{x}"],
-        *["e^{x+2}", "x/2", "1:2", "1.1.2", "2k", r"0.\overline{2}", r"\pm 2", "1/2", "-2", "2e3", "5**2"],
+        *[
+            r"\sqrt{2}",
+            "√2",
+            "sqrt(2)",
+            "x^2",
+            "3²",
+            "x_2",
+            r"2\pi",
+            r"2\sqrt{x}",
+            r"\frac{\pi}{2}",
+            r"\frac{2}{x}",
+        ],
+        *[
+            "e^{x+2}",
+            "x/2",
+            "1:2",
+            "1.1.2",
+            "2k",
+            r"0.\overline{2}",
+            r"\pm 2",
+            "1/2",
+            "-2",
+            "2e3",
+            "5**2",
+        ],
         *["-(2)", "(1)/(2)", "1÷2"],
     ],
 )
 def test_a_part_of_an_expression_is_not_the_answer(text):
     for scorer, forms in FORMS.items():
-        assert scorer([form.format(text) for form in forms], [2] * len(forms)) == [0] * len(forms), scorer
+        assert scorer([form.format(text) for form in forms], [2] * len(forms)) == [0] * len(
+            forms
+        ), scorer
 
 
 @pytest.mark.parametrize(
@@ -164,7 +200,20 @@ def test_exact_match_reads_the_gold(text, gold, expected):
 
 @pytest.mark.parametrize(
     "gold",
-    [r"\$7.40", "1e-05", "1e16", 1e-05, 1e16, ["2,5"], "(x+1)^2", r"\sqrt{2}", "[0, 1)", "Evelyn", "3 or 4", "是"],
+    [
+        r"\$7.40",
+        "1e-05",
+        "1e16",
+        1e-05,
+        1e16,
+        ["2,5"],
+        "(x+1)^2",
+        r"\sqrt{2}",
+        "[0, 1)",
+        "Evelyn",
+        "3 or 4",
+        "是",
+    ],
 )
 def test_a_gold_earns_full_marks_under_math(gold):
     text = gold[0] if isinstance(gold, list) else str(gold)
@@ -190,7 +239,11 @@ def test_a_gold_earns_full_marks_under_math(gold):
         (r"\boxed{\text{Evelyn}}", "Evelyn", 1),
         (r"\boxed{18}", "18 wombats", 1),
         (r"\boxed{2\sqrt{2}}", r"Hence it is $\sqrt{8}$.", 1),
-        (r"\boxed{\begin{pmatrix} 0.5 \\ 2 \end{pmatrix}}", r"\begin{pmatrix} 1/2 \\ 2 \end{pmatrix}", 1),
+        (
+            r"\boxed{\begin{pmatrix} 0.5 \\ 2 \end{pmatrix}}",
+            r"\begin{pmatrix} 1/2 \\ 2 \end{pmatrix}",
+            1,
+        ),
         ("The answer is 1/2 + 1/4", 0.75, 1),
         ("答案是5。", 5, 1),
         ("90", "90°", 1),
@@ -213,8 +266,32 @@ def test_a_missing_gold_is_unscored(scorer, gold):
 @pytest.mark.parametrize(
     "gold",
     [
-        *["2,5", "2, 5", "2 or 5", "(2, 5)", "[2, 5]", "2-5", "x = 2, y = 5", "2:05", "2024-01-05", "5k", "5x", "5!"],
-        *[r"\sqrt{5}", r"5\pi", "x^5", "x > 5", "x + 5", "H5", "5/0", "five", "5 feet 5 inches", "1e99999999"],
+        *[
+            "2,5",
+            "2, 5",
+            "2 or 5",
+            "(2, 5)",
+            "[2, 5]",
+            "2-5",
+            "x = 2, y = 5",
+            "2:05",
+            "2024-01-05",
+            "5k",
+            "5x",
+            "5!",
+        ],
+        *[
+            r"\sqrt{5}",
+            r"5\pi",
+            "x^5",
+            "x > 5",
+            "x + 5",
+            "H5",
+            "5/0",
+            "five",
+            "5 feet 5 inches",
+            "1e99999999",
+        ],
         *["5 and a half", "less than 5", "5 dozen", "$5M"],
         *[True, float("inf"), [5, "five"], [[5]], {"result": 5}, b"5", "<think>5"],
     ],
@@ -249,14 +326,25 @@ def spellings(value: Fraction) -> list[str]:
     texts = [f"{top}/{bottom}", f"{3 * top} / {3 * bottom}", rf"\frac{{{top}}}{{{bottom}}}"]
     texts.append(rf"\dfrac{{{2 * top}}}{{{2 * bottom}}}")
     if top > bottom > 1 and top % bottom < 100:
-        texts += [f"{top // bottom} {top % bottom}/{bottom}", rf"{top // bottom}\frac{{{top % bottom}}}{{{bottom}}}"]
+        texts += [
+            f"{top // bottom} {top % bottom}/{bottom}",
+            rf"{top // bottom}\frac{{{top % bottom}}}{{{bottom}}}",
+        ]
     if 10**30 % bottom == 0:
         decimal = Decimal(top) / Decimal(bottom)
         plain, grouped = f"{decimal:f}", f"{decimal:,f}"
         mantissa, exponent = f"{decimal:e}".split("e")
         raised = str(int(exponent)).translate(str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹"))
-        texts += [plain, plain + ("0" if "." in plain else ".00"), f"{decimal * 100:f}%", rf"{decimal * 100:f}\%"]
-        texts += [grouped.replace(",", separator) for separator in (",", "{,}", r",\!", r"\,", " ", "\u202f", "_")]
+        texts += [
+            plain,
+            plain + ("0" if "." in plain else ".00"),
+            f"{decimal * 100:f}%",
+            rf"{decimal * 100:f}\%",
+        ]
+        texts += [
+            grouped.replace(",", separator)
+            for separator in (",", "{,}", r",\!", r"\,", " ", "\u202f", "_")
+        ]
         texts += [f"{decimal:e}", f"{mantissa}E{int(exponent):+03d}", f"{mantissa}×10{raised}"]
         texts += [rf"{mantissa} \times 10^{{{int(exponent)}}}", f"{mantissa}*10^{int(exponent)}"]
         texts += [f"${grouped}", rf"\${plain}"]
@@ -266,14 +354,32 @@ def spellings(value: Fraction) -> list[str]:
 
 def random_value(rng: random.Random) -> Fraction:
     top = rng.choice([-1, 1, 1]) * rng.randrange(1, 10 ** rng.randint(1, 8))
-    return Fraction(top, rng.choice([1, 1, 1, 2, 3, 4, 7, 8, 100, 10**9])) * rng.choice([1, 1, 1, 10**12])
+    return Fraction(top, rng.choice([1, 1, 1, 2, 3, 4, 7, 8, 100, 10**9])) * rng.choice(
+        [1, 1, 1, 10**12]
+    )
 
 
 def near_misses(value: Fraction) -> list[Fraction]:
     """Other values, most of which a careless reader would take `value` for."""
-    parts = [value.numerator, value.denominator, int(value), abs(int(value)) % 1000, int(value) // 1000]
-    others = [-value, value + 1, value * 10, value * 1000, 1 / value, value * Fraction(1001, 1000), *parts]
-    return [Fraction(other) for other in others if other not in (0, value, value * 100, value / 100)]
+    parts = [
+        value.numerator,
+        value.denominator,
+        int(value),
+        abs(int(value)) % 1000,
+        int(value) // 1000,
+    ]
+    others = [
+        -value,
+        value + 1,
+        value * 10,
+        value * 1000,
+        1 / value,
+        value * Fraction(1001, 1000),
+        *parts,
+    ]
+    return [
+        Fraction(other) for other in others if other not in (0, value, value * 100, value / 100)
+    ]
 
 
 @each_scorer
@@ -282,9 +388,21 @@ def test_equal_values_score_one_and_others_zero_in_any_spelling(scorer):
     for _ in range(250 if scorer is math else 1500):
         value = random_value(rng)
         gold = rng.choice(spellings(value))
-        gold = rng.choice([gold, gold, [gold], [str(abs(value) * 7 + 5), gold], {"target": [gold]}, json.dumps([gold])])
+        gold = rng.choice(
+            [
+                gold,
+                gold,
+                [gold],
+                [str(abs(value) * 7 + 5), gold],
+                {"target": [gold]},
+                json.dumps([gold]),
+            ]
+        )
         form = rng.choice(FORMS[scorer])
-        texts = [form.format(rng.choice(spellings(one))) for one in (value, rng.choice(near_misses(value)))]
+        texts = [
+            form.format(rng.choice(spellings(one)))
+            for one in (value, rng.choice(near_misses(value)))
+        ]
         assert scorer(texts, [gold, gold]) == [1, 0], (texts, gold)
 
 

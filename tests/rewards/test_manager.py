@@ -13,7 +13,11 @@ def manage(*fns, weights=None):
 
 
 def test_weights_apply_and_none_means_not_scored():
-    result = manage(lambda completions: [1, None, None], lambda **_: [np.float32(0.5), True, None], weights=[1, 10])
+    result = manage(
+        lambda completions: [1, None, None],
+        lambda **_: [np.float32(0.5), True, None],
+        weights=[1, 10],
+    )
     np.testing.assert_array_equal(result["rewards"], [6, 10, np.nan])
     parts = {name: reducer(values) for name, (values, reducer) in result["log_metrics"].items()}
     assert parts == {
@@ -25,7 +29,9 @@ def test_weights_apply_and_none_means_not_scored():
 
 
 def test_a_function_can_come_from_a_file_or_the_registry(tmp_path):
-    (tmp_path / "mine.py").write_text("def size(completions):\n    return [len(c) for c in completions]\n")
+    (tmp_path / "mine.py").write_text(
+        "def size(completions):\n    return [len(c) for c in completions]\n"
+    )
     assert manage(f"{tmp_path}/mine.py:size", "exact_match")["rewards"].tolist() == [2, 1, 1]
 
 

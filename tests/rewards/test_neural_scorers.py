@@ -20,7 +20,8 @@ SEGMENTS = [
 @pytest.mark.skipif(not PYTHON, reason="TUNIX_LIKE_COMET_PYTHON is not set")
 def test_workers_give_what_the_makers_code_gives_on_random_checkpoints(tmp_path):
     subprocess.run(
-        [PYTHON, Path(__file__).with_name("neural_checkpoints.py"), tmp_path, json.dumps(SEGMENTS)], check=True
+        [PYTHON, Path(__file__).with_name("neural_checkpoints.py"), tmp_path, json.dumps(SEGMENTS)],
+        check=True,
     )
     columns = {
         name: [one[key] for one in SEGMENTS]
@@ -30,10 +31,12 @@ def test_workers_give_what_the_makers_code_gives_on_random_checkpoints(tmp_path)
     assert len({round(value, 5) for scores in expected.values() for value in scores}) == 12
     for case, scores in expected.items():
         name, folder = case.split()[0], str(tmp_path / case.split()[0].removesuffix("_qe"))
-        options = {"tokenizer": folder} if "metricx" in name else {"use_reference": "without" not in case}
-        assert tl.scorer(name, python=PYTHON, model=folder, **options)(**columns) == pytest.approx(scores, abs=1e-4), (
-            case
+        options = (
+            {"tokenizer": folder} if "metricx" in name else {"use_reference": "without" not in case}
         )
+        assert tl.scorer(name, python=PYTHON, model=folder, **options)(**columns) == pytest.approx(
+            scores, abs=1e-4
+        ), case
 
 
 def test_an_interpreter_without_the_package_is_a_clear_error():
@@ -51,12 +54,19 @@ class CountingWorker:
         pass
 
     def ask(self, segments):
-        return [float(len(set(one["mt"].split()) & set(one.get("ref", one["src"]).split()))) for one in segments]
+        return [
+            float(len(set(one["mt"].split()) & set(one.get("ref", one["src"]).split())))
+            for one in segments
+        ]
 
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("comet", [1, 0, 2, None, 0]), ("cometkiwi", [1, 0, 1, 1, 0]), ("metricx", [-1, -25, -1, None, -25])],
+    [
+        ("comet", [1, 0, 2, None, 0]),
+        ("cometkiwi", [1, 0, 1, 1, 0]),
+        ("metricx", [-1, -25, -1, None, -25]),
+    ],
 )
 def test_neural_scorers_read_only_the_answer_and_each_reference(monkeypatch, name, expected):
     monkeypatch.setattr(external, "Worker", CountingWorker)

@@ -16,14 +16,18 @@ import pytest
 
 import tunix_like as tl
 from tunix_like import background, registry
-from tunix_like.data.rows import Located
+from tunix_like.data.rows import LocatedRow
+from tunix_like.interrupts import Interrupted
 from tunix_like.rewards import functions, user_code
 from tunix_like.rewards.manager import call_manager
-from tunix_like.training.interrupts import Interrupted
 
 
 def manage(*fns, kind=tl.SequenceRewardManager, **columns):
-    given = {"prompts": ["p"] * 3, "completions": ["a", "b", "c"], "completion_ids": [[1], [2, 3], [4]]}
+    given = {
+        "prompts": ["p"] * 3,
+        "completions": ["a", "b", "c"],
+        "completion_ids": [[1], [2, 3], [4]],
+    }
     return call_manager(kind(fns, tl.GRPOConfig()), given | columns)
 
 
@@ -40,7 +44,9 @@ def test_a_judge_that_appends_to_its_prompt_sees_two_messages_each_time():
     assert prompt == [{"role": "user", "content": "Q"}]
 
 
-@pytest.mark.parametrize("disguise", [lambda fn: fn, functools.wraps(registry.scorers["length"], updated=())])
+@pytest.mark.parametrize(
+    "disguise", [lambda fn: fn, functools.wraps(registry.scorers["length"], updated=())]
+)
 def test_a_function_that_edits_its_columns_leaves_the_next_ones_scores_alone(disguise):
     @disguise
     def vandal(completion_ids, **columns):
@@ -64,7 +70,11 @@ def test_a_manager_that_edits_its_arguments_changes_neither_the_rows_nor_the_rew
             return {}
 
     tests = [1, 2]
-    assert manage(lambda tests: list(map(len, tests)), kind=Editing, tests=[tests] * 3).rewards == [1, 2, 2]
+    assert manage(lambda tests: list(map(len, tests)), kind=Editing, tests=[tests] * 3).rewards == [
+        1,
+        2,
+        2,
+    ]
     assert tests == [1, 2]
 
 
@@ -80,7 +90,7 @@ class Client:
 
 def test_data_is_copied_while_clients_locks_and_functions_are_passed_as_they_are():
     shared = [Client(), threading.Lock(), len, sys.stdout, object(), (i for i in range(3))]
-    row = Located({"shared": shared, "board": Board([1]), "array": np.zeros(2)}, "Row 1")
+    row = LocatedRow({"shared": shared, "board": Board([1]), "array": np.zeros(2)}, "Row 1")
     row["itself"] = row
     own = user_code.copied(row)
     own["board"].moves.pop()
@@ -248,10 +258,16 @@ def test_numbers_of_any_library_are_rewards(returned):
 def test_a_torch_bfloat16_tensor_is_a_reward():
     torch = pytest.importorskip("torch")
     returned = torch.tensor([0.5, 1, 2], dtype=torch.bfloat16, requires_grad=True)
-    assert manage(lambda completions: returned, lambda completions: list(returned)).rewards == [1, 2, 4]
+    assert manage(lambda completions: returned, lambda completions: list(returned)).rewards == [
+        1,
+        2,
+        4,
+    ]
 
 
-@pytest.mark.parametrize("value", [10**400, 1j, np.str_("1"), b"1", {"score": 1}, [1, [2]], [1, None], np.ones((2, 1))])
+@pytest.mark.parametrize(
+    "value", [10**400, 1j, np.str_("1"), b"1", {"score": 1}, [1, [2]], [1, None], np.ones((2, 1))]
+)
 def test_what_is_no_number_is_refused_in_one_line(value):
     with pytest.raises(tl.UserError, match=r"<lambda> returned [^\n]* for completion 2"):
         manage(lambda completions: [0, value, 0])
@@ -274,10 +290,22 @@ def manager_of(respond):
         (lambda: {"rewards": [0]}, " must return 3 values"),
         (lambda: {"rewards": [0, "1", 0]}, " gave the reward '1'"),
         (lambda: {"rewards": [0, np.inf, 0]}, " gave the reward inf"),
-        (lambda: {"rewards": [0] * 3, "token_rewards": [None, [1], None]}, " gave completion 2 the token_rewards"),
-        (lambda: {"rewards": [0] * 3, "log_metrics": {"m": 1}}, r" must log each name with \(values, reducer\)"),
-        (lambda: {"rewards": [0] * 3, "log_metrics": {"m": (["a"], np.mean)}}, ", in its metric 'm', raised"),
-        (lambda: {"rewards": [0] * 3, "log_metrics": {"m": ([1], sys.exit)}}, ", in its metric 'm', called exit"),
+        (
+            lambda: {"rewards": [0] * 3, "token_rewards": [None, [1], None]},
+            " gave completion 2 the token_rewards",
+        ),
+        (
+            lambda: {"rewards": [0] * 3, "log_metrics": {"m": 1}},
+            r" must log each name with \(values, reducer\)",
+        ),
+        (
+            lambda: {"rewards": [0] * 3, "log_metrics": {"m": (["a"], np.mean)}},
+            ", in its metric 'm', raised",
+        ),
+        (
+            lambda: {"rewards": [0] * 3, "log_metrics": {"m": ([1], sys.exit)}},
+            ", in its metric 'm', called exit",
+        ),
     ],
 )
 def test_a_bad_manager_is_named(respond, message):
@@ -286,7 +314,11 @@ def test_a_bad_manager_is_named(respond, message):
 
 
 def test_a_managers_nan_and_none_leave_a_completion_unscored():
-    assert manage(kind=manager_of(lambda: {"rewards": Tensor([np.nan, None, 2.0])})).rewards == [None, None, 2]
+    assert manage(kind=manager_of(lambda: {"rewards": Tensor([np.nan, None, 2.0])})).rewards == [
+        None,
+        None,
+        2,
+    ]
 
 
 @pytest.mark.parametrize("wrap", [lambda fn: fn, lambda fn: tl.scorer(fn, scale=2), tl.Isolated])
@@ -299,7 +331,7 @@ def test_a_functions_check_of_a_row_names_the_row(wrap):
             raise tl.UserError("The answer is unreadable.")
 
     picky.check_row = check_row
-    rows = [Located({"answer": "1"}, "Row 1"), Located({"answer": "?"}, "Row 2")]
+    rows = [LocatedRow({"answer": "1"}, "Row 1"), LocatedRow({"answer": "?"}, "Row 2")]
     with pytest.raises(tl.UserError, match=r"^Row 2: .*The answer is unreadable"):
         functions.check_rows(wrap(picky), rows)
     assert rows[0] == {"answer": "1"}

@@ -34,7 +34,9 @@ def isolated():
 
 
 def manage(fns, completions, weights=None):
-    result = tl.SequenceRewardManager(fns, tl.GRPOConfig(reward_weights=weights))(completions, completions)
+    result = tl.SequenceRewardManager(fns, tl.GRPOConfig(reward_weights=weights))(
+        completions, completions
+    )
     metrics = {name: reducer(values) for name, (values, reducer) in result["log_metrics"].items()}
     return result["rewards"].tolist(), metrics
 
@@ -54,14 +56,18 @@ def test_a_crash_is_never_paid_whatever_the_sign_of_the_weight(isolated, weight,
 
 
 def test_a_failure_that_is_left_unscored_is_still_counted():
-    rewards, metrics = manage([tl.Isolated(obedient(), 60, on_failure=None, workers=1)], ["os._exit(1)", "1"])
+    rewards, metrics = manage(
+        [tl.Isolated(obedient(), 60, on_failure=None, workers=1)], ["os._exit(1)", "1"]
+    )
     np.testing.assert_array_equal(rewards, [np.nan, 1])
     assert metrics["crashed/obey"] == metrics["unscored/obey"] == 1
 
 
 def test_format_is_timed_out_and_quick_scorers_stay_in_the_process():
     limited = with_timeout(tl.scorer("format", pattern=r"(\w+\s?)+\."), 1)
-    rewards, metrics = manage([limited], ["The quick brown fox jumps over the lazy dog and then runs far away!"])
+    rewards, metrics = manage(
+        [limited], ["The quick brown fox jumps over the lazy dog and then runs far away!"]
+    )
     assert rewards == [0] and metrics["timed_out/matches_format"] == 1
     assert with_timeout(tl.scorer("exact_match"), 1) is tl.scorer("exact_match")
     assert with_timeout(tl.scorer("math"), 3).timeout == 3
@@ -85,12 +91,16 @@ def test_a_completion_that_forks_does_not_shift_the_later_scores(isolated):
 def test_slow_imports_do_not_count_as_a_hang(isolated, tmp_path):
     for i in range(4):
         (tmp_path / f"slow{i}.py").write_text("import time\ntime.sleep(0.6)\n")
-    importing = f"sys.path.append({str(tmp_path)!r}) or len([__import__(f'slow{{i}}') for i in range(4)])"
+    importing = (
+        f"sys.path.append({str(tmp_path)!r}) or len([__import__(f'slow{{i}}') for i in range(4)])"
+    )
     assert isolated.with_timeout(2)(completions=[importing]) == [4]
 
 
 def test_several_callers_can_share_one_function(isolated):
-    calls = [background.in_thread(lambda i=i: isolated(completions=[f"{i}"] * 20)) for i in range(4)]
+    calls = [
+        background.in_thread(lambda i=i: isolated(completions=[f"{i}"] * 20)) for i in range(4)
+    ]
     assert [call.result(60) for call in calls] == [[i] * 20 for i in range(4)]
 
 
@@ -131,10 +141,15 @@ sys.stdin.read()
 
 
 @pytest.mark.parametrize("killed", [True, False])
-def test_a_stuck_worker_and_its_children_neither_outlive_the_run_nor_hold_up_its_exit(tmp_path, killed):
+def test_a_stuck_worker_and_its_children_neither_outlive_the_run_nor_hold_up_its_exit(
+    tmp_path, killed
+):
     path = tmp_path / "lock"
     path.touch()
-    with subprocess.Popen([sys.executable, "-c", STUCK_RUN, path], stdin=subprocess.PIPE) as run, path.open() as file:
+    with (
+        subprocess.Popen([sys.executable, "-c", STUCK_RUN, path], stdin=subprocess.PIPE) as run,
+        path.open() as file,
+    ):
         try:
             while not path.read_text():
                 assert run.poll() is None

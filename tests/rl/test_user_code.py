@@ -54,7 +54,9 @@ class Sampling(tl.GRPOLearner):
 def learner_of(frozen, source, rewards=(), texts=("a",), training=None, **config):
     cluster = tl.RLCluster(*frozen, rollout_engine=Says(frozen[1], *texts))
     rollout = tl.RolloutConfig(max_tokens_to_generate=256)
-    return Sampling(cluster, tl.GRPOConfig(beta=0, **config), rewards, training, rollout, rollouts=source)
+    return Sampling(
+        cluster, tl.GRPOConfig(beta=0, **config), rewards, training, rollout, rollouts=source
+    )
 
 
 def steps_of(learner, rows=ROWS):
@@ -139,8 +141,16 @@ def test_users_metrics_keep_their_names_unless_the_learner_has_those(loaded):
         patch.setitem(tl.registry.reward_managers, "mine", Manager)
         config = tl.GRPOConfig(beta=0, num_generations=2, reward_manager="mine")
         metrics = tl.GRPOLearner(cluster, config, ["length"], rollouts=source).step(ROWS)
-    assert [metrics[name] for name in ("loss", "step", "turns", "tokens", "reward")] == [0, 1, 1, 4, -1]
-    assert [metrics[f"environment/{name}"] for name in ("loss", "step", "turns", "tokens")] == [50] * 4
+    assert [metrics[name] for name in ("loss", "step", "turns", "tokens", "reward")] == [
+        0,
+        1,
+        1,
+        4,
+        -1,
+    ]
+    assert [metrics[f"environment/{name}"] for name in ("loss", "step", "turns", "tokens")] == [
+        50
+    ] * 4
     assert (metrics["solved"], metrics["best"], metrics["manager/reward"]) == (1, -2, 99)
     assert "absent" not in metrics
 
@@ -156,7 +166,9 @@ def echo(prompts):
 
 def test_a_lone_surrogate_in_a_reply_is_replaced(frozen):
     text = "a\ud83d b\ud83d\ude00"
-    (step, _) = steps_of(learner_of(frozen, replying(lambda: tl.Reply(messages=text)), num_generations=2))
+    (step, _) = steps_of(
+        learner_of(frozen, replying(lambda: tl.Reply(messages=text)), num_generations=2)
+    )
     assert "a\ufffd b😀" in frozen[1].decode(step.context_ids)
     trees = tl.TreeSampler(Plain(), lambda prompts: [text] * len(prompts), tree_depth=2)
     assert "a\ufffd b😀" in frozen[1].decode(steps_of(learner_of(frozen, trees))[-1].context_ids)
@@ -244,7 +256,9 @@ def test_a_call_inside_a_thought_that_the_prompt_opened_is_not_run(loaded, closi
     def launch():
         return "done"
 
-    loaded[1].chat_template = tiny.TEMPLATE.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
+    loaded[1].chat_template = tiny.TEMPLATE.replace(
+        "assistant\n{% endif", "assistant\n<think>\n{% endif"
+    )
     assert use_tool(loaded, launch, closing + call_of("launch"))[1] == replies
 
 
@@ -264,7 +278,9 @@ def test_a_tool_that_exits_or_is_cancelled_fails_like_any_other(frozen):
         assert replies == [f"Error: {error}"] and metrics["tools/failed"] == 1
 
 
-def test_an_async_tool_times_out_even_if_it_ignores_cancellation_or_blocks_the_loop(frozen, monkeypatch):
+def test_an_async_tool_times_out_even_if_it_ignores_cancellation_or_blocks_the_loop(
+    frozen, monkeypatch
+):
     released = threading.Event()
 
     async def stubborn():
@@ -277,9 +293,14 @@ def test_an_async_tool_times_out_even_if_it_ignores_cancellation_or_blocks_the_l
 
     try:
         for tool in (stubborn, blocking):
-            assert use_tool(frozen, tool, call_of(tool.__name__), timeout=0.5)[0]["tools/timed_out"] == 1
+            assert (
+                use_tool(frozen, tool, call_of(tool.__name__), timeout=0.5)[0]["tools/timed_out"]
+                == 1
+            )
         monkeypatch.setattr("tunix_like.rewards.user_code.LEAST_SECONDS_BLOCKED", 0)
-        with pytest.raises(tl.UserError, match="blocking can't start, because an async function has blocked"):
+        with pytest.raises(
+            tl.UserError, match="blocking can't start, because an async function has blocked"
+        ):
             use_tool(frozen, blocking, call_of("blocking"), timeout=0.2)
     finally:
         released.set()
@@ -299,7 +320,10 @@ def test_a_problem_that_edits_its_arguments_grows_the_same_tree(frozen):
             return probe
 
         def advance(self, context, probe, response):
-            context += [{"role": "assistant", "content": probe}, {"role": "user", "content": response}]
+            context += [
+                {"role": "assistant", "content": probe},
+                {"role": "user", "content": response},
+            ]
             return context
 
         def reward(self, context, probe, response):
@@ -317,14 +341,20 @@ def test_a_problem_that_edits_its_arguments_grows_the_same_tree(frozen):
     rows = [{"prompt": "?", "topics": ["rain"]}]
     before = copy.deepcopy(rows)
     for problem in (Editing(), EditingNodes()):
-        steps = steps_of(learner_of(frozen, tl.TreeSampler(problem, echo, tree_depth=2), texts="xy"), rows)
+        steps = steps_of(
+            learner_of(frozen, tl.TreeSampler(problem, echo, tree_depth=2), texts="xy"), rows
+        )
         assert [step.reward for step in steps] == [2, 4, 4, 2, 4, 4]
         assert [message["content"] for message in steps[-1].context] == ["rain", "y", "b"]
-        assert frozen[1].decode(steps[-1].context_ids).count("Probe.") == 1 and steps[-1].length == 2
+        assert (
+            frozen[1].decode(steps[-1].context_ids).count("Probe.") == 1 and steps[-1].length == 2
+        )
         assert rows == before
 
 
-@pytest.mark.parametrize("method", ["start", "tester_prompt", "target_prompt", "advance", "reward", "rewards"])
+@pytest.mark.parametrize(
+    "method", ["start", "tester_prompt", "target_prompt", "advance", "reward", "rewards"]
+)
 def test_exit_in_a_problem_names_the_method(frozen, method):
     def leave(self, *arguments):
         sys.exit()
@@ -340,7 +370,9 @@ def test_a_problem_that_gives_no_prompt_is_named(frozen):
         def target_prompt(self, context, probe):
             pass
 
-    with pytest.raises(tl.UserError, match=r"Forgetful\.target_prompt must return a text or a list of messages"):
+    with pytest.raises(
+        tl.UserError, match=r"Forgetful\.target_prompt must return a text or a list of messages"
+    ):
         learner_of(frozen, tl.TreeSampler(Forgetful(), echo)).evaluate(ROWS)
 
 
@@ -364,7 +396,10 @@ def test_an_evaluation_does_not_take_over_a_learners_source(frozen, name, monkey
     learner = learner_of(frozen, source, lambda completions: [1])
     for given in (source, learner.rollouts):
         config = tl.RolloutConfig(temperature=0.1, max_tokens_to_generate=8)
-        assert tl.evaluate(*frozen, ROWS, lambda completions: [5], config, rollouts=given)["reward"] == 5
+        assert (
+            tl.evaluate(*frozen, ROWS, lambda completions: [5], config, rollouts=given)["reward"]
+            == 5
+        )
     assert learner.evaluate(ROWS)["reward"] == 1 and learner.samples[0]["completion"] == "a"
     assert learner.rollouts.prompter.config.temperature == learner.rollout_config.temperature
 
@@ -393,7 +428,10 @@ def test_a_problem_in_two_samplers_gets_the_log_probs_of_the_one_that_calls_it(f
     for problem, threads in ((Meeting(), 2), (Threaded(), 1)):
         learners = [learner_of(frozen, tl.TreeSampler(problem, echo, width, 1)) for width in (2, 3)]
         with ThreadPoolExecutor(threads) as pool:
-            assert list(pool.map(lambda learner: learner.evaluate(ROWS)["reward"], learners)) == [2, 3]
+            assert list(pool.map(lambda learner: learner.evaluate(ROWS)["reward"], learners)) == [
+                2,
+                3,
+            ]
 
 
 def test_each_argument_of_a_source_shows_in_its_settings(frozen):
@@ -408,7 +446,13 @@ def test_each_argument_of_a_source_shows_in_its_settings(frozen):
         (
             tl.ToolUse,
             {"tools": [tl.calculator]},
-            {"tools": [other_tool], "timeout": 1, "max_result_length": 9, "call_format": "llama3", **limits},
+            {
+                "tools": [other_tool],
+                "timeout": 1,
+                "max_result_length": 9,
+                "call_format": "llama3",
+                **limits,
+            },
         ),
         (
             tl.TreeSampler,
@@ -440,7 +484,13 @@ def test_an_environment_may_keep_a_connection_that_belongs_to_its_thread(loaded)
             return "Ask."
 
         def step(self, text):
-            return tl.Reply(reward=self.connection.execute("select reward from answers").fetchone()[0], done=True)
+            return tl.Reply(
+                reward=self.connection.execute("select reward from answers").fetchone()[0],
+                done=True,
+            )
 
     short = tl.RolloutConfig(max_tokens_to_generate=4)
-    assert tl.evaluate(*loaded, [{"id": 1}] * 8, (), short, rollouts=tl.Episodes(Database))["reward"] == 3
+    assert (
+        tl.evaluate(*loaded, [{"id": 1}] * 8, (), short, rollouts=tl.Episodes(Database))["reward"]
+        == 3
+    )

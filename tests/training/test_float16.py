@@ -16,12 +16,16 @@ from tunix_like.training.trainer import Trainer
 
 def step(dtype, factor, scale=None):
     """One step on a loss that is `factor` times the usual one. Gives the trainer, its metrics and the gradient."""
-    learner = tl.SFTLearner(*tiny.load(compute_dtype=dtype), training_config=tiny.training(optimizer=tiny.RECORDER))
+    learner = tl.SFTLearner(
+        *tiny.load(compute_dtype=dtype), training_config=tiny.training(optimizer=tiny.RECORDER)
+    )
     trainer, sequences = learner.trainer, groups_with_prompts()
     if scale:
         trainer.loss_scale.value = scale
     objective = Objective(lambda outputs, mask: (factor * by_token(outputs, mask)[0], {}))
-    metrics = trainer.step(trainer.plan(sequences), LogProbsAndEntropy(), objective, sequences.mask, 0.0)
+    metrics = trainer.step(
+        trainer.plan(sequences), LogProbsAndEntropy(), objective, sequences.mask, 0.0
+    )
     return trainer, metrics, tiny.recorded_gradient(learner)
 
 
@@ -40,8 +44,13 @@ def test_an_overflow_lowers_the_scale_and_loses_no_step():
 
 
 def test_a_gradient_that_no_scale_mends_is_skipped_and_leaves_the_scale():
-    trainer = Trainer(Binding(tiny.load(compute_dtype="float16")[0]), tiny.training(max_skipped_steps=1), 0.0)
-    sequences, objective = groups_with_prompts(), Objective(lambda out, _: (jnp.sqrt(0 * out["entropy"]).sum(), {}))
+    trainer = Trainer(
+        Binding(tiny.load(compute_dtype="float16")[0]), tiny.training(max_skipped_steps=1), 0.0
+    )
+    sequences, objective = (
+        groups_with_prompts(),
+        Objective(lambda out, _: (jnp.sqrt(0 * out["entropy"]).sum(), {})),
+    )
     with pytest.raises(tl.UserError, match='compute_dtype="float32"'):
         trainer.step(trainer.plan(sequences), LogProbsAndEntropy(), objective, sequences.mask, 0.0)
     assert trainer.loss_scale.value == loss_scale.INITIAL_SCALE
@@ -52,7 +61,9 @@ def test_the_scale_grows_and_a_resumed_run_has_the_same_bits(tmp_path, monkeypat
     monkeypatch.setattr(loss_scale.LossScale.__init__, "__defaults__", (4.0, 0))
 
     def run(name, steps):
-        config = tiny.training(output_dir=tmp_path / name, max_steps=steps, batch_size=2, learning_rate=1e-3)
+        config = tiny.training(
+            output_dir=tmp_path / name, max_steps=steps, batch_size=2, learning_rate=1e-3
+        )
         learner = tl.SFTLearner(*tiny.load(compute_dtype="float16"), training_config=config)
         return [step["loss_scale"] for step in learner.train(PAIRS)], tiny.weights(learner.model)
 
@@ -65,7 +76,9 @@ def test_the_scale_grows_and_a_resumed_run_has_the_same_bits(tmp_path, monkeypat
 
 @pytest.mark.smoke
 def test_grpo_learns_in_float16():
-    learner = tiny.rl_learner(tiny.load(compute_dtype="float16"), learning_rate=1e-2, batch_size=4, max_steps=20)
+    learner = tiny.rl_learner(
+        tiny.load(compute_dtype="float16"), learning_rate=1e-2, batch_size=4, max_steps=20
+    )
     history = learner.train(ROWS)
     assert history[-1]["reward"] > history[0]["reward"] + 0.2 and history[-1]["skipped_steps"] == 0
 

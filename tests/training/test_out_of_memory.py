@@ -21,7 +21,9 @@ def limit(monkeypatch, module, name, is_too_large):
     def limited(*args, **kwargs):
         if is_too_large(*args):
             failures.append(name)
-            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1 bytes.")
+            raise jax.errors.JaxRuntimeError(
+                "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1 bytes."
+            )
         return real(*args, **kwargs)
 
     monkeypatch.setattr(module, name, limited)
@@ -53,18 +55,29 @@ def test_an_update_is_repeated_in_smaller_micro_batches(monkeypatch, caplog, opt
         return trained(tl.SFTLearner(*tiny.load(), training_config=config))
 
     expected = run()
-    failures = limit(monkeypatch, passes, "backward", lambda tape, spec, micro, *_: len(micro.tokens) > 256)
+    failures = limit(
+        monkeypatch, passes, "backward", lambda tape, spec, micro, *_: len(micro.tokens) > 256
+    )
     tiny.assert_close(run(), expected, 1e-4)
     assert failures and len(said(caplog)) == 1 and "ran out of memory" in said(caplog)[0]
 
 
-def test_grpo_ends_the_same_when_sampling_the_reference_and_the_update_all_run_out(monkeypatch, caplog):
+def test_grpo_ends_the_same_when_sampling_the_reference_and_the_update_all_run_out(
+    monkeypatch, caplog
+):
     def run():
         return trained(tiny.rl_learner(tiny.load(), max_steps=2, batch_size=6, learning_rate=1e-4))
 
     expected = run()
-    sampling = limit(monkeypatch, programs, "decode", lambda model, prompts, own, slots, *_: len(slots.token) > 16)
-    scoring = limit(monkeypatch, passes, "forward", lambda model, micro, *_: len(micro.tokens) > 256)
+    sampling = limit(
+        monkeypatch,
+        programs,
+        "decode",
+        lambda model, prompts, own, slots, *_: len(slots.token) > 16,
+    )
+    scoring = limit(
+        monkeypatch, passes, "forward", lambda model, micro, *_: len(micro.tokens) > 256
+    )
     tiny.assert_close(run(), expected, 1e-4)
     assert sampling and scoring and len(said(caplog)) == len(set(said(caplog))) == 2
 
@@ -88,7 +101,9 @@ def test_a_device_that_is_always_full_ends_in_one_line_and_leaves_the_weights(lo
 
 def test_a_job_that_cannot_fit_says_what_needs_how_much(loaded, monkeypatch):
     monkeypatch.setattr(memory, "spare_bytes", lambda mesh: 1000)
-    with pytest.raises(tl.UserError, match=r"GiB for optimizer state, .* for gradients, but has .* Use LoRA"):
+    with pytest.raises(
+        tl.UserError, match=r"GiB for optimizer state, .* for gradients, but has .* Use LoRA"
+    ):
         tiny.rl_learner(loaded).train(tiny.prompts(1))
     with pytest.raises(tl.UserError, match=r"GiB for the weights.*quantised base"):
         tiny.load()

@@ -7,7 +7,9 @@ import tunix_like as tl
 def test_sequences_in_one_batch_do_not_see_each_other(loaded):
     first, second, single = tl.log_probs(loaded[0], [[5, 6, 7], [8, 9], [4]])
     assert (len(first), len(second), len(single)) == (2, 1, 0)
-    np.testing.assert_allclose(tl.log_probs(loaded[0], [[50, 60, 70], [8, 9]])[1], second, atol=1e-6)
+    np.testing.assert_allclose(
+        tl.log_probs(loaded[0], [[50, 60, 70], [8, 9]])[1], second, atol=1e-6
+    )
     assert tl.log_probs(loaded[0], [[4]])[0].shape == (0,)
 
 

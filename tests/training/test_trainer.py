@@ -6,6 +6,7 @@ import pytest
 
 import tunix_like as tl
 from tests import tiny
+from tunix_like.batching.trie import Sequences
 from tunix_like.devices import arrays
 from tunix_like.models.snapshot import Binding
 from tunix_like.objectives import reduce
@@ -14,17 +15,20 @@ from tunix_like.training import passes, tape
 from tunix_like.training.objective import Objective
 from tunix_like.training.readouts import LogProbs, LogProbsAndEntropy
 from tunix_like.training.trainer import Trainer
-from tunix_like.training.trie import Sequences
 
 
 def groups_with_prompts():
     rng = np.random.default_rng(0)
     prompts = [rng.integers(tiny.TOKENS, size=size).tolist() for size in (5, 17, 30)]
     rows = [
-        (prompt, rng.integers(tiny.TOKENS, size=rng.integers(1, 20)).tolist()) for prompt in prompts for _ in range(4)
+        (prompt, rng.integers(tiny.TOKENS, size=rng.integers(1, 20)).tolist())
+        for prompt in prompts
+        for _ in range(4)
     ]
     mask = pad([[False] * len(prompt) + [True] * len(answer) for prompt, answer in rows], bool)
-    return Sequences(pad([prompt + answer for prompt, answer in rows], np.int32), mask, np.arange(12) // 4)
+    return Sequences(
+        pad([prompt + answer for prompt, answer in rows], np.int32), mask, np.arange(12) // 4
+    )
 
 
 def by_token(outputs, mask):
@@ -37,13 +41,19 @@ def coupling_rows(outputs, mask):
 
 def gradient(loss, mesh=tiny.ONE_DEVICE, repeats=1, dtype="float32", attention="fused", **options):
     trainer = Trainer(
-        Binding(tiny.load(mesh=mesh, compute_dtype=dtype, attention=attention)[0]), tiny.training(**options), 0.0
+        Binding(tiny.load(mesh=mesh, compute_dtype=dtype, attention=attention)[0]),
+        tiny.training(**options),
+        0.0,
     )
     sequences, objective = groups_with_prompts(), Objective(loss)
     plan = trainer.plan(sequences)
     for _ in range(repeats):
         grads, metrics = trainer.gradients(plan, LogProbsAndEntropy(0.8), objective, sequences.mask)
-    flat = {f"{part}.{name}": np.array(value) for part, some in grads.items() for name, value in some.items()}
+    flat = {
+        f"{part}.{name}": np.array(value)
+        for part, some in grads.items()
+        for name, value in some.items()
+    }
     return flat | {"loss": metrics["loss"]}, len(plan.micro_batches)
 
 
@@ -51,7 +61,9 @@ def gradient(loss, mesh=tiny.ONE_DEVICE, repeats=1, dtype="float32", attention="
 @pytest.mark.parametrize(
     ("options", "micro_batches"),
     [
-        pytest.param({"micro_batch_tokens": 80}, 3, id="several micro-batches", marks=pytest.mark.smoke),
+        pytest.param(
+            {"micro_batch_tokens": 80}, 3, id="several micro-batches", marks=pytest.mark.smoke
+        ),
         pytest.param({"micro_batch_tokens": 80, "repeats": 2}, 3, id="a later step"),
         pytest.param({"micro_batch_tokens": 1}, 12, id="no shared prompts"),
         pytest.param({"recompute": True}, 1, id="recomputed"),
@@ -63,7 +75,11 @@ def gradient(loss, mesh=tiny.ONE_DEVICE, repeats=1, dtype="float32", attention="
             marks=pytest.mark.smoke,
         ),
         pytest.param({"attention": "plain"}, 1, id="in a view, as on accelerators"),
-        pytest.param({"attention": "plain", "mesh": {"data": 2, "fsdp": 2, "tp": 2}}, 1, id="in a sharded view"),
+        pytest.param(
+            {"attention": "plain", "mesh": {"data": 2, "fsdp": 2, "tp": 2}},
+            1,
+            id="in a sharded view",
+        ),
         pytest.param({"mesh": {"tp": 8}}, 1, id="more tensor shards than heads"),
     ],
 )
@@ -81,12 +97,17 @@ def test_bfloat16_compute_gives_nearly_the_same_float32_gradient():
 
 def test_the_mean_is_over_the_whole_batch_and_not_over_micro_batches(loaded):
     sequences = Sequences(
-        np.array([[5, 6, 0, 0], [7, 8, 9, 10]]), np.array([[0, 1, 0, 0], [0, 1, 1, 1]], bool), np.arange(2)
+        np.array([[5, 6, 0, 0], [7, 8, 9, 10]]),
+        np.array([[0, 1, 0, 0], [0, 1, 1, 1]], bool),
+        np.arange(2),
     )
     trainer = Trainer(Binding(loaded[0]), tiny.training(micro_batch_tokens=1), 0.0)
     plan = trainer.plan(sequences)
     objective = Objective(
-        lambda outputs, mask: (reduce.token_mean(0 * outputs["log_probs"] + jnp.array([[4], [1]]), mask), {})
+        lambda outputs, mask: (
+            reduce.token_mean(0 * outputs["log_probs"] + jnp.array([[4], [1]]), mask),
+            {},
+        )
     )
     assert len(plan.micro_batches) == 2
     assert trainer.step(plan, LogProbs(), objective, sequences.mask, 0.0)["loss"] == 1.75
@@ -95,13 +116,18 @@ def test_the_mean_is_over_the_whole_batch_and_not_over_micro_batches(loaded):
 def steps(trainer, loss, count):
     sequences = groups_with_prompts()
     plan, objective = trainer.plan(sequences), Objective(loss)
-    return [trainer.step(plan, LogProbsAndEntropy(), objective, sequences.mask, 1e-3) for _ in range(count)]
+    return [
+        trainer.step(plan, LogProbsAndEntropy(), objective, sequences.mask, 1e-3)
+        for _ in range(count)
+    ]
 
 
 def test_small_updates_add_up_in_a_bfloat16_run():
     model, _ = tiny.load(tiny.folder(dtype="bfloat16"), compute_dtype="bfloat16")
     before = tiny.weights(model)
-    nudge = optax.stateless(lambda grads, params: jax.tree.map(lambda g: jnp.full_like(g, -1e-5), grads))
+    nudge = optax.stateless(
+        lambda grads, params: jax.tree.map(lambda g: jnp.full_like(g, -1e-5), grads)
+    )
     steps(Trainer(Binding(model), tiny.training(optimizer=nudge), 0.0), by_token, 100)
     for name, value in tiny.weights(model).items():
         np.testing.assert_allclose(value - np.float32(before[name]), -1e-3, rtol=0.01)
@@ -109,10 +135,18 @@ def test_small_updates_add_up_in_a_bfloat16_run():
 
 def test_the_default_optimizer_is_optax_adamw_after_clipping():
     ours, theirs = tiny.load()[0], tiny.load()[0]
-    rule = optax.adamw(1e-3, weight_decay=0.5, mask=lambda params: jax.tree.map(lambda w: w.ndim > 1, params))
-    steps(Trainer(Binding(ours), tiny.training(weight_decay=0.5, max_grad_norm=0.1), 0.0), by_token, 3)
+    rule = optax.adamw(
+        1e-3, weight_decay=0.5, mask=lambda params: jax.tree.map(lambda w: w.ndim > 1, params)
+    )
     steps(
-        Trainer(Binding(theirs), tiny.training(optimizer=optax.chain(optax.clip_by_global_norm(0.1), rule)), 0.0),
+        Trainer(Binding(ours), tiny.training(weight_decay=0.5, max_grad_norm=0.1), 0.0), by_token, 3
+    )
+    steps(
+        Trainer(
+            Binding(theirs),
+            tiny.training(optimizer=optax.chain(optax.clip_by_global_norm(0.1), rule)),
+            0.0,
+        ),
         by_token,
         3,
     )
@@ -121,15 +155,24 @@ def test_the_default_optimizer_is_optax_adamw_after_clipping():
 
 @pytest.mark.parametrize(
     ("schedule", "rates"),
-    [("constant", [1, 2, 2, 2, 2]), ("linear", [1, 2, 2, 4 / 3, 2 / 3]), ("cosine", [1, 2, 2, 1.5, 0.5])],
+    [
+        ("constant", [1, 2, 2, 2, 2]),
+        ("linear", [1, 2, 2, 4 / 3, 2 / 3]),
+        ("cosine", [1, 2, 2, 1.5, 0.5]),
+    ],
 )
 def test_schedules(loaded, schedule, rates):
-    trainer = Trainer(Binding(loaded[0]), tiny.training(schedule=schedule, warmup_steps=2, learning_rate=2), 0.0)
+    trainer = Trainer(
+        Binding(loaded[0]), tiny.training(schedule=schedule, warmup_steps=2, learning_rate=2), 0.0
+    )
     assert [trainer.optimizer.rate(step, 5) for step in range(5)] == pytest.approx(rates)
 
 
 def test_a_gradient_that_is_not_finite_is_skipped_and_then_stops_the_run(loaded):
-    before, trainer = tiny.weights(loaded[0]), Trainer(Binding(loaded[0]), tiny.training(max_skipped_steps=3), 0.0)
+    before, trainer = (
+        tiny.weights(loaded[0]),
+        Trainer(Binding(loaded[0]), tiny.training(max_skipped_steps=3), 0.0),
+    )
 
     def broken(outputs, mask):
         return jnp.sqrt(outputs["log_probs"]).sum(), {}
@@ -145,10 +188,15 @@ def test_a_gradient_that_is_not_finite_is_skipped_and_then_stops_the_run(loaded)
 
 def test_optimizer_state_is_sharded_like_the_weights_and_old_weights_are_donated():
     binding = Binding(tiny.load(mesh={"fsdp": 4, "tp": 2})[0])
-    trainer, old = Trainer(binding, tiny.training(), 0.0), binding.snapshot().layers[0].trained["mlp.up_proj.weight"]
+    trainer, old = (
+        Trainer(binding, tiny.training(), 0.0),
+        binding.snapshot().layers[0].trained["mlp.up_proj.weight"],
+    )
     steps(trainer, by_token, 1)
     assert old.is_deleted()
-    matrices = [x for x in jax.tree.leaves((trainer.optimizer.state, binding.snapshot())) if x.ndim == 2]
+    matrices = [
+        x for x in jax.tree.leaves((trainer.optimizer.state, binding.snapshot())) if x.ndim == 2
+    ]
     assert matrices and all(8 * x.addressable_shards[0].data.size == x.size for x in matrices)
 
 
@@ -165,7 +213,9 @@ def test_the_tape_keeps_no_copy_of_a_weight_and_little_when_recomputing(dtype):
         with jax.set_mesh(model.mesh):
             passes.forward(model, arrays.put(micro, model.mesh), LogProbs(), record.run)
         kept[recompute] = jax.tree.leaves([pullback for pullback, _ in record._records])
-    assert not {x.shape for x in kept[False]} & {w.shape for w in jax.tree.leaves(model) if w.ndim == 2}
+    assert not {x.shape for x in kept[False]} & {
+        w.shape for w in jax.tree.leaves(model) if w.ndim == 2
+    }
     assert sum(x.size for x in kept[True]) < 0.001 * sum(x.size for x in kept[False])
 
 

@@ -15,17 +15,17 @@ from tunix_like.cli.main import Job
 from tunix_like.config import inputs
 from tunix_like.config.checks import listed, unread
 from tunix_like.data import preview
-from tunix_like.data.chat import ChatCodec
+from tunix_like.data.chat.codec import ChatCodec
+from tunix_like.data.chat.examples import Examples
 from tunix_like.data.columns import prompt_of
 from tunix_like.data.concatenation import concatenate
-from tunix_like.data.examples import Examples
 from tunix_like.data.order import row_at
 from tunix_like.data.rows import Rows
 from tunix_like.data.tasks import TASKS
 from tunix_like.devices import sharding, simulation
 from tunix_like.errors import require
-from tunix_like.models import folder as files
-from tunix_like.models.load import build
+from tunix_like.models.hf import folder as files
+from tunix_like.models.hf.load import build
 from tunix_like.rewards import functions, workers
 
 # A learner's or cluster's argument: the settings and the flag that name its model.
@@ -38,7 +38,12 @@ OTHER_MODELS = {
 
 
 def _rows(sources: list[inputs.Source] | inputs.Source, arguments: inputs.DataArguments) -> Rows:
-    return concatenate([_source_rows(one, arguments) for one in (sources if isinstance(sources, list) else [sources])])
+    return concatenate(
+        [
+            _source_rows(one, arguments)
+            for one in (sources if isinstance(sources, list) else [sources])
+        ]
+    )
 
 
 def _source_rows(source: inputs.Source, arguments: inputs.DataArguments) -> Rows:
@@ -48,9 +53,14 @@ def _source_rows(source: inputs.Source, arguments: inputs.DataArguments) -> Rows
             not (arguments.columns or arguments.prompt_template),
             f"--columns and --prompt_template don't apply to the built-in task {task}.",
         )
-        return TASKS[task](*(split or "train").split(":", task == "gsm8k"))  # which may name a local copy
+        return TASKS[task](
+            *(split or "train").split(":", task == "gsm8k")
+        )  # which may name a local copy
     return tl.data.read(
-        source, columns=arguments.columns, prompt_template=arguments.prompt_template, chat=arguments.chat
+        source,
+        columns=arguments.columns,
+        prompt_template=arguments.prompt_template,
+        chat=arguments.chat,
     )
 
 
@@ -72,7 +82,10 @@ def _reward_fns(job: Job) -> list[functions.RewardFn]:
         return []
     arguments = job[inputs.RewardArguments]
     names, timeout = listed(arguments.reward), arguments.reward_timeout
-    require(set(arguments.reward_options) <= set(names), f"reward_options may name only these rewards: {names}.")
+    require(
+        set(arguments.reward_options) <= set(names),
+        f"reward_options may name only these rewards: {names}.",
+    )
     found = [functions.scorer(name, **arguments.reward_options.get(name, {})) for name in names]
     require(found or timeout is None, "reward_timeout would have no effect without a --reward.")
     return found if timeout is None else [workers.with_timeout(fn, timeout) for fn in found]
@@ -81,7 +94,9 @@ def _reward_fns(job: Job) -> list[functions.RewardFn]:
 def run(job: Job) -> None:
     target = job[inputs.DryRunArguments].dry_run if inputs.DryRunArguments in job else None
     if target is not None:
-        jax.config.update("jax_platforms", "cpu")  # a running job may hold this machine's own accelerator
+        jax.config.update(
+            "jax_platforms", "cpu"
+        )  # a running job may hold this machine's own accelerator
     if inputs.ModelArguments in job:
         arguments = job[inputs.ModelArguments]
         if target is None:
@@ -103,17 +118,25 @@ def run(job: Job) -> None:
 def train(job: Job) -> None:
     config, data, reward_fns = job[tl.TrainingConfig], job[inputs.TrainingData], _reward_fns(job)
     require(
-        config.output_dir or simulation.current(), "Give --output_dir, the folder for the trained model and the logs."
+        config.output_dir or simulation.current(),
+        "Give --output_dir, the folder for the trained model and the logs.",
     )
-    rows, eval_rows = _rows(data.data, data), _rows(data.eval_data, data) if data.eval_data else None
+    rows, eval_rows = (
+        _rows(data.data, data),
+        _rows(data.eval_data, data) if data.eval_data else None,
+    )
     model, tokenizer = _load(job)
-    named = {role: getattr(job[kind], flag) for role, (kind, flag) in OTHER_MODELS.items() if kind in job}
+    named = {
+        role: getattr(job[kind], flag) for role, (kind, flag) in OTHER_MODELS.items() if kind in job
+    }
     others = {role: _load(job, name, role)[0] for role, name in named.items() if name}
     settings = {"rollout_config": job[tl.RolloutConfig]} if tl.RolloutConfig in job else {}
     kind = getattr(tl, str(job.command.learner))
     if tl.AlgorithmConfig in job:
         learner = kind(
-            tl.RLCluster(model, tokenizer, role_to_mesh=job[inputs.ClusterArguments].role_to_mesh, **others),
+            tl.RLCluster(
+                model, tokenizer, role_to_mesh=job[inputs.ClusterArguments].role_to_mesh, **others
+            ),
             job[tl.AlgorithmConfig],
             reward_fns,
             config,
@@ -125,7 +148,11 @@ def train(job: Job) -> None:
 
 
 def evaluate(job: Job) -> None:
-    arguments, data, rollout = job[inputs.EvalArguments], job[inputs.DataArguments], job[tl.RolloutConfig]
+    arguments, data, rollout = (
+        job[inputs.EvalArguments],
+        job[inputs.DataArguments],
+        job[tl.RolloutConfig],
+    )
     rows, reward_fns = _rows(data.data, data), _reward_fns(job)
     if name := job[inputs.RewardArguments].reward_model:
         reward_fns.append(tl.RewardModel(*_load(job, name)))
@@ -137,22 +164,32 @@ def evaluate(job: Job) -> None:
         rollout.refuse_sampling_settings(reason)
     model, tokenizer = _load(job)
     if reward_fns:
-        sampling = {"num_samples": arguments.num_samples, "pass_at": arguments.pass_at, "seed": arguments.seed}
+        sampling = {
+            "num_samples": arguments.num_samples,
+            "pass_at": arguments.pass_at,
+            "seed": arguments.seed,
+        }
         metrics = tl.evaluate(model, tokenizer, rows, reward_fns, rollout, **sampling)
     else:
         kind: Any = tl.SFTLearner if model.ends.score is None else tl.RewardLearner
-        config = kind.config_class(max_length=arguments.max_length, chat_template_kwargs=rollout.chat_template_kwargs)
+        config = kind.config_class(
+            max_length=arguments.max_length, chat_template_kwargs=rollout.chat_template_kwargs
+        )
         metrics = kind(model, tokenizer, config).evaluate(rows)
     print(json.dumps(metrics, indent=2))
 
 
 def export(job: Job) -> None:
     arguments = job[inputs.ExportArguments]
-    print(tl.export(*_load(job), arguments.output_dir, dtype=arguments.dtype, merge=arguments.merge))
+    print(
+        tl.export(*_load(job), arguments.output_dir, dtype=arguments.dtype, merge=arguments.merge)
+    )
 
 
 def check(job: Job) -> None:
-    from tunix_like.diagnostics import check  # it imports the learners, which most commands need only one of
+    from tunix_like.diagnostics import (
+        check,  # it imports the learners, which most commands need only one of
+    )
 
     if not check.check():
         sys.exit(1)
@@ -166,17 +203,25 @@ def report(job: Job) -> None:
 
 def inspect(job: Job) -> None:
     jax.config.update("jax_platforms", "cpu")  # a running job may hold the accelerator
-    arguments, data, config = job[inputs.InspectArguments], job[inputs.DataArguments], job[tl.SFTConfig]
+    arguments, data, config = (
+        job[inputs.InspectArguments],
+        job[inputs.DataArguments],
+        job[tl.SFTConfig],
+    )
     rows, folder = _rows(data.data, data), files.locate(arguments.model, files.SMALL_FILES)
     context = build(folder, sharding.make_mesh()).spec.max_positions
     codec = ChatCodec(files.load_tokenizer(folder)).using(config.chat_template_kwargs)
-    for line in preview.lines(rows, Examples(codec, context, config.max_length), arguments.method, arguments.show):
+    for line in preview.lines(
+        rows, Examples(codec, context, config.max_length), arguments.method, arguments.show
+    ):
         print(line)
 
 
 def generate(job: Job) -> None:
     arguments = job[inputs.GenerateArguments]
-    require((arguments.prompt is None) != (arguments.data is None), "Give either --prompt or --data.")
+    require(
+        (arguments.prompt is None) != (arguments.data is None), "Give either --prompt or --data."
+    )
     if arguments.prompt is not None:
         unread(arguments, ["columns", "prompt_template"], "on --prompt")
     output = Path(arguments.output).expanduser() if arguments.output else None
@@ -189,11 +234,24 @@ def generate(job: Job) -> None:
     prompts, tools = [prompt_of(row) for row in rows], [row.get("tools") for row in rows]
     model, tokenizer = _load(job)
     if not rows:
-        prompts = [[{"role": "user", "content": arguments.prompt}] if tokenizer.chat_template else arguments.prompt]
+        prompts = [
+            [{"role": "user", "content": arguments.prompt}]
+            if tokenizer.chat_template
+            else arguments.prompt
+        ]
     completions = tl.Sampler(model, tokenizer, seed=arguments.seed).generate(
         prompts, job[tl.RolloutConfig], tools=tools
     )
-    with output.open("x", encoding="utf-8") if output else contextlib.nullcontext(sys.stdout) as out:
+    with (
+        output.open("x", encoding="utf-8") if output else contextlib.nullcontext(sys.stdout) as out
+    ):
         for prompt, completion in zip(prompts, completions, strict=True):
-            record = {"prompt": prompt, "completion": completion.text, "finish_reason": completion.finish_reason}
-            print(json.dumps(record, ensure_ascii=False) if rows or output else completion.text, file=out)
+            record = {
+                "prompt": prompt,
+                "completion": completion.text,
+                "finish_reason": completion.finish_reason,
+            }
+            print(
+                json.dumps(record, ensure_ascii=False) if rows or output else completion.text,
+                file=out,
+            )

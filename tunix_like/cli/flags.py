@@ -23,7 +23,9 @@ def parse_flags(
     parser: jsonargparse.ArgumentParser, flags: list[str], command: Command, known: list[str]
 ) -> jsonargparse.Namespace:
     """`known` names the settings that have a flag."""
-    kinds = {field.name: field.type for kind in command.settings for field in dataclasses.fields(kind)}
+    kinds = {
+        field.name: field.type for kind in command.settings for field in dataclasses.fields(kind)
+    }
     kinds = {name: kind for name, kind in kinds.items() if name in known}
     if "lora" in kinds:
         kinds |= {f"lora.{field.name}": field.type for field in dataclasses.fields(LoRAConfig)}
@@ -42,7 +44,11 @@ def _name_of(flag: str) -> str | None:
 
 def _takes(kind: Any, wanted: type) -> bool:
     """Whether a field's annotation allows a `wanted`, such as a list."""
-    alternatives = typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else [kind]
+    alternatives = (
+        typing.get_args(kind)
+        if typing.get_origin(kind) in (typing.Union, types.UnionType)
+        else [kind]
+    )
     return any((typing.get_origin(one) or one) is wanted for one in alternatives)
 
 
@@ -51,7 +57,10 @@ def _refuse_typos(flags: list[str], kinds: dict[str, Any]) -> None:
         outer = name.partition(".")[0]
         if name not in (*kinds, *PARSERS_OWN, "lora.help") and not _takes(kinds.get(outer), dict):
             close = difflib.get_close_matches(name, kinds, 1)
-            raise UserError(f"Unknown flag --{name}. " + (f"Did you mean --{close[0]}?" if close else "See --help."))
+            raise UserError(
+                f"Unknown flag --{name}. "
+                + (f"Did you mean --{close[0]}?" if close else "See --help.")
+            )
 
 
 def _with_switches_on(flags: list[str], kinds: dict[str, Any]) -> list[str]:
@@ -72,12 +81,16 @@ def _with_repeats_added(flags: list[str], kinds: dict[str, Any]) -> list[str]:
         kind = kinds.get(name or "")
         times[name] += 1
         if _takes(kind, list) and not written.endswith("+"):
-            is_whole = _takes(kind, str) or (value if equals else following).lstrip().startswith(("[", "null"))
+            is_whole = _takes(kind, str) or (value if equals else following).lstrip().startswith(
+                ("[", "null")
+            )
             if times[name] > 1 or not is_whole:
                 result += [f"{written}=[]"] if times[name] == 1 else []
                 flag = f"{written}+{equals}{value}"
         elif _takes(kind, dict) and name != "mesh":
-            require(times[name] == 1, f"--{name} is given twice. Put all of its entries in one mapping.")
+            require(
+                times[name] == 1, f"--{name} is given twice. Put all of its entries in one mapping."
+            )
         result.append(flag)
     return result
 
@@ -92,7 +105,9 @@ def _shortened(message: str) -> str:
     if unknown := re.search(r"Option '([^']+)' is not accepted", message):
         reason = f"There is no setting {unknown[1]!r}."
     elif broken := re.search(r"Failed to parse as YAML: (.*?)(?:Source:|$)", message, re.DOTALL):
-        reason = "This is not valid YAML: " + re.sub(r'\s*in "<unicode string>", (.*)', r" (\1)", broken[1])
+        reason = "This is not valid YAML: " + re.sub(
+            r'\s*in "<unicode string>", (.*)', r" (\1)", broken[1]
+        )
     elif expected := re.findall(r"Expected type: (?!null)(.*)\. Got value: (.*)", message):
         reason = f"Expected {expected[-1][0]}, but got {expected[-1][1]:.80}."
     else:

@@ -39,9 +39,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
         job = parse(list(sys.argv[1:] if arguments is None else arguments))
         pkgutil.resolve_name("tunix_like.cli.actions:run")(job)  # imports JAX, so only now
     except (UserError, OSError, argparse.ArgumentError) as error:
-        print(f"{PROGRAM}: error: {printable(' '.join(str(error).split()))}", file=sys.stderr, flush=True)
+        print(
+            f"{PROGRAM}: error: {printable(' '.join(str(error).split()))}",
+            file=sys.stderr,
+            flush=True,
+        )
         if isinstance(error, HostLost):
-            os._exit(2)  # an orderly exit would wait for the lost host, and then abort with a page of output
+            os._exit(
+                2
+            )  # an orderly exit would wait for the lost host, and then abort with a page of output
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
@@ -63,16 +69,28 @@ def parse(arguments: list[str]) -> Job:
         exit_on_error=False,
         allow_abbrev=False,
     )
-    parser.add_argument("--config", action="config", help="A YAML file of flags. Later flags override it.")
+    parser.add_argument(
+        "--config", action="config", help="A YAML file of flags. Later flags override it."
+    )
     known = [parser.add_argument(command.listed, nargs="+").dest] if command.listed else []
     for kind in command.settings:  # two classes may share a flag
-        known += parser.add_class_arguments(kind, skip={*PYTHON_ONLY, *getattr(kind, "unused", ()), *known})
+        known += parser.add_class_arguments(
+            kind, skip={*PYTHON_ONLY, *getattr(kind, "unused", ()), *known}
+        )
     parsed = parse_flags(parser, flags, command, known)
     values = parser.instantiate(parsed)
     settings = [
-        kind(**{field.name: values[field.name] for field in dataclasses.fields(kind) if field.name in known})
+        kind(
+            **{
+                field.name: values[field.name]
+                for field in dataclasses.fields(kind)
+                if field.name in known
+            }
+        )
         for kind in command.settings
     ]
     if "allow_changes" in known:
-        parsed["allow_changes"] = False  # it holds for this one command, and not for whoever reruns the recipe
+        parsed["allow_changes"] = (
+            False  # it holds for this one command, and not for whoever reruns the recipe
+        )
     return Job(command, settings, parser.dump(parsed))

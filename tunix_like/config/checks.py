@@ -12,7 +12,10 @@ def at_least(config: object, least: float, *names: str) -> None:
     """Each named field is None, or a finite number no less than `least`."""
     for name in names:
         value = getattr(config, name)
-        require(value is None or least <= value < math.inf, f"{name} must be at least {least}, but is {value}.")
+        require(
+            value is None or least <= value < math.inf,
+            f"{name} must be at least {least}, but is {value}.",
+        )
 
 
 def positive(config: object, *names: str) -> None:
@@ -45,9 +48,13 @@ def unread(config: Any, names: Collection[str], reason: str) -> None:
 
 
 def _default(field: dataclasses.Field[Any]) -> Any:
-    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    return (
+        field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    )
 
 
 def listed(values: Any) -> list[Any]:
     """A list, from several values or from one alone."""
-    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    return (
+        list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    )

@@ -29,8 +29,13 @@ class LoRAConfig:
     def __post_init__(self) -> None:
         checks.at_least(self, 1, "rank")
         checks.positive(self, "alpha")
-        require(self.base_bits in (None, 4, 8), f"base_bits must be 4 or 8, but is {self.base_bits}.")
-        require(not isinstance(self.targets, str), f"targets must be a list of names, but is {self.targets!r}.")
+        require(
+            self.base_bits in (None, 4, 8), f"base_bits must be 4 or 8, but is {self.base_bits}."
+        )
+        require(
+            not isinstance(self.targets, str),
+            f"targets must be a list of names, but is {self.targets!r}.",
+        )
 
     @property
     def effective_alpha(self) -> float:

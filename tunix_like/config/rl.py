@@ -73,8 +73,19 @@ class AlgorithmConfig:
 
     def check(self) -> None:
         """Refuses values out of range. Learners call it too, since a subclass may replace `__post_init__`."""
-        checks.at_least(self, 1, "num_generations", "num_iterations", "num_mini_batches", "dual_clip")
-        checks.at_least(self, 0, "beta", "epsilon", "epsilon_high", "importance_cap", "entropy_coef", "max_staleness")
+        checks.at_least(
+            self, 1, "num_generations", "num_iterations", "num_mini_batches", "dual_clip"
+        )
+        checks.at_least(
+            self,
+            0,
+            "beta",
+            "epsilon",
+            "epsilon_high",
+            "importance_cap",
+            "entropy_coef",
+            "max_staleness",
+        )
         checks.one_of(self, "loss_agg_mode", get_args(Aggregation))
         require(
             self.num_generations >= 2 or not self.compares_samples,
@@ -82,7 +93,10 @@ class AlgorithmConfig:
         )
         for field in dataclasses.fields(self):
             unchanged = getattr(self, field.name) == field.default
-            require(unchanged or field.name not in self.unused, f"{self.algo_variant} does not use {field.name}.")
+            require(
+                unchanged or field.name not in self.unused,
+                f"{self.algo_variant} does not use {field.name}.",
+            )
 
 
 @dataclass(slots=True, kw_only=True)
@@ -233,7 +247,9 @@ class PPOConfig(AlgorithmConfig):
         AlgorithmConfig.check(self)
         checks.share(self, "gamma", "gae_lambda")
         checks.positive(self, "value_clip", "critic_learning_rate", "kl_target", "kl_horizon")
-        require(self.kl_target is None or self.beta, "kl_target needs a beta above 0 to start from.")
+        require(
+            self.kl_target is None or self.beta, "kl_target needs a beta above 0 to start from."
+        )
         if self.kl_target is None:
             checks.unread(self, ["kl_horizon"], "without a kl_target")
 
@@ -254,7 +270,14 @@ class OnlinePreferenceConfig(AlgorithmConfig):
     compares_samples: ClassVar[bool] = True
     unused: ClassVar[tuple[str, ...]] = (
         *CLIPPING,
-        *("advantage_estimator", "policy_loss_fn", "entropy_coef", "loss_agg_mode", "importance_cap", "mask_truncated"),
+        *(
+            "advantage_estimator",
+            "policy_loss_fn",
+            "entropy_coef",
+            "loss_agg_mode",
+            "importance_cap",
+            "mask_truncated",
+        ),
     )
 
     def check(self) -> None:

@@ -44,4 +44,6 @@ class RolloutConfig:
 
     def refuse_sampling_settings(self, reason: str) -> None:
         """For a job that samples nothing, and so reads only the template's variables."""
-        checks.unread(self, {field.name for field in fields(self)} - {"chat_template_kwargs"}, reason)
+        checks.unread(
+            self, {field.name for field in fields(self)} - {"chat_template_kwargs"}, reason
+        )

@@ -150,7 +150,10 @@ class DistillConfig(SFTConfig):
         checks.one_of(self, "divergence", get_args(Divergence))
         checks.positive(self, "distill_temperature")
         checks.share(self, "alpha", "on_policy_share")
-        require(0 < self.jsd_beta < 1, f"jsd_beta must be strictly between 0 and 1, but is {self.jsd_beta}.")
+        require(
+            0 < self.jsd_beta < 1,
+            f"jsd_beta must be strictly between 0 and 1, but is {self.jsd_beta}.",
+        )
         if self.divergence != "jsd":
             checks.unread(self, ["jsd_beta"], f"on the divergence {self.divergence}")
         if self.on_policy_share == 1:

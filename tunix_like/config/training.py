@@ -72,29 +72,57 @@ class TrainingConfig:
     wandb_project: str | None = None
 
     def __post_init__(self) -> None:
-        self.output_dir, self.checkpoint_dir = (x and os.fspath(x) for x in (self.output_dir, self.checkpoint_dir))
+        self.output_dir, self.checkpoint_dir = (
+            x and os.fspath(x) for x in (self.output_dir, self.checkpoint_dir)
+        )
         self.check()
 
     def check(self) -> None:
         """Refuses values out of range, and settings that would have no effect."""
         saves = self.output_dir or self.checkpoint_dir
         for name in ("checkpoint_every", "allow_changes"):
-            require(saves or not getattr(self, name), f"{name} needs an output_dir or a checkpoint_dir.")
+            require(
+                saves or not getattr(self, name), f"{name} needs an output_dir or a checkpoint_dir."
+            )
         checks.at_least(self, 1, "max_steps", "num_epochs", "batch_size", "eval_every")
-        checks.at_least(self, 1, "micro_batch_tokens", "max_skipped_steps", "checkpoint_every", "patience")
+        checks.at_least(
+            self, 1, "micro_batch_tokens", "max_skipped_steps", "checkpoint_every", "patience"
+        )
         for name in ("keep_best", "profile"):
-            require(self.output_dir or not getattr(self, name), f"{name} needs an output_dir to write to.")
-        require(self.eval_every or not self.patience, "patience counts evaluations, so it needs eval_every.")
-        require(self.keep_best or self.patience or not self.best_metric, "best_metric needs keep_best or patience.")
+            require(
+                self.output_dir or not getattr(self, name),
+                f"{name} needs an output_dir to write to.",
+            )
+        require(
+            self.eval_every or not self.patience,
+            "patience counts evaluations, so it needs eval_every.",
+        )
+        require(
+            self.keep_best or self.patience or not self.best_metric,
+            "best_metric needs keep_best or patience.",
+        )
         require(
             "://" not in str(self.output_dir),
             "output_dir must be a folder. Checkpoints alone can go to gs://, with checkpoint_dir.",
         )
         checks.at_least(
-            self, 0, "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "seed", "expert_balance"
+            self,
+            0,
+            "learning_rate",
+            "warmup_steps",
+            "weight_decay",
+            "max_grad_norm",
+            "seed",
+            "expert_balance",
         )
         checks.one_of(self, "schedule", get_args(Schedule))
-        adamw = (self.learning_rate, self.schedule, self.warmup_steps, self.weight_decay, self.max_grad_norm)
+        adamw = (
+            self.learning_rate,
+            self.schedule,
+            self.warmup_steps,
+            self.weight_decay,
+            self.max_grad_norm,
+        )
         require(
             self.optimizer is None or adamw == (None, "constant", 0, 0.0, 1.0),
             "An `optimizer` replaces learning_rate, schedule, warmup_steps, weight_decay and max_grad_norm. "

@@ -6,16 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from tunix_like.data.literals import literal_of
 from tunix_like.data.messages import ROLES
-from tunix_like.data.text_files import check_nesting, parse_json
+from tunix_like.data.readers.literals import literal_of
+from tunix_like.data.readers.text_files import check_nesting, parse_json
 from tunix_like.errors import UserError
 
 OPENS_AN_OBJECT = re.compile(r"\s*(\[\s*)?\{")
-OPENS_A_MESSAGE = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']""", re.IGNORECASE)
+OPENS_A_MESSAGE = re.compile(
+    r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']""", re.IGNORECASE
+)
 OPENS_WITH_PYTHON_QUOTE = re.compile(r"[\s\[{]*'")
-NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
-NAMES_A_CONTENT = re.compile(r"""["'](content|value|tool_calls|function_call)["']\s*:""", re.IGNORECASE)
+NAMES_A_ROLE = re.compile(
+    rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE
+)
+NAMES_A_CONTENT = re.compile(
+    r"""["'](content|value|tool_calls|function_call)["']\s*:""", re.IGNORECASE
+)
 CONTENT_KEYS = frozenset({"content", "value", "tool_calls", "function_call"})
 
 
@@ -29,7 +35,9 @@ def _parse_cell(text: str) -> Any:
         except ValueError as error:
             if not OPENS_WITH_PYTHON_QUOTE.match(text):
                 raise not_json from None
-            raise UserError(f"{error} Write the data set again as JSON lines or Parquet.") from error
+            raise UserError(
+                f"{error} Write the data set again as JSON lines or Parquet."
+            ) from error
     if isinstance(value, list | dict):
         check_nesting(value)
     return value
@@ -59,7 +67,9 @@ def as_messages(value: Any, name: str) -> Any:
         parsed = _parse_cell(value)
     except UserError as error:
         if OPENS_A_MESSAGE.match(value):
-            raise UserError(f"{name!r} seems to hold messages, but they can't be read. {error}") from error
+            raise UserError(
+                f"{name!r} seems to hold messages, but they can't be read. {error}"
+            ) from error
         return value
     return parsed if is_messages(parsed) else value
 

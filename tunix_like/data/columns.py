@@ -9,7 +9,7 @@ from typing import Any
 from tunix_like.data.context_columns import SYSTEM_COLUMNS
 from tunix_like.data.layouts import question_columns
 from tunix_like.data.remapping import source_columns
-from tunix_like.data.rows import MOST_NAMES_SHOWN, Columns, Located, Row, listing
+from tunix_like.data.rows import MOST_NAMES_SHOWN, Columns, LocatedRow, Row, listing
 from tunix_like.errors import UserError
 
 HINTS = {
@@ -24,7 +24,7 @@ VOTE = "annotat|vote|winner|judg|prefer|label"
 
 def columns_flag(row: Row, mapping: Columns) -> str:
     """The `--columns` flag that adds `mapping` to the one that the row was read with."""
-    given = row.options.columns if isinstance(row, Located) and row.options else {}
+    given = row.options.columns if isinstance(row, LocatedRow) and row.options else {}
     merged = {**given, **mapping}
     text = json.dumps(merged, ensure_ascii=False)
     return f"--columns {shlex.quote(text if text.isprintable() else json.dumps(merged))}"
@@ -35,16 +35,26 @@ def missing_columns(row: Row, *needed: str) -> UserError:
     mapping = _for_pairs(row) if "chosen" in missing else {}
     settled = ("chosen", "rejected") if mapping else ()
     taken = {*needed, *_columns_with_a_role(row)}
-    made = row.derived if isinstance(row, Located) else ()  # `columns` can't take what is not in the file
+    made = (
+        row.derived if isinstance(row, LocatedRow) else ()
+    )  # `columns` can't take what is not in the file
     texts = {name: value for name, value in _texts(row).items() if name not in made}
     for name in (name for name in missing if name not in settled):
-        free = [found for found in (row if name == "label" else texts) if found not in mapping.values()]
+        free = [
+            found for found in (row if name == "label" else texts) if found not in mapping.values()
+        ]
         free = [found for found in free if found not in taken]
         hinted = [found for found in free if re.search(HINTS[name], str(found))]
-        if name == "completion" and not hinted and (error := _answer_is_not_text(row, taken, mapping)):
+        if (
+            name == "completion"
+            and not hinted
+            and (error := _answer_is_not_text(row, taken, mapping))
+        ):
             return error
         # A preference is never guessed from the order of the columns.
-        mapping[name] = next(iter(hinted or (free if name in ("prompt", "completion") else [])), "NAME")
+        mapping[name] = next(
+            iter(hinted or (free if name in ("prompt", "completion") else [])), "NAME"
+        )
     return UserError(
         f"There is no {' or '.join(map(repr, missing))}. The columns are: {listing(row)}. "
         f"If this is what they mean, give {columns_flag(row, mapping)}"
@@ -54,9 +64,9 @@ def missing_columns(row: Row, *needed: str) -> UserError:
 def _columns_with_a_role(row: Row) -> set[str]:
     """The columns that a layout or the user's options already read. One column is never both question and answer."""
     names = set(SYSTEM_COLUMNS)
-    if isinstance(row, Located) and row.options:
+    if isinstance(row, LocatedRow) and row.options:
         names.update(source_columns(row.options))
-    if isinstance(row, Located) and "prompt" in row.derived:
+    if isinstance(row, LocatedRow) and "prompt" in row.derived:
         names.update(question_columns(row), ["source"])
     return names
 
@@ -64,7 +74,11 @@ def _columns_with_a_role(row: Row) -> set[str]:
 def _answer_is_not_text(row: Row, taken: set[str], mapping: Columns) -> UserError | None:
     """The error for a row whose answer, by its column's name, is a list or an object."""
     for name, value in row.items():
-        if name in taken or not isinstance(value, list | Mapping) or not re.search(HINTS["completion"], str(name)):
+        if (
+            name in taken
+            or not isinstance(value, list | Mapping)
+            or not re.search(HINTS["completion"], str(name))
+        ):
             continue
         parts = value.items() if isinstance(value, Mapping) else enumerate(value)
         key = next((key for key, part in parts if isinstance(part, str | int | float)), None)
@@ -76,12 +90,16 @@ def _answer_is_not_text(row: Row, taken: set[str], mapping: Columns) -> UserErro
 
 
 def _is_ranking(value: Any) -> bool:
-    return isinstance(value, list) and len(value) > 1 and all(isinstance(item, str) for item in value)
+    return (
+        isinstance(value, list) and len(value) > 1 and all(isinstance(item, str) for item in value)
+    )
 
 
 def _texts(row: Row) -> dict[str, Any]:
     found = {f"{name}.0" if _is_ranking(value) else str(name): value for name, value in row.items()}
-    return {name: value for name, value in found.items() if isinstance(value, str) or _is_ranking(value)}
+    return {
+        name: value for name, value in found.items() if isinstance(value, str) or _is_ranking(value)
+    }
 
 
 def _for_pairs(row: Row) -> dict[str, Any]:
@@ -93,7 +111,11 @@ def _for_pairs(row: Row) -> dict[str, Any]:
     for name in _texts(row):
         twin = name[:-1] + {"1": "2", "a": "b"}.get(name[-1:], "")
         if votes and len(twin) == len(name) and twin in row and name not in votes:
-            return {"answer_a": name, "answer_b": twin, "winner": votes if len(votes) > 1 else votes[0]}
+            return {
+                "answer_a": name,
+                "answer_b": twin,
+                "winner": votes if len(votes) > 1 else votes[0],
+            }
     return {}
 
 

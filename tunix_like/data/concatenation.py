@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 from tunix_like.data.order import locate
-from tunix_like.data.rows import Located, Rows, as_rows
+from tunix_like.data.rows import LocatedRow, Rows, as_rows
 from tunix_like.errors import require
 
 
@@ -19,11 +19,17 @@ class Concatenation:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __getitem__(self, index: int) -> Located:
-        index = range(len(self))[index]  # as in a list: negative from the end, and IndexError past it
+    def __getitem__(self, index: int) -> LocatedRow:
+        index = range(len(self))[
+            index
+        ]  # as in a list: negative from the end, and IndexError past it
         source = bisect.bisect_right(self._starts, index) - 1
         index_in_source = index - self._starts[source]
-        return locate(self.sources[source], index_in_source, f"Data set {source + 1}, row {index_in_source + 1}")
+        return locate(
+            self.sources[source],
+            index_in_source,
+            f"Data set {source + 1}, row {index_in_source + 1}",
+        )
 
 
 def concatenate(sources: Sequence[Rows]) -> Rows:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tunix_like.data.readers.text_files import MAX_NESTING
 from tunix_like.data.rows import Row, is_blank
-from tunix_like.data.text_files import MAX_NESTING
 
 # The keys of a message that give its structure, and nothing that was said.
 STRUCTURE = frozenset({"role", "from"})
@@ -33,7 +33,12 @@ def texts_in(value: Any, depth: int = 0) -> list[str]:
     if isinstance(value, str):
         return [value.strip()]
     if isinstance(value, Mapping):
-        return [text for key, item in value.items() if key not in STRUCTURE for text in texts_in(item, depth + 1)]
+        return [
+            text
+            for key, item in value.items()
+            if key not in STRUCTURE
+            for text in texts_in(item, depth + 1)
+        ]
     if isinstance(value, list | tuple):
         return [text for item in value for text in texts_in(item, depth + 1)]
     return [str(value)]

@@ -25,13 +25,19 @@ SYSTEM_COLUMNS = (
 
 def system_text(row: Row) -> str | None:
     """The row's system text: empty if its column is blank, and None if it has no such column."""
-    texts = {name: text for name in SYSTEM_COLUMNS if name in row and (text := _text_of(row[name], name)) is not None}
+    texts = {
+        name: text
+        for name in SYSTEM_COLUMNS
+        if name in row and (text := _text_of(row[name], name)) is not None
+    }
     if not texts:
         return None
     given = {name: text for name, text in texts.items() if text}
     if len({text.strip() for text in given.values()}) > 1:
         first, second = list(given)[:2]
-        raise UserError(f"{first!r} and {second!r} hold different system texts. {_how_to_leave_out(second)}")
+        raise UserError(
+            f"{first!r} and {second!r} hold different system texts. {_how_to_leave_out(second)}"
+        )
     return next(iter(given.values()), "")
 
 
@@ -42,7 +48,9 @@ def _text_of(value: Any, name: str) -> str | None:
         return ""
     if isinstance(value, str):
         return value
-    if isinstance(value, list) and all(isinstance(part, Mapping) and "type" in part for part in value):
+    if isinstance(value, list) and all(
+        isinstance(part, Mapping) and "type" in part for part in value
+    ):
         value = {"role": "system", "content": value}
     if is_messages(value):
         return "\n\n".join(message["content"] for message in conversation(value, name))
@@ -58,7 +66,9 @@ def with_system(messages: Messages, text: str, row: Row) -> Messages:
     if " ".join(text.split()) in " ".join(messages[0]["content"].split()):
         return messages
     name = next(name for name in SYSTEM_COLUMNS if not is_blank(row.get(name)))
-    raise UserError(f"The column {name!r} and the system message hold different texts. {_how_to_leave_out(name)}")
+    raise UserError(
+        f"The column {name!r} and the system message hold different texts. {_how_to_leave_out(name)}"
+    )
 
 
 def _how_to_leave_out(name: str) -> str:
@@ -82,7 +92,11 @@ def history_of(row: Row) -> Messages | None:
 
 
 def _is_exchange(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) == 2 and all(isinstance(text, str) for text in value)
+    return (
+        isinstance(value, list | tuple)
+        and len(value) == 2
+        and all(isinstance(text, str) for text in value)
+    )
 
 
 def ask(row: Row, text: str) -> Messages:
@@ -107,7 +121,11 @@ def check_written_out(row: Row, system: str | None) -> None:
     """A prompt that stays a string must hold the row's context, since nothing else shows that to the model."""
     context = {
         "history": [message["content"] for message in history_of(row) or []],
-        "tools": [str(tool["function"].get("name", "")) for tool in row.get("tools", ()) if _is_schema(tool)],
+        "tools": [
+            str(tool["function"].get("name", ""))
+            for tool in row.get("tools", ())
+            if _is_schema(tool)
+        ],
     }
     if system:
         context[next(name for name in SYSTEM_COLUMNS if not is_blank(row.get(name)))] = [system]

@@ -11,7 +11,9 @@ CONTROL_TOKEN = re.compile(
     r"|<(?:s|bos|BOS_TOKEN|<SYS>|start_of_turn|extra_id_\d|SPECIAL_\d+)>"
 )
 # What follows the last control token of a prompt: at most the assistant's name, and the start of a thought.
-ANSWER_HEADER = re.compile(rf"(?:{CONTROL_TOKEN.pattern})(?:assistant|model)?\s*(?:<think>\s*(?:</think>)?)?\Z", re.I)
+ANSWER_HEADER = re.compile(
+    rf"(?:{CONTROL_TOKEN.pattern})(?:assistant|model)?\s*(?:<think>\s*(?:</think>)?)?\Z", re.I
+)
 # How templates without control tokens, such as Alpaca's and Vicuna's, ask for the answer.
 ANSWER_CUE = re.compile(r"(?:### ?(?:Response|Assistant):?|\bAssistant:)\Z", re.IGNORECASE)
 LONGEST_ENDING = 100

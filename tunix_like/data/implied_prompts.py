@@ -26,7 +26,11 @@ def split_off_prompt(row: dict[str, Any], chat: bool, keep_prompt: bool) -> None
     if row.get("messages"):
         if row.get("prompt") is None or (isinstance(row["prompt"], str) and not keep_prompt):
             _take_prompt_from_messages(row)
-    elif row.get("prompt") is None and isinstance(row.get("chosen"), str) and isinstance(row.get("rejected"), str):
+    elif (
+        row.get("prompt") is None
+        and isinstance(row.get("chosen"), str)
+        and isinstance(row.get("rejected"), str)
+    ):
         _split_texts(row, chat)
     for name in ANSWERS:
         if _is_whole_conversation(row.get(name)):
@@ -60,7 +64,11 @@ def _transcripts_to_messages(row: dict[str, Any]) -> None:
     for pair in PAIRS:
         if all(transcripts.is_transcript(row.get(name)) for name in pair):
             row.update({name: transcripts.turns_of(row[name]) for name in pair})
-    if row.get("prompt") is None and not row.get("messages") and transcripts.is_transcript(row.get("text")):
+    if (
+        row.get("prompt") is None
+        and not row.get("messages")
+        and transcripts.is_transcript(row.get("text"))
+    ):
         row["messages"] = transcripts.turns_of(row["text"])
 
 
@@ -78,7 +86,9 @@ def _split_conversations(row: dict[str, Any], first: str, second: str) -> None:
     elif shared:
         _replace_prompt(row, shared)
     else:
-        raise UserError(f"{first!r} and {second!r} are whole conversations, but they don't start alike.")
+        raise UserError(
+            f"{first!r} and {second!r} are whole conversations, but they don't start alike."
+        )
     row[first] = row[first][count:]
     row[second] = row[second][count:]
 
@@ -111,14 +121,18 @@ def _take_prompt_from_messages(row: dict[str, Any]) -> None:
     messages = row["messages"]
     text = row.get("prompt") or ""
     if is_blank(row.get("completion")):
-        row.pop("completion", None)  # A table has this column in every row, even in those that use `messages`.
+        row.pop(
+            "completion", None
+        )  # A table has this column in every row, even in those that use `messages`.
     answers = [row[name] for name in ANSWERS if row.get(name) is not None]
     repeats_a_message = not is_blank(text) and _is_said_in(text, messages)
 
     # Beside an answer in another column, the last message may be that answer again, or the start of it.
     last = messages[-1]
     is_answered = last["role"] == "assistant" and (
-        not answers or repeats_a_message or any(answer in (last["content"], [last]) for answer in answers)
+        not answers
+        or repeats_a_message
+        or any(answer in (last["content"], [last]) for answer in answers)
     )
     prompt = messages[:-1] if is_answered else messages
 

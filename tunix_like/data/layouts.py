@@ -11,7 +11,13 @@ from typing import Any
 from tunix_like.data import context_columns
 from tunix_like.data.cells import as_messages, as_structure, is_messages
 from tunix_like.data.implied_prompts import ANSWERS, split_off_prompt
-from tunix_like.data.messages import TRAINED_IF_TRUE, TRUTH_VALUES, as_text, conversation, tool_schemas
+from tunix_like.data.messages import (
+    TRAINED_IF_TRUE,
+    TRUTH_VALUES,
+    as_text,
+    conversation,
+    tool_schemas,
+)
 from tunix_like.data.rows import Row, is_blank
 from tunix_like.errors import UserError
 
@@ -73,7 +79,9 @@ def _parse_standard_columns(row: dict[str, Any]) -> None:
         messages = as_structure(as_messages(row["messages"], "messages"))
         row["messages"] = conversation([] if is_blank(messages) else messages, "messages")
     for name in ("prompt", *ANSWERS):
-        if name in row and isinstance(value := as_messages(row[name], name), list | tuple | Mapping):
+        if name in row and isinstance(
+            value := as_messages(row[name], name), list | tuple | Mapping
+        ):
             row[name] = conversation(value, name)
     if "tools" in row:
         tools = as_structure(row["tools"])
@@ -114,7 +122,9 @@ def _answer_beside_messages(row: dict[str, Any]) -> None:
 
 
 def _openai_preference(row: dict[str, Any]) -> None:
-    if "preferred_output" not in row or not isinstance(asked := as_structure(row.get("input")), Mapping):
+    if "preferred_output" not in row or not isinstance(
+        asked := as_structure(row.get("input")), Mapping
+    ):
         return
     del row["input"]
     row["prompt"] = asked.get("messages")
@@ -154,7 +164,9 @@ def _is_given(value: Any) -> bool:
 
 
 def _is_instruction(row: Row) -> bool:
-    return "instruction" in row and (not is_blank(row["instruction"]) or is_blank(row.get("question")))
+    return "instruction" in row and (
+        not is_blank(row["instruction"]) or is_blank(row.get("question"))
+    )
 
 
 def _question(row: dict[str, Any]) -> None:
@@ -170,10 +182,14 @@ def _question(row: dict[str, Any]) -> None:
     if names == [asking] and is_messages(asked := as_messages(row[asking], asking)):
         row["prompt"] = asked
     else:
-        row["prompt"] = context_columns.ask(row, "\n\n".join(as_text(row[name], name) for name in names))
+        row["prompt"] = context_columns.ask(
+            row, "\n\n".join(as_text(row[name], name) for name in names)
+        )
 
     for name in ("output", "response") if asking == "instruction" else ("response", "answer"):
-        is_one_answer = name in row and (is_messages(row[name]) or not isinstance(row[name], list | Mapping))
+        is_one_answer = name in row and (
+            is_messages(row[name]) or not isinstance(row[name], list | Mapping)
+        )
         if is_one_answer and row.get("completion") is None:
             row["completion"] = row[name]
 
@@ -186,7 +202,11 @@ def _verl(row: dict[str, Any]) -> None:
 
 def _translation(row: dict[str, Any]) -> None:
     """Beside other columns, `source` is more often where a row came from than what to translate."""
-    if "source" in row and ("reference" in row or len(row) == 1) and not row.keys() & {"messages", "text", "chosen"}:
+    if (
+        "source" in row
+        and ("reference" in row or len(row) == 1)
+        and not row.keys() & {"messages", "text", "chosen"}
+    ):
         row.setdefault("prompt", row["source"])
         if "reference" in row:
             row.setdefault("completion", row["reference"])

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tunix_like.data.text_files import parse_json
-from tunix_like.data.turns import REASONING_FIELDS
+from tunix_like.data.chat.turns import REASONING_FIELDS
+from tunix_like.data.readers.text_files import parse_json
 from tunix_like.errors import UserError, require
 
 ROLES = {
@@ -33,7 +33,9 @@ TRUTH_VALUES = {
 }
 # Any other field with such a word in its name may also say what to train on, in a way that is not known here.
 ABOUT_TRAINING = re.compile(r"(?<![a-z])(loss|train|mask|weight|learn|ignore|skip|supervis)")
-ABOUT_REASONING = re.compile(r"(reasoning|thinking|thought|analysis)s?(_(content|text|details|blocks))?")
+ABOUT_REASONING = re.compile(
+    r"(reasoning|thinking|thought|analysis)s?(_(content|text|details|blocks))?"
+)
 MEDIA = re.compile(r"(image|audio|video|file|attachment)s?(_urls?)?")
 ARGUMENT_FIELDS = ("arguments", "parameters", "args", "input")
 
@@ -41,7 +43,10 @@ ARGUMENT_FIELDS = ("arguments", "parameters", "args", "input")
 def as_text(value: Any, name: str) -> str:
     """A number or a truth value is text as JSON writes it."""
     require(value is not None, f"{name!r} is null.")
-    require(isinstance(value, str | int | float) and value == value, f"{name!r} must be text, but is {value!r:.80}.")
+    require(
+        isinstance(value, str | int | float) and value == value,
+        f"{name!r} must be text, but is {value!r:.80}.",
+    )
     return value if isinstance(value, str) else json.dumps(value)
 
 
@@ -61,7 +66,10 @@ def _with_call_ids(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     open_ids: list[str] = []
     for i, message in enumerate(messages):
         if "tool_calls" in message:
-            open_ids = [call.setdefault("id", f"call{i:03d}{j:02d}") for j, call in enumerate(message["tool_calls"])]
+            open_ids = [
+                call.setdefault("id", f"call{i:03d}{j:02d}")
+                for j, call in enumerate(message["tool_calls"])
+            ]
         elif message["role"] == "tool" and open_ids:
             answered = message.setdefault("tool_call_id", open_ids[0])
             open_ids = [call_id for call_id in open_ids if call_id != answered]
@@ -72,10 +80,14 @@ def tool_schemas(value: Any) -> list[Any]:
     """A list of tools as chat templates read them, from that, from bare function schemas, or from JSON."""
     listed = parse_json(value or "[]") if isinstance(value, str) else value or []
     require(
-        isinstance(listed, list | tuple) and all(callable(tool) or isinstance(tool, Mapping) for tool in listed),
+        isinstance(listed, list | tuple)
+        and all(callable(tool) or isinstance(tool, Mapping) for tool in listed),
         f"'tools' must be a list of schemas, but is {value!r:.80}.",
     )
-    return [tool if callable(tool) or "function" in tool else {"type": "function", "function": tool} for tool in listed]
+    return [
+        tool if callable(tool) or "function" in tool else {"type": "function", "function": tool}
+        for tool in listed
+    ]
 
 
 def _message(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -87,14 +99,25 @@ def _message(given: Mapping[str, Any]) -> dict[str, Any]:
     calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
     if speaker == "function_call":
         content, calls = "", content
-    if refusal := fields.pop("refusal", None):  # OpenAI keeps the text of a refusal apart from that of an answer
+    if refusal := fields.pop(
+        "refusal", None
+    ):  # OpenAI keeps the text of a refusal apart from that of an answer
         require(not content, "A message has both 'content' and a 'refusal'. Keep one of them.")
         content = refusal
     require(content is not None or calls, f"A message of role {speaker!r} has no content.")
-    message: dict[str, Any] = {"role": ROLES[speaker], "content": _content("" if content is None else content)}
-    if isinstance(content, list) and (weight := _weight_of_parts(content, message["role"])) is not None:
+    message: dict[str, Any] = {
+        "role": ROLES[speaker],
+        "content": _content("" if content is None else content),
+    }
+    if (
+        isinstance(content, list)
+        and (weight := _weight_of_parts(content, message["role"])) is not None
+    ):
         stated = _take_weight(fields)
-        require(not (stated == 0 and weight), "A message is marked as not trained on, but its parts as trained on.")
+        require(
+            not (stated == 0 and weight),
+            "A message is marked as not trained on, but its parts as trained on.",
+        )
         fields["weight"] = weight
     if not fields and not calls:
         return message
@@ -103,7 +126,9 @@ def _message(given: Mapping[str, Any]) -> dict[str, Any]:
         fields["tool_call_id"] = str(fields["tool_call_id"])
     if calls:
         calls = parse_json(calls) if isinstance(calls, str) else calls
-        message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+        message["tool_calls"] = [
+            _tool_call(call) for call in (calls if isinstance(calls, list) else [calls])
+        ]
     if reasoning := _take_reasoning(fields):
         message["reasoning_content"] = reasoning
     require(
@@ -111,7 +136,9 @@ def _message(given: Mapping[str, Any]) -> dict[str, Any]:
         f"A message of role {speaker!r} has {'tool calls' if calls else 'reasoning'}, which only the assistant's can.",
     )
     if message["role"] != "assistant":
-        fields.pop("masked", None)  # torchtune's default is false on every message, so it asks for nothing here.
+        fields.pop(
+            "masked", None
+        )  # torchtune's default is false on every message, so it asks for nothing here.
     if (weight := _take_weight(fields)) is not None:
         message["weight"] = weight
     _refuse_unknown_meanings(fields, has_reasoning=bool(reasoning))
@@ -121,7 +148,10 @@ def _message(given: Mapping[str, Any]) -> dict[str, Any]:
 def _take_reasoning(fields: dict[str, Any]) -> str:
     texts = {name: as_text(fields.pop(name), name) for name in REASONING_FIELDS if name in fields}
     distinct = {text for text in texts.values() if text.strip()}
-    require(len(distinct) <= 1, f"A message's {' and '.join(map(repr, texts))} differ. Keep one of them.")
+    require(
+        len(distinct) <= 1,
+        f"A message's {' and '.join(map(repr, texts))} differ. Keep one of them.",
+    )
     return distinct.pop() if distinct else ""
 
 
@@ -186,7 +216,9 @@ def _content(content: Any) -> str:
         return as_text(content, "content")
     for part in content:
         kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-        require(kind == "text", f"A message has a part of type {kind!r}. Only text can be trained on.")
+        require(
+            kind == "text", f"A message has a part of type {kind!r}. Only text can be trained on."
+        )
     return "".join(as_text(part.get("text"), "text") for part in content)
 
 

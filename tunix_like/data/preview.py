@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tunix_like.data.chat.examples import Dropped, Example, Examples
 from tunix_like.data.columns import prompt_of
-from tunix_like.data.examples import Dropped, Example, Examples
 from tunix_like.data.order import row_at
 from tunix_like.data.review import review
 from tunix_like.data.rows import Row, Rows, blaming
@@ -35,9 +35,14 @@ def lines(rows: Rows, examples: Examples, method: str | None, show: int) -> Iter
         for example in made if len(lengths) <= show else ():
             yield f"\n── {row.where} ({len(example.ids)} tokens) ──\n{printable(marked(example, examples))}\n"
     yield f"{len(rows)} rows, of which {dropped} would be dropped."
-    for name, values in (("Tokens in a row's longest sequence", lengths), ("Trained tokens in a row", trained)):
+    for name, values in (
+        ("Tokens in a row's longest sequence", lengths),
+        ("Trained tokens in a row", trained),
+    ):
         if values:
-            least, median, most_but_few, most = np.percentile(values, [0, 50, 95, 100]).round().astype(int)
+            least, median, most_but_few, most = (
+                np.percentile(values, [0, 50, 95, 100]).round().astype(int)
+            )
             yield f"{name}: least {least}, median {median}, 95th percentile {most_but_few}, most {most}."
     try:  # which columns the rewards of RL would read is not known here
         yield from review(rows, None, method, [ANY_COLUMN] if method == "rl" else [])
@@ -54,7 +59,9 @@ def marked(example: Example, examples: Examples) -> str:
         start, end = end, end + len(list(run))
         # Decoded after its neighbour, a piece keeps a leading space that it would lose alone.
         before = examples.codec.decode(ids[max(start - 1, 0) : start], keep_control=True)
-        piece = examples.codec.decode(ids[max(start - 1, 0) : end], keep_control=True)[len(before) :]
+        piece = examples.codec.decode(ids[max(start - 1, 0) : end], keep_control=True)[
+            len(before) :
+        ]
         text += f"⟦{piece}⟧" if is_trained else piece
     return text
 

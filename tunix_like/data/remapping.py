@@ -60,7 +60,11 @@ def _fill(template: str, row: dict[str, Any]) -> str:
         if not PLAIN_NAME.fullmatch(name) and name.strip().lower() not in row:
             return match[0]  # such as an example of JSON
         value = _pick(row, name)
-        return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else as_text(value, name)
+        return (
+            json.dumps(value, ensure_ascii=False)
+            if isinstance(value, list | dict)
+            else as_text(value, name)
+        )
 
     return PLACEHOLDER.sub(replacement, template)
 

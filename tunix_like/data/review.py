@@ -12,18 +12,22 @@ from collections.abc import Collection, Iterator
 from tunix_like.data.concatenation import Concatenation
 from tunix_like.data.contents import texts_in, trained_columns
 from tunix_like.data.order import row_at
-from tunix_like.data.rows import Located, Row, Rows, listing
+from tunix_like.data.rows import LocatedRow, Row, Rows, listing
 from tunix_like.data.unused_columns import ANY_COLUMN, check_columns, is_bookkeeping
 from tunix_like.errors import UserError
 
 MOST_ROWS_FOR_COLUMNS = 2_000
 MOST_ROWS_FOR_OVERLAP = 60_000
-MOST_SECONDS_FOR_OVERLAP = 4.0  # for each side. The overlap stops no job, so hosts need not agree on it.
+MOST_SECONDS_FOR_OVERLAP = (
+    4.0  # for each side. The overlap stops no job, so hosts need not agree on it.
+)
 CHARACTERS_PER_ROW = 1_500  # A sample of longer rows has fewer of them.
 CHARACTERS_PER_TEXT = 16  # What one more text costs, however short it is.
 
 
-def review(rows: Rows, eval_rows: Rows | None, method: str, used: Collection[str] = ()) -> list[str]:
+def review(
+    rows: Rows, eval_rows: Rows | None, method: str, used: Collection[str] = ()
+) -> list[str]:
     """Returns lines to tell the user, and raises `UserError` where an unused column makes the job ambiguous.
 
     Args:
@@ -54,10 +58,12 @@ class _Sample:
         self._seconds = seconds
         self.count = 0
 
-    def __iter__(self) -> Iterator[tuple[int, Located]]:
+    def __iter__(self) -> Iterator[tuple[int, LocatedRow]]:
         characters_left = self._most * CHARACTERS_PER_ROW
         deadline = time.monotonic() + self._seconds
-        for index in random.Random(0).sample(range(len(self._rows)), min(self._most, len(self._rows))):
+        for index in random.Random(0).sample(
+            range(len(self._rows)), min(self._most, len(self._rows))
+        ):
             if characters_left <= 0 or time.monotonic() > deadline:
                 return
             self.count += 1
@@ -77,9 +83,15 @@ def _column_lines(rows: Rows, method: str, used: Collection[str]) -> list[str]:
     unused = check_columns(in_order, method, used)
     if not unused:
         return []
-    part = "" if sample.count == len(rows) else f" (in a sample of {sample.count:,} of the {len(rows):,} rows)"
+    part = (
+        ""
+        if sample.count == len(rows)
+        else f" (in a sample of {sample.count:,} of the {len(rows):,} rows)"
+    )
     if ANY_COLUMN in used:
-        return [f"Columns that are not part of the prompt, and reach only your own code{part}: {listing(unused)}."]
+        return [
+            f"Columns that are not part of the prompt, and reach only your own code{part}: {listing(unused)}."
+        ]
     return [f"Columns that are not used{part}: {listing(unused)}."]
 
 
@@ -104,11 +116,15 @@ def _overlap_lines(rows: Rows, eval_rows: Rows, method: str, used: Collection[st
 
     findings = []
     if same_rows:
-        findings.append(f"{same_rows:,} of the {held_out.count:,} held-out rows are also training rows")
+        findings.append(
+            f"{same_rows:,} of the {held_out.count:,} held-out rows are also training rows"
+        )
     if same_prompts:
         which = "more" if same_rows else f"of the {held_out.count:,} held-out rows"
         findings.append(f"{same_prompts:,} {which} have the prompt of a training row")
-    line = f"{', and '.join(findings)}, so the evaluation may look better than it would on new data."
+    line = (
+        f"{', and '.join(findings)}, so the evaluation may look better than it would on new data."
+    )
     if training.count == len(rows) and held_out.count == len(eval_rows):
         return [line] if findings else []
     compared = (

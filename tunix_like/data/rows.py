@@ -37,7 +37,7 @@ class ReadOptions:
         return bool(self.prompt_template or self.columns.get("prompt"))
 
 
-class Located(dict[str, Any]):
+class LocatedRow(dict[str, Any]):
     """A row that knows where it came from.
 
     Attributes:
@@ -46,7 +46,13 @@ class Located(dict[str, Any]):
         options: How its file was read, if it came from one.
     """
 
-    def __init__(self, row: Row, where: str, derived: Collection[str] = (), options: ReadOptions | None = None) -> None:
+    def __init__(
+        self,
+        row: Row,
+        where: str,
+        derived: Collection[str] = (),
+        options: ReadOptions | None = None,
+    ) -> None:
         super().__init__(row)
         self.where = where
         self.derived = derived
@@ -80,7 +86,9 @@ def blaming(where: str) -> Iterator[None]:
 
 def as_rows(rows: Rows | Iterable[Row]) -> Rows:
     require(
-        not isinstance(rows, str | Mapping) and not hasattr(rows, "__fspath__") and not hasattr(rows, "iloc"),
+        not isinstance(rows, str | Mapping)
+        and not hasattr(rows, "__fspath__")
+        and not hasattr(rows, "iloc"),
         f"Rows must be a sequence of dicts, not a {type(rows).__name__}. For a file, use data.read(path).",
     )
     indexed: Any = rows if hasattr(rows, "__getitem__") and hasattr(rows, "__len__") else list(rows)

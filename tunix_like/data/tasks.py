@@ -8,8 +8,8 @@ import urllib.request
 from collections.abc import Callable
 from typing import Any, Literal
 
-from tunix_like.data.reader import read
-from tunix_like.data.rows import Located
+from tunix_like.data.readers.reader import read
+from tunix_like.data.rows import LocatedRow
 from tunix_like.devices import compilation_cache
 from tunix_like.errors import UserError, require
 
@@ -26,20 +26,30 @@ def sums(split: Split = "train") -> list[dict[str, Any]]:
     pairs = list(itertools.product(range(1, 21), repeat=2))
     held_out = set(random.Random(0).sample(pairs, HELD_OUT_SUMS))
     return [
-        {"prompt": [{"role": "user", "content": f"What is {a} + {b}?"}], "answer": a + b, "completion": f"{a + b}"}
+        {
+            "prompt": [{"role": "user", "content": f"What is {a} + {b}?"}],
+            "answer": a + b,
+            "completion": f"{a + b}",
+        }
         for a, b in pairs
         if ((a, b) in held_out) == (split == "test")
     ]
 
 
-def gsm8k(split: Split = "train", path: str | os.PathLike[str] | None = None) -> list[Located]:
+def gsm8k(split: Split = "train", path: str | os.PathLike[str] | None = None) -> list[LocatedRow]:
     """Grade-school word problems (Cobbe et al. 2021; MIT licence), from `path` or else from their public source."""
     _check(split)
     rows = read(path or _download(GSM8K_URL.format(split=split), f"gsm8k-{split}.jsonl"))
     asked = [rows[i] for i in range(len(rows))]
     for row in asked:
-        require("question" in row and "answer" in row, f"{row.where}: GSM8K has the columns question and answer.")
-        require("prompt" in row.derived, f"{row.where}: GSM8K has no column prompt. Give this file as the data itself.")
+        require(
+            "question" in row and "answer" in row,
+            f"{row.where}: GSM8K has the columns question and answer.",
+        )
+        require(
+            "prompt" in row.derived,
+            f"{row.where}: GSM8K has no column prompt. Give this file as the data itself.",
+        )
         row["prompt"][-1]["content"] += f"\n{GSM8K_INSTRUCTION}"
     return asked
 

@@ -23,7 +23,10 @@ def turns_of(transcript: str) -> list[dict[str, str]]:
         if not turns or turns[-1][0] != speaker:
             turns.append((speaker, []))
         turns[-1][1].append(text.strip())
-    return [{"role": ROLE_OF[speaker], "content": "\n\n".join(texts).strip()} for speaker, texts in turns]
+    return [
+        {"role": ROLE_OF[speaker], "content": "\n\n".join(texts).strip()}
+        for speaker, texts in turns
+    ]
 
 
 def shared_prompt(first: str, second: str) -> str:

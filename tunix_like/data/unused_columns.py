@@ -20,7 +20,7 @@ from tunix_like.data.implied_prompts import REPLACED_PROMPT
 from tunix_like.data.layouts import question_columns
 from tunix_like.data.messages import ABOUT_TRAINING
 from tunix_like.data.remapping import source_columns
-from tunix_like.data.rows import MOST_NAMES_SHOWN, Located, Row, is_blank, listing
+from tunix_like.data.rows import MOST_NAMES_SHOWN, LocatedRow, Row, is_blank, listing
 from tunix_like.errors import UserError
 
 ANY_COLUMN = "*"
@@ -37,10 +37,14 @@ ANSWER_NAME = re.compile(
     r"answer|solution|respon|output|complet|target|referen|chosen|reject|generat|explan|rational|reason|think|thought"
     r"|cot\b|proof|test|code|label|truth|result"
 )
-REASONING_NAME = re.compile(r"(complex_)?(reasoning(_content)?|thinking|thoughts?|cot|chain_of_thought)")
+REASONING_NAME = re.compile(
+    r"(complex_)?(reasoning(_content)?|thinking|thoughts?|cot|chain_of_thought)"
+)
 VERDICT_NAME = re.compile(r"label|kto_tag|(is_)?(correct|good|desirable)")
 WEIGHT_NAME = re.compile(r"(sample_|example_|loss_)?weight|loss(_mask)?")
-REPLY_NAME = re.compile(r"(\w+_)?(answer|response|output|completion|reply|solution|target|assistant)s?")
+REPLY_NAME = re.compile(
+    r"(\w+_)?(answer|response|output|completion|reply|solution|target|assistant)s?"
+)
 CHOICE_OF_TURNS_NAME = re.compile(r"train_on(_\w+)?|\w+_to_train")
 # A tokenizer makes these, and they say nothing of the loss.
 TOKENIZER_MASKS = ("attention_mask", "special_tokens_mask")
@@ -66,7 +70,7 @@ class _Column:
     """A column that the method does not read by name, with some of the rows in which it is not blank."""
 
     name: Any
-    rows: list[Located] = field(default_factory=list)
+    rows: list[LocatedRow] = field(default_factory=list)
     rows_using_it: int = 0
 
     @property
@@ -80,14 +84,23 @@ class _Column:
     @property
     def is_prose(self) -> bool:
         """Whether it holds sentences that differ from row to row. Scripts such as Chinese have no spaces to count."""
-        sentences = sum(text.count(" ") >= 4 or len(re.findall("[\u0e00-\ud7ff]", text)) >= 10 for text in self.texts)
+        sentences = sum(
+            text.count(" ") >= 4 or len(re.findall("[\u0e00-\ud7ff]", text)) >= 10
+            for text in self.texts
+        )
         is_text = all(isinstance(row[self.name], str) for row in self.rows)
-        return is_text and 2 * sentences >= len(self.rows) and 10 * len(set(self.texts)) > len(self.rows)
+        return (
+            is_text
+            and 2 * sentences >= len(self.rows)
+            and 10 * len(set(self.texts)) > len(self.rows)
+        )
 
 
-def check_columns(rows: Sequence[Located], method: str, used: Collection[str]) -> list[Any]:
+def check_columns(rows: Sequence[LocatedRow], method: str, used: Collection[str]) -> list[Any]:
     """Returns the names of the unused columns. Raises `UserError` if the job is ambiguous without one of them."""
-    rows = [row for row in rows if trained_columns(row, method)]  # The learner says what the others lack.
+    rows = [
+        row for row in rows if trained_columns(row, method)
+    ]  # The learner says what the others lack.
     _refuse_mixed_prompts(rows)
     columns = _other_columns(rows, method, used)
     unused = [column for column in columns if not column.is_used]
@@ -130,7 +143,7 @@ def _comparable(text: str) -> str:
     return " ".join(text.lower().split())
 
 
-def _other_columns(rows: Sequence[Located], method: str, used: Collection[str]) -> list[_Column]:
+def _other_columns(rows: Sequence[LocatedRow], method: str, used: Collection[str]) -> list[_Column]:
     columns: dict[Any, _Column] = {}
     sources = source_columns(rows[0].options) if rows and rows[0].options else set()
     for row in rows:
@@ -142,9 +155,13 @@ def _other_columns(rows: Sequence[Located], method: str, used: Collection[str]) 
             column = columns.setdefault(name, _Column(name))
             if len(column.rows) < MOST_ROWS_PER_COLUMN:
                 if read_text is None:
-                    read_text = _comparable(" ".join(texts_in([row[name] for name in row if name in read])))
+                    read_text = _comparable(
+                        " ".join(texts_in([row[name] for name in row if name in read]))
+                    )
                 column.rows.append(row)
-                column.rows_using_it += all(_comparable(text) in read_text for text in texts_in(as_structure(value)))
+                column.rows_using_it += all(
+                    _comparable(text) in read_text for text in texts_in(as_structure(value))
+                )
     return list(columns.values())
 
 
@@ -157,7 +174,7 @@ def _columns_read(row: Row, method: str, used: Collection[str]) -> set[str]:
     return read
 
 
-def _has_stand_in(row: Located, name: Any) -> bool:
+def _has_stand_in(row: LocatedRow, name: Any) -> bool:
     """Whether a layout made this column from another one, or the other from it, so that one speaks for both."""
     if name == "reward_model":
         return "answer" in row
@@ -167,10 +184,12 @@ def _has_stand_in(row: Located, name: Any) -> bool:
         return True
     if (lower_case := str(name).strip().lower()) != name and lower_case in row:
         return True
-    return name == "completion" and any(row.get(other) is row[name] for other in ("output", "response", "answer"))
+    return name == "completion" and any(
+        row.get(other) is row[name] for other in ("output", "response", "answer")
+    )
 
 
-def _has_guessed_prompt(row: Located) -> bool:
+def _has_guessed_prompt(row: LocatedRow) -> bool:
     """Whether a layout made the prompt from a question, or from the start that two texts share."""
     if "prompt" not in row.derived or "messages" in row:
         return False
@@ -189,7 +208,9 @@ def _is_input(column: _Column, method: str) -> bool:
         return False
     if name in ("a", "b", "c", "d", "e") or INPUT_NAME.fullmatch(name.rpartition("_")[2]):
         return True
-    answer_is_guessed = method == "sft" and not (row.options and "completion" in row.options.columns)
+    answer_is_guessed = method == "sft" and not (
+        row.options and "completion" in row.options.columns
+    )
     return column.is_prose and (answer_is_guessed or not ANSWER_NAME.search(name))
 
 
@@ -197,16 +218,25 @@ def _repeats_the_row(column: _Column) -> bool:
     """Whether it holds the question and the answer once more, as Alpaca's `text` does."""
     repeats = 0
     for row, text in zip(column.rows, column.texts, strict=True):
-        asked = texts_in([row[name] for name in question_columns(row)]) or texts_in(row.get("prompt"))[-1:]
+        asked = (
+            texts_in([row[name] for name in question_columns(row)])
+            or texts_in(row.get("prompt"))[-1:]
+        )
         answered = texts_in(row.get("completion") or row.get("messages"))[-1:]
         whole = _comparable(text)
-        repeats += bool(asked and answered) and all(_comparable(part) in whole for part in asked + answered)
+        repeats += bool(asked and answered) and all(
+            _comparable(part) in whole for part in asked + answered
+        )
     return 2 * repeats > len(column.rows)
 
 
-def _refuse_mixed_prompts(rows: Sequence[Located]) -> None:
+def _refuse_mixed_prompts(rows: Sequence[LocatedRow]) -> None:
     """A system text, tools or a history turn a prompt into messages. Rows that have none must not stay plain text."""
-    plain = [row for row in rows if isinstance(row.get("prompt"), str) and not is_formatted(row["prompt"])]
+    plain = [
+        row
+        for row in rows
+        if isinstance(row.get("prompt"), str) and not is_formatted(row["prompt"])
+    ]
     chats = [row for row in rows if isinstance(row.get("prompt"), list)]
     names = [name for name in (*SYSTEM_COLUMNS, "history") if any(name in row for row in chats)]
     if any(row.get("tools") and "messages" not in row for row in chats):
@@ -223,7 +253,7 @@ def _refuse_mixed_prompts(rows: Sequence[Located]) -> None:
     )
 
 
-def _refuse_idle_options(rows: Sequence[Located]) -> None:
+def _refuse_idle_options(rows: Sequence[LocatedRow]) -> None:
     """A column that the user made with `columns` or `prompt_template` must be what SFT trains on."""
     for row in rows:
         trained = trained_columns(row, "sft")
@@ -239,14 +269,22 @@ def _refuse_idle_options(rows: Sequence[Located]) -> None:
                 f"it, or to train on the last message after it, give {columns_flag(row, {'completion': last_message})}."
             )
         if row.options.columns.get("text") and trained != ["text"]:
-            given = [name for name in trained if name not in row.derived] or question_columns(row) or ["conversations"]
+            given = (
+                [name for name in trained if name not in row.derived]
+                or question_columns(row)
+                or ["conversations"]
+            )
             flag = columns_flag(row, {name: [] for name in given})
-            raise UserError(f"{row.where}: Other columns would be trained on in place of 'text'. So give {flag}.")
+            raise UserError(
+                f"{row.where}: Other columns would be trained on in place of 'text'. So give {flag}."
+            )
 
 
-def _refuse_labelled_text(rows: Sequence[Located], columns: Sequence[_Column]) -> None:
+def _refuse_labelled_text(rows: Sequence[LocatedRow], columns: Sequence[_Column]) -> None:
     """Plain text beside a label or a second text is more likely a task than a corpus."""
-    beside_text = [column for column in columns if trained_columns(column.rows[0], "sft") == ["text"]]
+    beside_text = [
+        column for column in columns if trained_columns(column.rows[0], "sft") == ["text"]
+    ]
     telling = [column for column in beside_text if not _describes_a_corpus(column, len(rows))]
     if not telling or any(column.is_used and column.is_prose for column in telling):
         return  # In the second case, the user wrote `text` from the other columns.
@@ -265,13 +303,21 @@ def _refuse_labelled_text(rows: Sequence[Located], columns: Sequence[_Column]) -
 
 
 def _describes_a_corpus(column: _Column, row_count: int) -> bool:
-    if is_bookkeeping(column.name) or all(BOOKKEEPING_VALUE.fullmatch(text) for text in column.texts):
+    if is_bookkeeping(column.name) or all(
+        BOOKKEEPING_VALUE.fullmatch(text) for text in column.texts
+    ):
         return True
     words = _words(column.name)
-    if CLASS_WORDS.intersection(words) or INPUT_NAME.fullmatch(_spelled(column.name)) or ANSWER_NAME.match(words[-1]):
+    if (
+        CLASS_WORDS.intersection(words)
+        or INPUT_NAME.fullmatch(_spelled(column.name))
+        or ANSWER_NAME.match(words[-1])
+    ):
         return False
     is_constant = len(set(column.texts)) == 1 and row_count > 1
-    is_id = len(set(column.texts)) == len(column.texts) > 2 and all(map(_could_be_an_id, column.texts))
+    is_id = len(set(column.texts)) == len(column.texts) > 2 and all(
+        map(_could_be_an_id, column.texts)
+    )
     is_measurement = all(MEASUREMENT.fullmatch(text) for text in column.texts)
     is_object = all(isinstance(row[column.name], Mapping) for row in column.rows)
     return is_constant or is_id or is_measurement or is_object
@@ -287,13 +333,22 @@ def _refuse_bad_answers(columns: Sequence[_Column]) -> None:
         if not VERDICT_NAME.fullmatch(_spelled(column.name)) or "prompt" not in column.rows[0]:
             continue
         verdicts = {text.lower().removesuffix(".0") for text in column.texts}
-        answers = {" ".join(texts_in(row.get("completion") or row.get("messages"))).lower() for row in column.rows}
+        answers = {
+            " ".join(texts_in(row.get("completion") or row.get("messages"))).lower()
+            for row in column.rows
+        }
         # In data for classification, the label is the answer, or else numbers one of two answers.
-        marks_as_false = verdicts <= TRUTH_WORDS and verdicts & {"false", "no"} and not answers <= TRUTH_WORDS
+        marks_as_false = (
+            verdicts <= TRUTH_WORDS and verdicts & {"false", "no"} and not answers <= TRUTH_WORDS
+        )
         marks_as_zero = verdicts <= {"0", "1"} and "0" in verdicts and len(answers) > 2
         if marks_as_false or marks_as_zero:
             remedy = "Remove those rows, or train with KTO."
-            raise _ambiguous([column], "marks some answers as bad, but they would be learned like the others", remedy)
+            raise _ambiguous(
+                [column],
+                "marks some answers as bad, but they would be learned like the others",
+                remedy,
+            )
 
 
 def _refuse_lost_reasoning(unused: Sequence[_Column]) -> None:
@@ -318,7 +373,9 @@ def _refuse_lost_answers(columns: Sequence[_Column]) -> None:
             remedy = "To train on it, put it into 'completion' as text."
             if row.options and isinstance(row[column.name], str | int | float):
                 remedy = f"To train on it, give {columns_flag(row, {'completion': column.name})}."
-            raise _ambiguous([column], "seems to answer the last message, but would not be trained on", remedy)
+            raise _ambiguous(
+                [column], "seems to answer the last message, but would not be trained on", remedy
+            )
 
 
 def _refuse_masks(columns: Sequence[_Column]) -> None:
@@ -355,17 +412,27 @@ def _refuse_weights(columns: Sequence[_Column]) -> None:
         weights = {text.lower().removesuffix(".0") for text in column.texts}
         is_uniform = len(weights) == 1 and not weights & {"0", "false"}
         if not is_uniform and (not column.is_used or weights <= {"0", "1"}):
-            remedy = "Remove the rows that should not count, and repeat those that should count more."
-            raise _ambiguous([column], "would go unused, since every row has the same weight", remedy)
+            remedy = (
+                "Remove the rows that should not count, and repeat those that should count more."
+            )
+            raise _ambiguous(
+                [column], "would go unused, since every row has the same weight", remedy
+            )
 
 
-def _left_out_of_prompt(inputs: Sequence[_Column], rows: Sequence[Located]) -> UserError:
+def _left_out_of_prompt(inputs: Sequence[_Column], rows: Sequence[LocatedRow]) -> UserError:
     flags = _flags_that_add([column.name for column in inputs], inputs[0].rows[0], rows)
-    remedy = f"To show that to the model, give {flags}." if flags else "Put that into the prompt or the answer."
+    remedy = (
+        f"To show that to the model, give {flags}."
+        if flags
+        else "Put that into the prompt or the answer."
+    )
     return _ambiguous(inputs, "would go unused, and the model would never see it", remedy)
 
 
-def _flags_that_add(names: Sequence[str], row: Located, rows: Sequence[Located]) -> str | None:
+def _flags_that_add(
+    names: Sequence[str], row: LocatedRow, rows: Sequence[LocatedRow]
+) -> str | None:
     """Flags that put these columns into the prompt, if there are any that suit all the rows."""
     if row.options is None or len(names) > MOST_NAMES_SHOWN:
         return None
@@ -384,17 +451,27 @@ def _flags_that_add(names: Sequence[str], row: Located, rows: Sequence[Located])
         return columns_flag(row, {"context": names[0]})
     question = " ".join(f"{{{name}}}" for name in question_columns(row))
     flags = f"--chat true --prompt_template {shlex.quote(f'{question} {added}')}"
-    answers = [name for name in ("output", "response", "answer") if name in row and row[name] is row.get("completion")]
+    answers = [
+        name
+        for name in ("output", "response", "answer")
+        if name in row and row[name] is row.get("completion")
+    ]
     return f"{flags} {columns_flag(row, {'completion': answers[0]})}" if answers else flags
 
 
 def _ambiguous(columns: Sequence[_Column], consequence: str, remedy: str) -> UserError:
     row = columns[0].rows[0]
     names = [column.name for column in columns]
-    subject = f"The column {listing(names)}" if len(names) == 1 else f"Each of the columns {listing(names)}"
+    subject = (
+        f"The column {listing(names)}"
+        if len(names) == 1
+        else f"Each of the columns {listing(names)}"
+    )
     if row.options is None:
         leave_out = "remove it from the rows."
     else:
         flag = columns_flag(row, {name: [] for name in names[:MOST_NAMES_SHOWN]})
         leave_out = f"give {flag}. (In Python, data.read takes these flags as arguments.)"
-    return UserError(f"{row.where}: {subject} {consequence}. {remedy} To train without it, {leave_out}")
+    return UserError(
+        f"{row.where}: {subject} {consequence}. {remedy} To train without it, {leave_out}"
+    )

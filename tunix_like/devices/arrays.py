@@ -25,7 +25,9 @@ def put(tree: Any, mesh: Mesh, *axes: str | None, holds: str = "batch") -> Any:
         array = np.asarray(value)
         placement = sharding.named(mesh, axes[: array.ndim], array.shape)
         if dry_run := simulation.current():
-            return dry_run.allocate(array.shape, jax.dtypes.canonicalize_dtype(array.dtype), placement, holds, array)
+            return dry_run.allocate(
+                array.shape, jax.dtypes.canonicalize_dtype(array.dtype), placement, holds, array
+            )
         return jax.make_array_from_callback(array.shape, placement, array.__getitem__)
 
     return jax.tree.map(place, tree)
@@ -66,14 +68,18 @@ def placements_of(tree: Any) -> tuple[NamedSharding, ...]:
 
 def constrain_all(tree: Tree, placements: tuple[NamedSharding, ...]) -> Tree:
     """Within a program, lays out each leaf as its placement says."""
-    return jax.lax.with_sharding_constraint(tree, jax.tree.unflatten(jax.tree.structure(tree), placements))
+    return jax.lax.with_sharding_constraint(
+        tree, jax.tree.unflatten(jax.tree.structure(tree), placements)
+    )
 
 
 def _copy(tree: Tree, placements: tuple[NamedSharding, ...]) -> Tree:
     return constrain_all(jax.tree.map(jnp.copy, tree), placements)
 
 
-_COPIES = {cause: program(static=("placements",), holds=cause)(_copy) for cause in (WEIGHTS, WEIGHT_COPIES)}
+_COPIES = {
+    cause: program(static=("placements",), holds=cause)(_copy) for cause in (WEIGHTS, WEIGHT_COPIES)
+}
 
 
 def copy_to(tree: Tree, placements: Any, holds: str = WEIGHT_COPIES) -> Tree:
@@ -87,5 +93,7 @@ def copy_to(tree: Tree, placements: Any, holds: str = WEIGHT_COPIES) -> Tree:
         with sharding.using(mesh):
             return _COPIES[holds](tree, targets)
     if dry_run := simulation.current():
-        return jax.tree.map(lambda x, placement: dry_run.copy(x, placement, holds), tree, placements)
+        return jax.tree.map(
+            lambda x, placement: dry_run.copy(x, placement, holds), tree, placements
+        )
     return jax.device_put(tree, placements, may_alias=False)

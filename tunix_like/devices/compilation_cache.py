@@ -26,7 +26,9 @@ class WholeEntries(lru_cache.LRUCache):
     """JAX writes an entry in place and never replaces it, so a kill or a full disk would leave it torn for good."""
 
     def put(self, key: str, value: bytes) -> None:
-        if self.eviction_enabled or "://" in str(self.path):  # an object store writes whole entries itself
+        if self.eviction_enabled or "://" in str(
+            self.path
+        ):  # an object store writes whole entries itself
             return super().put(key, value)
         with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=self.path) as scratch:
             lru_cache.LRUCache(scratch, max_size=-1).put(key, value)
@@ -82,7 +84,9 @@ def _sample_key() -> str:
     """
     module: Any = jax.jit(lambda: 0).lower().compiler_ir()
     options = compiler.get_compile_options(num_replicas=1, num_partitions=jax.device_count())
-    return compilation_cache.get_cache_key(module, np.array(jax.devices()), options, xla_bridge.get_backend())
+    return compilation_cache.get_cache_key(
+        module, np.array(jax.devices()), options, xla_bridge.get_backend()
+    )
 
 
 def _stored_entries() -> set[str]:
@@ -92,7 +96,9 @@ def _stored_entries() -> set[str]:
         return set()
     try:
         names = [path.name for path in epath.Path(folder).iterdir()]
-    except Exception:  # there is no folder yet, or a storage client can't read it, and the job can do without
+    except (
+        Exception
+    ):  # there is no folder yet, or a storage client can't read it, and the job can do without
         return set()
     suffix = lru_cache._CACHE_SUFFIX
     return {name.removesuffix(suffix)[-KEY_DIGITS:] for name in names if name.endswith(suffix)}

@@ -42,8 +42,12 @@ class Usage:
     """What a call does that its program's text does not say."""
 
     steps: int = 1  # of an outermost loop whose length depends on the data
-    filled: tuple[tuple[tuple[int, ...], float], ...] = ()  # each KV cache's shape on a device, and the share in use
-    costly_branches: bool = False  # whether a conditional takes its slowest branch, and not its fastest
+    filled: tuple[
+        tuple[tuple[int, ...], float], ...
+    ] = ()  # each KV cache's shape on a device, and the share in use
+    costly_branches: bool = (
+        False  # whether a conditional takes its slowest branch, and not its fastest
+    )
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,12 @@ class Cost:
     seconds: float = 0  # with the collectives'
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+        return Cost(
+            *(
+                mine + theirs
+                for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)
+            )
+        )
 
     def __mul__(self, times: float) -> "Cost":
         return Cost(*(times * value for value in vars(self).values()))
@@ -78,7 +87,9 @@ def decode_loop(module: Module) -> Computation:
     return max(bodies, key=lambda body: len(body.instructions))
 
 
-def itemize(module: Module, computation: Computation, chip: Chip, usage: Usage) -> Iterator[tuple[Instruction, Cost]]:
+def itemize(
+    module: Module, computation: Computation, chip: Chip, usage: Usage
+) -> Iterator[tuple[Instruction, Cost]]:
     """Each kernel and collective that a computation runs, with the cost of all of its repetitions."""
     for instruction in computation.instructions:
         opcode = instruction.opcode.removesuffix("-start")
@@ -87,7 +98,9 @@ def itemize(module: Module, computation: Computation, chip: Chip, usage: Usage) 
         if opcode == "while":
             (body,) = module.called(instruction, "body")
             is_outermost = computation is module.entry
-            trips = _known_trips(instruction) or (usage.steps if is_outermost else _blocks_read(module, body, usage))
+            trips = _known_trips(instruction) or (
+                usage.steps if is_outermost else _blocks_read(module, body, usage)
+            )
             yield from ((inner, cost * trips) for inner, cost in itemize(module, body, chip, usage))
         elif opcode == "conditional":
             branches = [
@@ -98,7 +111,9 @@ def itemize(module: Module, computation: Computation, chip: Chip, usage: Usage) 
             pick = max if usage.costly_branches else min
             yield from pick(branches, key=lambda items: sum(cost.seconds for _, cost in items))
         elif opcode in ("call", "async"):
-            (called,) = module.called(instruction, "to_apply") or module.called(instruction, "calls")
+            (called,) = module.called(instruction, "to_apply") or module.called(
+                instruction, "calls"
+            )
             yield from itemize(module, called, chip, usage)
         elif opcode in COLLECTIVES:
             yield instruction, _collective(module, instruction, opcode, chip)
@@ -119,7 +134,9 @@ def _blocks_read(module: Module, body: Computation, usage: Usage) -> float:
             for shape, share in usage.filled:
                 if math.prod(shape) == whole.size:
                     blocks = whole.size / block.size
-                    return min(share * blocks + 0.5, blocks)  # on average, half of the last block is not yet filled
+                    return min(
+                        share * blocks + 0.5, blocks
+                    )  # on average, half of the last block is not yet filled
     return 1
 
 
@@ -138,24 +155,38 @@ def _kernel(module: Module, instruction: Instruction, chip: Chip, usage: Usage) 
         assert fused.root
         inside = list(_with_fused(module, fused))
         parameters = {one.number: one for one in fused.instructions if one.opcode == "parameter"}
-        shares = [_share_read(parameters[i], parameters[i].users) for i in range(len(instruction.operands))]
+        shares = [
+            _share_read(parameters[i], parameters[i].users)
+            for i in range(len(instruction.operands))
+        ]
         written = _bytes_written(fused.root)
     else:
         inside = [instruction]
         shares = [_share_read(one, [instruction]) for one in instruction.operands]
         # A library call's last result is its workspace.
-        written = instruction.shapes[0].bytes if "__cublas" in instruction.attributes else _bytes_written(instruction)
+        written = (
+            instruction.shapes[0].bytes
+            if "__cublas" in instruction.attributes
+            else _bytes_written(instruction)
+        )
     flops = arithmetic_seconds = 0.0
     for product in inside:
         if count := _product_flops(product):
             in_float32 = product.operands[0].shapes[0].dtype == "f32"
             flops += count
-            arithmetic_seconds += count / (MATMUL_EFFICIENCY * (chip.single_flops if in_float32 else chip.half_flops))
+            arithmetic_seconds += count / (
+                MATMUL_EFFICIENCY * (chip.single_flops if in_float32 else chip.half_flops)
+            )
     return _bounded(instruction, flops, arithmetic_seconds, shares, written, chip)
 
 
 def _bounded(
-    kernel: Instruction, flops: float, arithmetic_seconds: float, shares: list[float], written: float, chip: Chip
+    kernel: Instruction,
+    flops: float,
+    arithmetic_seconds: float,
+    shares: list[float],
+    written: float,
+    chip: Chip,
 ) -> Cost:
     """`shares` say how much of each operand the kernel reads."""
     read = cached = 0.0
@@ -164,8 +195,16 @@ def _bounded(
             cached += share * operand.bytes
         else:
             read += share * operand.bytes
-    memory_seconds = (read + written + cached / L2_SPEEDUP) / (BANDWIDTH_EFFICIENCY * chip.bandwidth)
-    return Cost(flops, read, cached, written, seconds=KERNEL_SECONDS + max(arithmetic_seconds, memory_seconds))
+    memory_seconds = (read + written + cached / L2_SPEEDUP) / (
+        BANDWIDTH_EFFICIENCY * chip.bandwidth
+    )
+    return Cost(
+        flops,
+        read,
+        cached,
+        written,
+        seconds=KERNEL_SECONDS + max(arithmetic_seconds, memory_seconds),
+    )
 
 
 def _is_cached(value: Instruction, chip: Chip) -> bool:
@@ -193,7 +232,11 @@ def _share_read(value: Instruction, users: list[Instruction]) -> float:
 def _bytes_written(result: Instruction) -> float:
     if result.opcode in ("tuple", "bitcast"):
         return sum(map(_bytes_written, result.operands))
-    return result.operands[IN_PLACE[result.opcode]].bytes if result.opcode in IN_PLACE else result.bytes
+    return (
+        result.operands[IN_PLACE[result.opcode]].bytes
+        if result.opcode in IN_PLACE
+        else result.bytes
+    )
 
 
 def _product_flops(instruction: Instruction) -> float:
@@ -202,7 +245,9 @@ def _product_flops(instruction: Instruction) -> float:
         side, summed = 0, instruction.integers("lhs_contracting_dims")
     elif instruction.opcode == "custom-call" and "__cublas" in instruction.attributes:
         side, summed = 0, instruction.integers("lhs_contracting_dimensions")
-    elif labels := re.search(r"\bdim_labels=\w+?_(\w+)->", instruction.attributes):  # a TPU's are convolutions
+    elif labels := re.search(
+        r"\bdim_labels=\w+?_(\w+)->", instruction.attributes
+    ):  # a TPU's are convolutions
         side, summed = 1, [labels[1].index("i")]
     else:
         return 0.0
@@ -213,13 +258,19 @@ def _product_flops(instruction: Instruction) -> float:
 def _attention(call: Instruction, chip: Chip, usage: Usage) -> Cost:
     """A call to cuDNN, which skips masked blocks and the unfilled part of a cache."""
     queries, keys = (operand.shapes[0] for operand in call.operands[:2])
-    filled = dict(usage.filled).get(keys.dims, 1.0) if '"mask_type":"PADDING"' in call.attributes else 1.0
+    filled = (
+        dict(usage.filled).get(keys.dims, 1.0)
+        if '"mask_type":"PADDING"' in call.attributes
+        else 1.0
+    )
     visible = 0.5 if '"mask_type":"CAUSAL"' in call.attributes else filled
     products = 5 if "Backward" in call.attributes else 2
     flops = 2 * products * visible * math.prod(call.integers("dimensions")) * queries.dims[-1]
     shares = [1.0, filled, filled, *[1.0] * len(call.operands[3:])]
     written = sum(shape.bytes for shape in call.shapes[:-1])
-    return _bounded(call, flops, flops / (ATTENTION_EFFICIENCY * chip.half_flops), shares, written, chip)
+    return _bounded(
+        call, flops, flops / (ATTENTION_EFFICIENCY * chip.half_flops), shares, written, chip
+    )
 
 
 def _collective(module: Module, instruction: Instruction, kind: str, chip: Chip) -> Cost:
@@ -234,14 +285,18 @@ def _collective(module: Module, instruction: Instruction, kind: str, chip: Chip)
     }[kind]
     hosts = len({device // chip.devices_per_host for device in group})
     seconds = collective_seconds(received, chip, len(group), hosts)
-    return Cost(collectives=1, collective_bytes=received, collective_seconds=seconds, seconds=seconds)
+    return Cost(
+        collectives=1, collective_bytes=received, collective_seconds=seconds, seconds=seconds
+    )
 
 
 def collective_seconds(received_bytes: float, chip: Chip, devices: int, hosts: int = 1) -> float:
     """The time of a ring over some devices. Across hosts, each device brings a network link of its own."""
     if hosts == 1:
         return LINK_LATENCY + received_bytes / chip.link_bandwidth
-    return NETWORK_LATENCY + received_bytes / min(chip.link_bandwidth, chip.network_bandwidth * devices / hosts)
+    return NETWORK_LATENCY + received_bytes / min(
+        chip.link_bandwidth, chip.network_bandwidth * devices / hosts
+    )
 
 
 def transfer(size: float, chip: Chip) -> Cost:

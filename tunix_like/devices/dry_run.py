@@ -42,7 +42,11 @@ class JobPlan:
             f"The job {verdict} on {self.target}, in {self.compute_dtype}. Nothing was trained.",
             "",
             f"Peak memory of a device: {_gib(self.peak_bytes)} of {_gib(self.available_bytes)}, in {self.peak_phase}",
-            *(f"  {_gib(size):>11}  {cause}" for cause, size in self.peak_bytes_by_cause.items() if size > GIB / 200),
+            *(
+                f"  {_gib(size):>11}  {cause}"
+                for cause, size in self.peak_bytes_by_cause.items()
+                if size > GIB / 200
+            ),
             "",
         ]
         if self.fits:
@@ -65,7 +69,10 @@ class JobPlan:
     def _phase_lines(self) -> Iterator[str]:
         yield f"{'phase':12}{'mesh':18}{'TFLOP':>8}{'GiB moved':>11}{'collectives':>13}{'their GiB':>11}{'seconds':>9}"
         for name, phase in self.phases.items():
-            mesh = " ".join(f"{axis}={size}" for axis, size in phase["mesh"].items() if size > 1) or "one device"
+            mesh = (
+                " ".join(f"{axis}={size}" for axis, size in phase["mesh"].items() if size > 1)
+                or "one device"
+            )
             yield (
                 f"{name:12}{mesh:18}{phase['flops'] / 1e12:8.1f}{phase['bytes'] / GIB:11.1f}"
                 f"{phase['collectives']:13}{phase['collective_bytes'] / GIB:11.2f}{phase['seconds']:9.2f}"
@@ -88,7 +95,10 @@ class DryRun:
     @property
     def plan(self) -> JobPlan:
         """The plan of the latest call of `train`."""
-        require(self.plans, "A dry run has a plan only once a learner's `train` was called inside its `with` block.")
+        require(
+            self.plans,
+            "A dry run has a plan only once a learner's `train` was called inside its `with` block.",
+        )
         return self.plans[-1]
 
 
@@ -145,7 +155,9 @@ def conclude(step: Sequence[Launch], compute_dtype: str, samples_while_training:
         planned_bytes=max(simulated.planned.values()),
         batches=dict(simulated.choices),
         phases=_phases(step),
-        seconds_per_step=_busiest_device_seconds(step) if samples_while_training else _total(step).seconds,
+        seconds_per_step=_busiest_device_seconds(step)
+        if samples_while_training
+        else _total(step).seconds,
         decode_bytes_read_per_token=round(token.bytes_read),
         decode_collective_bytes_per_token=round(token.collective_bytes),
         decode_seconds_per_token=token.seconds,
@@ -178,9 +190,15 @@ def _phases(step: Sequence[Launch]) -> dict[str, dict[str, Any]]:
 
 def _busiest_device_seconds(step: Sequence[Launch]) -> float:
     """Where sampling goes on beside training, roles on different devices work at the same time."""
-    by_mesh = {mesh: _total([one for one in step if one.mesh == mesh]) for mesh in {launch.mesh for launch in step}}
+    by_mesh = {
+        mesh: _total([one for one in step if one.mesh == mesh])
+        for mesh in {launch.mesh for launch in step}
+    }
     devices = {device for mesh in by_mesh for device in mesh.devices.flat}
-    return max(sum(cost.seconds for mesh, cost in by_mesh.items() if device in mesh.devices) for device in devices)
+    return max(
+        sum(cost.seconds for mesh, cost in by_mesh.items() if device in mesh.devices)
+        for device in devices
+    )
 
 
 def _decoded_token(step: Sequence[Launch], target: Target) -> costs.Cost:
@@ -198,14 +216,31 @@ def _decoded_token(step: Sequence[Launch], target: Target) -> costs.Cost:
 def _advice(simulated: Simulation, peak_bytes: int) -> list[str]:
     """The error that the real job would stop with, and the machines that are worth trying next."""
     target = simulated.target
-    reason = simulated.shortfalls[:1] or ["Use LoRA or more devices, or lower any batch size that you have set."]
-    shards = math.gcd(target.count, MOST_DEVICES)  # models' widths are powers of two, times little else
-    count = shards * 2 ** max(math.ceil(math.log2(peak_bytes / (memory.USABLE_SHARE * target.pool_bytes))), 1)
+    reason = simulated.shortfalls[:1] or [
+        "Use LoRA or more devices, or lower any batch size that you have set."
+    ]
+    shards = math.gcd(
+        target.count, MOST_DEVICES
+    )  # models' widths are powers of two, times little else
+    count = shards * 2 ** max(
+        math.ceil(math.log2(peak_bytes / (memory.USABLE_SHARE * target.pool_bytes))), 1
+    )
     if shards < target.count:
-        reason = [*reason, "FSDP shards over as many devices as divide the model's width, so prefer a power of two."]
+        reason = [
+            *reason,
+            "FSDP shards over as many devices as divide the model's width, so prefer a power of two.",
+        ]
     more = [Target(target.name, count)] if count <= MOST_DEVICES else []
-    same_platform = [name for name, chip in CHIPS.items() if bool(chip.architecture) == bool(target.chip.architecture)]
-    others = sorted((Target(name, target.count) for name in same_platform), key=lambda other: other.pool_bytes)
+    same_platform = [
+        name
+        for name, chip in CHIPS.items()
+        if bool(chip.architecture) == bool(target.chip.architecture)
+    ]
+    others = sorted(
+        (Target(name, target.count) for name in same_platform), key=lambda other: other.pool_bytes
+    )
     needed = max(peak_bytes / memory.USABLE_SHARE, target.pool_bytes)
     larger = [other for other in others if other.pool_bytes > needed][:1]
-    return reason + ([f"Try a dry run on {' or '.join(map(str, more + larger))}."] if more + larger else [])
+    return reason + (
+        [f"Try a dry run on {' or '.join(map(str, more + larger))}."] if more + larger else []
+    )

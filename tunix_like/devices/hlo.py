@@ -81,7 +81,9 @@ def parse(text: str) -> Module:
         elif found := INSTRUCTION.match(line):
             operands = [by_name[name] for name in NAME.findall(found["operands"])]
             number = int(found["operands"]) if found["opcode"] == "parameter" else None
-            attributes = found["rest"].replace('": ', '":')  # the JSON in them comes with and without spaces
+            attributes = found["rest"].replace(
+                '": ', '":'
+            )  # the JSON in them comes with and without spaces
             instruction = Instruction(
                 found["name"], found["opcode"], _shapes(found["type"]), operands, attributes, number
             )
@@ -95,7 +97,10 @@ def parse(text: str) -> Module:
 
 
 def _shapes(text: str) -> list[Shape]:
-    return [Shape(dtype, tuple(map(int, re.findall(r"\d+", dims)))) for dtype, dims in ARRAY_TYPE.findall(text)]
+    return [
+        Shape(dtype, tuple(map(int, re.findall(r"\d+", dims))))
+        for dtype, dims in ARRAY_TYPE.findall(text)
+    ]
 
 
 def origin(value: Instruction) -> Instruction:
@@ -112,7 +117,9 @@ def first_group(collective: Instruction, partitions: int) -> list[int]:
         return [int(number) for number in listed[1].split(",")]
     if counted := re.search(r"replica_groups=\[\d+,(\d+)\]<=(\S+?),? ", attributes + " "):
         return _device_order(counted[2])[: int(counted[1])].tolist()
-    if on_mesh := re.search(r"replica_groups=mesh\[(.*?)\](?:, device_ids=\((.*?)\))? \{(.*?)\}", attributes):
+    if on_mesh := re.search(
+        r"replica_groups=mesh\[(.*?)\](?:, device_ids=\((.*?)\))? \{(.*?)\}", attributes
+    ):
         sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", on_mesh[1])}
         order = _device_order(on_mesh[2]) if on_mesh[2] else np.arange(partitions)
         spanned = re.findall(r"'(\w+)'", on_mesh[3])

@@ -25,20 +25,30 @@ from tunix_like.shapes import bucket
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_in_background: contextvars.ContextVar[Future[Any] | None] = contextvars.ContextVar("in background", default=None)
+_in_background: contextvars.ContextVar[Future[Any] | None] = contextvars.ContextVar(
+    "in background", default=None
+)
 
 SECONDS_TO_FIND_COORDINATOR = 300
 
 
-def initialize(coordinator: str | None = None, num_processes: int | None = None, process_id: int | None = None) -> None:
+def initialize(
+    coordinator: str | None = None, num_processes: int | None = None, process_id: int | None = None
+) -> None:
     """Joins the job's other processes, before any other use of JAX. On TPU VMs and under Slurm, `load` does it."""
     given = [value is not None for value in (coordinator, num_processes, process_id)]
-    require(all(given) or not any(given), "Give coordinator, num_processes and process_id together.")
+    require(
+        all(given) or not any(given), "Give coordinator, num_processes and process_id together."
+    )
     if jax.distributed.is_initialized():
         return
     # JAX's own call can't be tried blindly: it fails on a lone machine, and in Colab.
-    if any(given) or (clusters.SlurmCluster.is_env_present() and clusters.SlurmCluster.get_process_count() > 1):
-        jax.distributed.initialize(coordinator, num_processes, process_id, local_device_ids=_slurm_gpus())
+    if any(given) or (
+        clusters.SlurmCluster.is_env_present() and clusters.SlurmCluster.get_process_count() > 1
+    ):
+        jax.distributed.initialize(
+            coordinator, num_processes, process_id, local_device_ids=_slurm_gpus()
+        )
     elif clusters.GkeTpuCluster.is_env_present():
         _join_listed_tpu_hosts()
     elif _tpu_vm_count() > 1:
@@ -50,7 +60,9 @@ def _slurm_gpus() -> list[int] | None:
 
     That choice is one GPU for each task, however many the task was given.
     """
-    launched_by_srun = clusters.SlurmCluster.is_env_present() and not clusters.OmpiCluster.is_env_present()
+    launched_by_srun = (
+        clusters.SlurmCluster.is_env_present() and not clusters.OmpiCluster.is_env_present()
+    )
     if not launched_by_srun or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         return None
     tasks_per_node = _slurm_tasks_per_node()
@@ -74,11 +86,15 @@ def _slurm_gpus() -> list[int] | None:
 
 def _slurm_tasks_per_node() -> list[int]:
     """The number of tasks on each node. Slurm writes [4, 4, 4, 2] as "4(x3),2"."""
-    if "SLURM_STEP_TASKS_PER_NODE" not in os.environ:  # a container may be given only some of the variables
+    if (
+        "SLURM_STEP_TASKS_PER_NODE" not in os.environ
+    ):  # a container may be given only some of the variables
         node_count = int(os.environ.get("SLURM_STEP_NUM_NODES", 1))
         return [math.ceil(clusters.SlurmCluster.get_process_count() / node_count)] * node_count
     counts = []
-    for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"]):
+    for tasks, nodes in re.findall(
+        r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"]
+    ):
         counts += [int(tasks)] * int(nodes or 1)
     return counts
 
@@ -105,7 +121,9 @@ def _join_listed_tpu_hosts() -> None:
     process_id = slice_id * len(workers) + int(os.environ["TPU_WORKER_ID"])
     coordinator = os.environ.get("JAX_COORDINATOR_ADDRESS")
     if not coordinator:
-        first_host = (os.environ.get("MEGASCALE_COORDINATOR_ADDRESS") or workers[0]).partition(":")[0]
+        first_host = (os.environ.get("MEGASCALE_COORDINATOR_ADDRESS") or workers[0]).partition(":")[
+            0
+        ]
         # A pod's name resolves only once the pod is up.
         clusters.GkeTpuCluster.wait_for_coordinator(first_host, SECONDS_TO_FIND_COORDINATOR)
         coordinator = f"{first_host}:{os.environ.get('JAX_COORDINATOR_PORT') or cloud_tpu_cluster.coordinator_port}"
@@ -160,10 +178,15 @@ def gather(compute: Callable[[], Result]) -> list[Result]:
     try:
         payload = cloudpickle.dumps((None, compute()))
     except (Exception, SystemExit) as error:
-        failure, payload = error, cloudpickle.dumps((f"Host {jax.process_index()} failed: {error}", None))
+        failure, payload = (
+            error,
+            cloudpickle.dumps((f"Host {jax.process_index()} failed: {error}", None)),
+        )
     wait_for_earlier_programs()
     with explaining_device_failures():
-        size = bucket(int(multihost_utils.process_allgather(np.int32(len(payload))).max()), least=1024)
+        size = bucket(
+            int(multihost_utils.process_allgather(np.int32(len(payload))).max()), least=1024
+        )
         payloads = multihost_utils.process_allgather(np.frombuffer(payload.ljust(size), np.uint8))
     if failure:
         raise failure
@@ -190,14 +213,18 @@ def own_share(items: Sequence[Item]) -> Sequence[Item]:
     return _shares(items)[jax.process_index()]
 
 
-def in_shares(items: Sequence[Item], work: Callable[[Sequence[Item]], Result]) -> list[tuple[Sequence[Item], Result]]:
+def in_shares(
+    items: Sequence[Item], work: Callable[[Sequence[Item]], Result]
+) -> list[tuple[Sequence[Item], Result]]:
     """Each host works on a consecutive share of `items`. Gives each share that is not empty, with its result."""
     shares, own = _shares(items), own_share(items)
     results: list[Any] = gather(lambda: work(own) if len(own) else None)
     return [(share, result) for share, result in zip(shares, results, strict=True) if len(share)]
 
 
-def map_batches(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
+def map_batches(
+    work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]
+) -> list[Result]:
     """A result for each item, on every host. Each host gives `work` its whole share at once."""
     return [result for _, results in in_shares(items, work) for result in results]
 

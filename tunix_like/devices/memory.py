@@ -31,8 +31,15 @@ def device_bytes(tree: Any) -> int:
 
 def _host_bytes() -> int:
     """A container may be allowed less than the machine has."""
-    total, limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), Path("/sys/fs/cgroup/memory.max")
-    return min(total, int(text)) if limit.is_file() and (text := limit.read_text().strip()).isdigit() else total
+    total, limit = (
+        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        Path("/sys/fs/cgroup/memory.max"),
+    )
+    return (
+        min(total, int(text))
+        if limit.is_file() and (text := limit.read_text().strip()).isdigit()
+        else total
+    )
 
 
 def _limit_and_use(mesh: Mesh) -> tuple[int, int]:
@@ -44,7 +51,9 @@ def _limit_and_use(mesh: Mesh) -> tuple[int, int]:
         limit = min(one["bytes_limit"] for one in statistics)
         return int(USABLE_SHARE * limit), max(one["bytes_in_use"] for one in statistics)
     count = len(mesh.local_devices)  # CPU devices share their host's memory
-    return int(USABLE_HOST_SHARE * _host_bytes()) // count, sum(x.nbytes for x in jax.live_arrays()) // count
+    return int(USABLE_HOST_SHARE * _host_bytes()) // count, sum(
+        x.nbytes for x in jax.live_arrays()
+    ) // count
 
 
 def spare_bytes(mesh: Mesh) -> int:

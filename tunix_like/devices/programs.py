@@ -31,7 +31,11 @@ _is_tracing = contextvars.ContextVar("is tracing", default=False)
 
 
 def gpu_options() -> dict[str, Any]:
-    return {name: value for name, value in GPU_OPTIONS.items() if name not in os.environ.get("XLA_FLAGS", "")}
+    return {
+        name: value
+        for name, value in GPU_OPTIONS.items()
+        if name not in os.environ.get("XLA_FLAGS", "")
+    }
 
 
 def program(
@@ -64,7 +68,9 @@ def program(
         @functools.cache
         def jitted(platform: str) -> Any:
             options = gpu_options() if platform == "gpu" else None
-            return jax.jit(traced, static_argnames=static, donate_argnames=donate, compiler_options=options)
+            return jax.jit(
+                traced, static_argnames=static, donate_argnames=donate, compiler_options=options
+            )
 
         @functools.wraps(fn)
         def launch(*arguments: Any) -> Result:
@@ -74,7 +80,9 @@ def program(
             if dry_run := simulation.current():
                 donated = [arguments[names.index(name)] for name in donate]
                 assumed = stand_in(*arguments) if stand_in else None
-                return dry_run.launch(jitted(platform), arguments, donated, sharding.current_mesh(), holds, assumed)
+                return dry_run.launch(
+                    jitted(platform), arguments, donated, sharding.current_mesh(), holds, assumed
+                )
             began = time.monotonic()
             result = jitted(platform)(*arguments)
             if platform == "gpu" and time.monotonic() - began > SLOW_LAUNCH_SECONDS:

@@ -19,7 +19,7 @@ Axes = Sequence[str | None]
 MeshLike = Mesh | Mapping[str, int] | None
 
 MESH_AXES = ("data", "fsdp", "expert", "tp")
-RULES = {
+LOGICAL_AXIS_RULES = {
     "batch": ("data", "fsdp"),
     "replica": ("data",),  # a batch whose features have the FSDP axis
     "embed": ("fsdp",),
@@ -38,9 +38,16 @@ def make_mesh(mesh: MeshLike = None) -> Mesh:
     Beside sizes, "first_device" says where in `jax.devices()` the mesh starts. The default is FSDP over all devices.
     """
     available = all_devices()
-    given = {"fsdp": len(available)} if mesh is None else dict(mesh.shape if isinstance(mesh, Mesh) else mesh)
+    given = (
+        {"fsdp": len(available)}
+        if mesh is None
+        else dict(mesh.shape if isinstance(mesh, Mesh) else mesh)
+    )
     first = given.pop("first_device", 0)
-    require(set(given) <= set(MESH_AXES), f"A mesh's axes must be among {MESH_AXES}, but it has {tuple(given)}.")
+    require(
+        set(given) <= set(MESH_AXES),
+        f"A mesh's axes must be among {MESH_AXES}, but it has {tuple(given)}.",
+    )
     sizes = tuple(given.get(axis, 1) for axis in MESH_AXES)
     if isinstance(mesh, Mesh):
         require_present(mesh)
@@ -55,9 +62,12 @@ def make_mesh(mesh: MeshLike = None) -> Mesh:
         )
         # Only the whole machine can be laid out by its wiring.
         whole = end - first == len(available)
-        devices = topology.arrange(available, sizes) if whole else np.reshape(available[first:end], sizes)
+        devices = (
+            topology.arrange(available, sizes) if whole else np.reshape(available[first:end], sizes)
+        )
     require(
-        {device.process_index for device in devices.flat} == {device.process_index for device in available},
+        {device.process_index for device in devices.flat}
+        == {device.process_index for device in available},
         "On several hosts, every mesh must have devices on each of them.",
     )
     return Mesh(devices, MESH_AXES)
@@ -117,7 +127,7 @@ def current_mesh() -> Mesh:
 
 def shard_count(mesh: Mesh | AbstractMesh, axis: str = "batch") -> int:
     """The number of pieces into which the mesh cuts a logical axis."""
-    return math.prod(mesh.shape[name] for name in RULES[axis])
+    return math.prod(mesh.shape[name] for name in LOGICAL_AXIS_RULES[axis])
 
 
 def platform(mesh: Mesh | AbstractMesh | None = None) -> str:
@@ -126,7 +136,9 @@ def platform(mesh: Mesh | AbstractMesh | None = None) -> str:
     return jax.default_backend() if device is None else device.platform
 
 
-def partition(mesh: Mesh | AbstractMesh, axes: Axes, shape: Sequence[int] | None = None) -> PartitionSpec:
+def partition(
+    mesh: Mesh | AbstractMesh, axes: Axes, shape: Sequence[int] | None = None
+) -> PartitionSpec:
     """Mesh axes for logical axes. A dimension that the mesh does not divide is replicated.
 
     Specs are spelled as `jax.jit` spells those of its outputs, since another spelling compiles again.
@@ -134,7 +146,11 @@ def partition(mesh: Mesh | AbstractMesh, axes: Axes, shape: Sequence[int] | None
     parts: list[Any] = []
     for i, axis in enumerate(axes):
         fits = axis is not None and (shape is None or shape[i] % shard_count(mesh, axis) == 0)
-        parts.append(tuple(name for name in RULES[axis] if mesh.shape[name] > 1) or None if axis and fits else None)
+        parts.append(
+            tuple(name for name in LOGICAL_AXIS_RULES[axis] if mesh.shape[name] > 1) or None
+            if axis and fits
+            else None
+        )
     while parts and parts[-1] is None:
         parts.pop()
     return PartitionSpec(*parts)
@@ -147,7 +163,9 @@ def named(mesh: Mesh, axes: Axes = (), shape: Sequence[int] | None = None) -> Na
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     """Lays out `x` on the current mesh. Dimensions past `axes` are replicated."""
     mesh = jax.sharding.get_abstract_mesh()
-    return x if mesh.size <= 1 else jax.lax.with_sharding_constraint(x, partition(mesh, axes, x.shape))
+    return (
+        x if mesh.size <= 1 else jax.lax.with_sharding_constraint(x, partition(mesh, axes, x.shape))
+    )
 
 
 def per_shard(fn: Callable[..., Any], inputs: Sequence[Axes], output: Axes) -> Callable[..., Any]:

@@ -38,7 +38,9 @@ class Placeholder(jax.ShapeDtypeStruct):
 class StandIn:
     """What a dry run assumes of a call whose course depends on the data."""
 
-    values: Callable[[Any], list[tuple[Any, np.ndarray]]]  # given the results, a value for each that the host reads
+    values: Callable[
+        [Any], list[tuple[Any, np.ndarray]]
+    ]  # given the results, a value for each that the host reads
     usage: costs.Usage = field(default_factory=costs.Usage)
 
 
@@ -73,7 +75,11 @@ def shapes_of(tree: Any) -> Any:
     """The tree with its placeholders in a form that JAX can trace with."""
 
     def plain(x: Any) -> Any:
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) if isinstance(x, Placeholder) else x
+        return (
+            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
+            if isinstance(x, Placeholder)
+            else x
+        )
 
     return jax.tree.map(plain, tree)
 
@@ -89,11 +95,17 @@ class Simulation:
     def __init__(self, target: Target) -> None:
         self.target, self.devices = target, target.devices()
         self.launches: list[Launch] = []
-        self.peaks: dict[str, dict[str, int]] = {}  # for each phase, the bytes by cause on the fullest device
-        self.planned: dict[str, int] = {}  # for each phase, the most bytes that a planner expected to be in use
+        self.peaks: dict[
+            str, dict[str, int]
+        ] = {}  # for each phase, the bytes by cause on the fullest device
+        self.planned: dict[
+            str, int
+        ] = {}  # for each phase, the most bytes that a planner expected to be in use
         self.choices: dict[str, Any] = {}
         self.shortfalls: list[str] = []  # each is an error that the real job would stop with
-        self._in_use: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(len(self.devices), np.int64))
+        self._in_use: dict[str, np.ndarray] = collections.defaultdict(
+            lambda: np.zeros(len(self.devices), np.int64)
+        )
         self._allocations: dict[int, _Allocation] = {}
         self._compiled: dict[Any, Compiled] = {}
         self._indices: dict[Mesh, np.ndarray] = {}
@@ -103,9 +115,13 @@ class Simulation:
         self.peaks = {phase: peak for phase, peak in self.peaks.items() if phase == "load"}
         self.planned, self.choices = {}, {}
 
-    def allocate(self, shape: Any, dtype: Any, sharding: Any, cause: str, value: np.ndarray | None = None) -> Any:
+    def allocate(
+        self, shape: Any, dtype: Any, sharding: Any, cause: str, value: np.ndarray | None = None
+    ) -> Any:
         array = Placeholder(shape, dtype, sharding=sharding)
-        allocation = _Allocation(cause, self._device_indices(sharding.mesh), shard_bytes(array), value)
+        allocation = _Allocation(
+            cause, self._device_indices(sharding.mesh), shard_bytes(array), value
+        )
         self._allocations[id(array)] = allocation
         self._in_use[cause][allocation.devices] += allocation.size
         weakref.finalize(array, self._free, id(array))
@@ -119,7 +135,9 @@ class Simulation:
 
     def _device_indices(self, mesh: Mesh) -> np.ndarray:
         if mesh not in self._indices:
-            self._indices[mesh] = np.array([self.devices.index(device) for device in mesh.devices.flat])
+            self._indices[mesh] = np.array(
+                [self.devices.index(device) for device in mesh.devices.flat]
+            )
         return self._indices[mesh]
 
     def bytes_in_use(self, mesh: Mesh) -> int:
@@ -135,7 +153,9 @@ class Simulation:
         fullest = indices[totals[indices].argmax()]
         if totals[fullest] + scratch_bytes > sum(self.peaks.get(phase, {}).values()):
             by_cause = {cause: int(sizes[fullest]) for cause, sizes in self._in_use.items()}
-            self.peaks[phase] = {cause: size for cause, size in (by_cause | {SCRATCH: scratch_bytes}).items() if size}
+            self.peaks[phase] = {
+                cause: size for cause, size in (by_cause | {SCRATCH: scratch_bytes}).items() if size
+            }
 
     def peaks_with_overlap(self, phase: str) -> dict[str, dict[str, int]]:
         """The peaks if one phase's own memory stays allocated during the others that run on its devices."""
@@ -144,7 +164,9 @@ class Simulation:
             devices[launch.phase].update(self._device_indices(launch.mesh))
         peaks = {}
         for name, peak in self.peaks.items():
-            overlapping = collections.Counter(self.peaks[phase] if devices[name] & devices[phase] else {})
+            overlapping = collections.Counter(
+                self.peaks[phase] if devices[name] & devices[phase] else {}
+            )
             peaks[name] = dict(collections.Counter(peak) | overlapping)
         return peaks
 
@@ -162,7 +184,13 @@ class Simulation:
         return result
 
     def launch(
-        self, jitted: Any, arguments: tuple, donated: Any, mesh: Mesh, cause: str, stand_in: StandIn | None = None
+        self,
+        jitted: Any,
+        arguments: tuple,
+        donated: Any,
+        mesh: Mesh,
+        cause: str,
+        stand_in: StandIn | None = None,
     ) -> Any:
         """Accounts for one call of a jitted function, and returns arrays in place of its results."""
         arguments = shapes_of(arguments)
@@ -180,7 +208,9 @@ class Simulation:
 
         def result(x: jax.ShapeDtypeStruct) -> Any:
             inherited = causes[x.shape, x.dtype]
-            return self.allocate(x.shape, x.dtype, x.sharding, inherited.pop(0) if inherited else cause)
+            return self.allocate(
+                x.shape, x.dtype, x.sharding, inherited.pop(0) if inherited else cause
+            )
 
         results = jax.tree.map(result, program.results)
         self.note_peak(mesh, program.scratch_bytes)
@@ -202,7 +232,9 @@ class Simulation:
             raise
 
         def described(shape: Any, sharding: Any) -> jax.ShapeDtypeStruct:
-            named = sharding if isinstance(sharding, NamedSharding) else NamedSharding(mesh, jax.P())
+            named = (
+                sharding if isinstance(sharding, NamedSharding) else NamedSharding(mesh, jax.P())
+            )
             return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=named)
 
         results = jax.tree.map(described, lowered.out_info, compiled.output_shardings)

@@ -32,7 +32,10 @@ class Target:
         """Reads a name such as "h100", or a name and a count such as "h100:8"."""
         name, colon, count = str(text).strip().lower().partition(":")
         name = name.removesuffix("-40gb") if name == "a100-40gb" else name
-        require(name in CHIPS, f"Unknown device {name!r} for a dry run. Choose from {', '.join(CHIPS)}, as in h100:8.")
+        require(
+            name in CHIPS,
+            f"Unknown device {name!r} for a dry run. Choose from {', '.join(CHIPS)}, as in h100:8.",
+        )
         require(
             not colon or (re.fullmatch("[0-9]+", count) and 1 <= int(count) <= MOST_DEVICES),
             f"A dry run takes from 1 to {MOST_DEVICES} devices, as in {name}:8, but got {text!r}.",
@@ -40,7 +43,10 @@ class Target:
         target = cls(name, int(count or 1))
         if name in TPU_SLICES:
             sizes = ", ".join(map(str, TPU_SLICES[name]))
-            require(target.count in TPU_SLICES[name], f"A {name} slice has {sizes} chips, and not {target.count}.")
+            require(
+                target.count in TPU_SLICES[name],
+                f"A {name} slice has {sizes} chips, and not {target.count}.",
+            )
         else:
             per_host = target.chip.devices_per_host
             require(
@@ -71,18 +77,25 @@ class Target:
         per_host = min(self.count, self.chip.devices_per_host)
         layout = f"1x{self.count // per_host}x{per_host}"
         try:
-            found = topologies.get_topology_desc("dry run", "cuda", target_config=_describe(self.chip), topology=layout)
+            found = topologies.get_topology_desc(
+                "dry run", "cuda", target_config=_describe(self.chip), topology=layout
+            )
         except RuntimeError as error:  # the plugin is there, but JAX could not load it
             raise UserError(f"JAX's CUDA plugin did not load ({error}). {MISSING_EXTRA}") from error
         return found.devices
 
     def _tpus(self) -> list[Any]:
         require(
-            importlib.util.find_spec("libtpu"), "A dry run for TPUs needs libtpu: in a clone, run pip install '.[tpu]'."
+            importlib.util.find_spec("libtpu"),
+            "A dry run for TPUs needs libtpu: in a clone, run pip install '.[tpu]'.",
         )
-        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # libtpu would ask the cloud which machine this is
+        os.environ.setdefault(
+            "TPU_SKIP_MDS_QUERY", "1"
+        )  # libtpu would ask the cloud which machine this is
         host = {"chips_per_host_bounds": (1, 1, 1)} if self.count == 1 else {}
-        return topologies.get_topology_desc(f"{self.name}:{TPU_SLICES[self.name][self.count]}", "tpu", **host).devices
+        return topologies.get_topology_desc(
+            f"{self.name}:{TPU_SLICES[self.name][self.count]}", "tpu", **host
+        ).devices
 
 
 def _describe(chip: Chip) -> str:

@@ -21,7 +21,9 @@ def arrange(devices: Sequence[Any], sizes: Sequence[int]) -> np.ndarray:
         math.prod(sizes) == len(devices),
         f"A mesh of sizes {tuple(sizes)} needs {math.prod(sizes)} devices, and there are {len(devices)}.",
     )
-    slice_sizes = list(collections.Counter(getattr(device, "slice_index", 0) for device in devices).values())
+    slice_sizes = list(
+        collections.Counter(getattr(device, "slice_index", 0) for device in devices).values()
+    )
     platform = devices[0].platform
     if len(slice_sizes) > 1 and platform == "tpu":
         return _across_tpu_slices(devices, sizes, slice_sizes)
@@ -30,7 +32,9 @@ def arrange(devices: Sequence[Any], sizes: Sequence[int]) -> np.ndarray:
     return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
 
 
-def _across_tpu_slices(devices: Sequence[Any], sizes: Sequence[int], slice_sizes: list[int]) -> np.ndarray:
+def _across_tpu_slices(
+    devices: Sequence[Any], sizes: Sequence[int], slice_sizes: list[int]
+) -> np.ndarray:
     require(
         len(set(slice_sizes)) == 1,
         f"The TPU slices have {slice_sizes} devices, but a mesh needs slices of one size.",
@@ -42,7 +46,9 @@ def _across_tpu_slices(devices: Sequence[Any], sizes: Sequence[int], slice_sizes
         between_slices.append(math.gcd(size, slices_left))
         slices_left //= between_slices[-1]
     within_slice = [size // between for size, between in zip(sizes, between_slices, strict=True)]
-    return mesh_utils.create_hybrid_device_mesh(within_slice, between_slices, devices, allow_split_physical_axes=True)
+    return mesh_utils.create_hybrid_device_mesh(
+        within_slice, between_slices, devices, allow_split_physical_axes=True
+    )
 
 
 def _across_gpu_hosts(devices: Sequence[Any], sizes: Sequence[int]) -> np.ndarray:

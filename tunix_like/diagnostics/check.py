@@ -9,15 +9,15 @@ import jax
 from tunix_like.devices import hosts, sharding, startup
 from tunix_like.diagnostics import machine, random_model, trials
 from tunix_like.kernels import selection
-from tunix_like.kernels.rule import Rule
-from tunix_like.models.load import build
+from tunix_like.kernels.attention_options import AttentionOptions
+from tunix_like.models.hf.load import build
 
 # The attention of Qwen3, of SmolLM2, and of the windowed layers of Gemma 3 and of Gemma 2.
 HEADS = [
-    (16, 8, 128, Rule(128**-0.5)),
-    (9, 3, 64, Rule(64**-0.5)),
-    (4, 1, 256, Rule(256**-0.5, window=512)),
-    (8, 4, 256, Rule(256**-0.5, window=4096, soft_cap=50.0)),
+    (16, 8, 128, AttentionOptions(128**-0.5)),
+    (9, 3, 64, AttentionOptions(64**-0.5)),
+    (4, 1, 256, AttentionOptions(256**-0.5, window=512)),
+    (8, 4, 256, AttentionOptions(256**-0.5, window=4096, soft_cap=50.0)),
 ]
 
 
@@ -32,20 +32,29 @@ def check() -> bool:
         random_model.write(folder, size.config)
         dtype = build(folder, sharding.make_mesh()).compute_dtype
         limits = machine.measure_limits(dtype)
-        _say(f"Measured limits in {dtype}: {limits.flops / 1e12:.3g} TFLOP/s, {limits.bandwidth / 1e9:.0f} GB/s")
+        _say(
+            f"Measured limits in {dtype}: {limits.flops / 1e12:.3g} TFLOP/s, {limits.bandwidth / 1e9:.0f} GB/s"
+        )
         _say("\nFused kernels, against the reference:")
         results = [
-            _check_kernels(selection.Heads(queries, keys, dim, dtype.name, rule)) for queries, keys, dim, rule in HEADS
+            _check_kernels(selection.Heads(queries, keys, dim, dtype.name, options))
+            for queries, keys, dim, options in HEADS
         ]
-        _say(f"\n{trials.STEPS} steps on a random model of {size.weights / 1e6:.0f}M weights, against plain float32:")
+        _say(
+            f"\n{trials.STEPS} steps on a random model of {size.weights / 1e6:.0f}M weights, against plain float32:"
+        )
         for name, trial in {"SFT": trials.sft, "GRPO": trials.grpo}.items():
             try:
                 outcome = trial(folder, size, limits)
             except Exception as error:  # the report is most wanted when something is broken
                 results.append(_report(False, f"{name}: {type(error).__name__}: {error}"))
                 continue
-            errors = ", ".join(f"{quantity} off by {error:.1e}" for quantity, error in outcome.errors.items())
-            is_close = all(error <= trials.TOLERANCE[dtype.name] for error in outcome.errors.values())
+            errors = ", ".join(
+                f"{quantity} off by {error:.1e}" for quantity, error in outcome.errors.items()
+            )
+            is_close = all(
+                error <= trials.TOLERANCE[dtype.name] for error in outcome.errors.values()
+            )
             results.append(_report(is_close, f"{name}: {errors}; {outcome.speed}"))
     verdict = "Everything passed" if all(results) else "Something FAILED"
     _say(f"\n{verdict}, in {time.perf_counter() - began:.0f} s.")

@@ -19,7 +19,13 @@ PACKAGES = (
     *("tunix-like", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "libtpu"),
     *("flax", "optax", "orbax-checkpoint", "transformers", "numpy"),
 )
-VARIABLES = ("JAX_PLATFORMS", "XLA_FLAGS", "LIBTPU_INIT_ARGS", "CUDA_VISIBLE_DEVICES", *environment.ALLOCATOR_VARIABLES)
+VARIABLES = (
+    "JAX_PLATFORMS",
+    "XLA_FLAGS",
+    "LIBTPU_INIT_ARGS",
+    "CUDA_VISIBLE_DEVICES",
+    *environment.ALLOCATOR_VARIABLES,
+)
 
 
 class Limits(NamedTuple):
@@ -28,7 +34,11 @@ class Limits(NamedTuple):
 
 
 def describe() -> Iterator[str]:
-    installed = {one.name.lower().replace("_", "-"): one.version for one in metadata.distributions() if one.name}
+    installed = {
+        one.name.lower().replace("_", "-"): one.version
+        for one in metadata.distributions()
+        if one.name
+    }
     yield f"Python {platform.python_version()} on {platform.platform()}, {os.cpu_count()} CPU cores"
     yield ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
     device = jax.local_devices()[0]

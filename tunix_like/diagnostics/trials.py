@@ -13,17 +13,17 @@ import numpy as np
 from tunix_like.config.rl import GRPOConfig
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.config.training import TrainingConfig
-from tunix_like.data.chat import ChatCodec
+from tunix_like.data.chat.codec import ChatCodec
 from tunix_like.diagnostics import random_model
 from tunix_like.diagnostics.machine import Limits
 from tunix_like.generate.engine import Engine
 from tunix_like.generate.protocol import Request, Sample
 from tunix_like.learners.grpo import GRPOLearner
 from tunix_like.learners.sft import SFTLearner
-from tunix_like.models.load import load
+from tunix_like.metrics import Metrics
+from tunix_like.models.hf.load import load
 from tunix_like.models.snapshot import Snapshot
 from tunix_like.rl.cluster import RLCluster
-from tunix_like.training.metrics import Metrics
 
 STEPS = 3
 GROUP = 8
@@ -64,12 +64,18 @@ class Size:
         return self.layers * 12 * self.dim**2 + self.vocab * self.dim
 
     def texts(self, count: int, length: int) -> list[str]:
-        ids = np.random.default_rng(0).integers(random_model.FIRST_WORD, self.vocab, (count, length))
+        ids = np.random.default_rng(0).integers(
+            random_model.FIRST_WORD, self.vocab, (count, length)
+        )
         return [" ".join(f"w{i}" for i in row) for row in ids]
 
 
 def size_for_this_machine() -> Size:
-    return Size(2, 256, 4096, 16, 128) if jax.default_backend() == "cpu" else Size(4, 2048, 32768, 32, 256)
+    return (
+        Size(2, 256, 4096, 16, 128)
+        if jax.default_backend() == "cpu"
+        else Size(4, 2048, 32768, 32, 256)
+    )
 
 
 @dataclass(frozen=True)
@@ -79,7 +85,9 @@ class Outcome:
 
 
 def sft(folder: Path, size: Size, limits: Limits) -> Outcome:
-    rows = [{"text": text} for text in size.texts(size.sequences * jax.device_count(), size.length - 1)]
+    rows = [
+        {"text": text} for text in size.texts(size.sequences * jax.device_count(), size.length - 1)
+    ]
 
     def run(**options: Any) -> list[Metrics]:
         gc.collect()  # an earlier learner's memory is needed now
@@ -122,7 +130,10 @@ def _sevens(completions: list[str]) -> list[float]:
 
 def grpo(folder: Path, size: Size, limits: Limits) -> Outcome:
     length, samples = size.length // 2, list[list[list[Sample]]]()
-    rows = [{"prompt": text} for text in size.texts(size.sequences // GROUP * jax.device_count(), length)]
+    rows = [
+        {"prompt": text}
+        for text in size.texts(size.sequences // GROUP * jax.device_count(), length)
+    ]
 
     def run(**options: Any) -> list[Metrics]:
         gc.collect()
@@ -130,7 +141,9 @@ def grpo(folder: Path, size: Size, limits: Limits) -> Outcome:
         engine = _Replaying(samples) if options else _Recording(ChatCodec(tokenizer), samples)
         cluster = RLCluster(model, tokenizer, rollout_engine=engine)
         sampling = RolloutConfig(max_tokens_to_generate=length)
-        learner = GRPOLearner(cluster, GRPOConfig(num_generations=GROUP), _sevens, TRAINING, sampling)
+        learner = GRPOLearner(
+            cluster, GRPOConfig(num_generations=GROUP), _sevens, TRAINING, sampling
+        )
         return [learner.step(rows) for _ in range(STEPS)]
 
     found, expected = run(), run(**IN_FLOAT32)
@@ -140,10 +153,16 @@ def grpo(folder: Path, size: Size, limits: Limits) -> Outcome:
     }
     seconds = found[-1]["seconds/rollout"] / length
     itemsize = 4 if jax.default_backend() == "cpu" else 2
-    least = max(size.weights * itemsize / limits.bandwidth, 2 * size.weights * size.sequences / limits.flops)
-    return Outcome(errors, f"samples a token in {1e3 * seconds:.2f} ms, {least / seconds:.0%} of the limit")
+    least = max(
+        size.weights * itemsize / limits.bandwidth, 2 * size.weights * size.sequences / limits.flops
+    )
+    return Outcome(
+        errors, f"samples a token in {1e3 * seconds:.2f} ms, {least / seconds:.0%} of the limit"
+    )
 
 
 def _relative_error(found: list[Metrics], expected: list[Metrics], name: str) -> float:
-    errors = [abs(ours[name] / theirs[name] - 1) for ours, theirs in zip(found, expected, strict=True)]
+    errors = [
+        abs(ours[name] / theirs[name] - 1) for ours, theirs in zip(found, expected, strict=True)
+    ]
     return max(errors) if all(map(math.isfinite, errors)) else math.inf

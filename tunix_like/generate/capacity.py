@@ -39,11 +39,17 @@ class Capacity:
     row_width: int
     seats: int  # completions that share one row
     prefill_tokens: int  # at once, on each data shard
-    expanded_layers: int = 0  # of a quantised model, those whose weights are held in the compute type while it decodes
+    expanded_layers: int = (
+        0  # of a quantised model, those whose weights are held in the compute type while it decodes
+    )
 
 
 def choose(
-    model: Snapshot, demand: Demand, config: RolloutConfig, spare_bytes: int, has_run_out: bool = False
+    model: Snapshot,
+    demand: Demand,
+    config: RolloutConfig,
+    spare_bytes: int,
+    has_run_out: bool = False,
 ) -> Capacity:
     """Fits the caches into `spare_bytes`. Once memory has run out, `decode_batch_size` is only an upper bound."""
     shards, platform = sharding.shard_count(model.mesh), sharding.platform(model.mesh)
@@ -65,7 +71,11 @@ def choose(
         prefill_tokens = min(PREFILL_TOKENS[platform], bucket(rows) * row_width)
         return Capacity(slots * shards, slot_width, rows * shards, row_width, seats, prefill_tokens)
 
-    most_slots = math.ceil(config.decode_batch_size / shards) if config.decode_batch_size else MOST_SLOTS[platform]
+    most_slots = (
+        math.ceil(config.decode_batch_size / shards)
+        if config.decode_batch_size
+        else MOST_SLOTS[platform]
+    )
     slots = min(bucket(round_up(samples_per_shard, usual_count), 2), most_slots)
     if config.decode_batch_size and not has_run_out:
         return _with_expanded_layers(model, with_slots(slots), spare_bytes)
@@ -85,7 +95,10 @@ def _with_expanded_layers(model: Snapshot, capacity: Capacity, spare_bytes: int)
     """XLA writes a quantised weight out in full for each product. Memory that the caches leave spares it that."""
     quantised = sum(map(footprint.is_quantised, model.layers))
     larger = (replace(capacity, expanded_layers=count) for count in range(quantised, 0, -1))
-    return next((one for one in larger if device_bytes(model, one) <= EXPANDED_SHARE * spare_bytes), capacity)
+    return next(
+        (one for one in larger if device_bytes(model, one) <= EXPANDED_SHARE * spare_bytes),
+        capacity,
+    )
 
 
 def _next_size_down(slots: int) -> int:
@@ -114,12 +127,25 @@ def device_bytes(model: Snapshot, capacity: Capacity) -> int:
     # A prompt's first tokens are drawn together, and the prompts of a prefill are padded to a power of two.
     samples = max(capacity.slots // shards, bucket(capacity.rows // shards) * capacity.seats)
     tensor = sharding.shard_count(model.mesh, "vocab")
-    logits = LOGIT_COPIES * 4 * model.spec.vocab_size * samples / (tensor if samples % tensor == 0 else 1)
+    logits = (
+        LOGIT_COPIES
+        * 4
+        * model.spec.vocab_size
+        * samples
+        / (tensor if samples % tensor == 0 else 1)
+    )
     tokens = max(capacity.prefill_tokens, capacity.row_width)
     prefill = footprint.layer_scratch(model, tokens, tokens, capacity.row_width, backward=False)
     resizing = caches / len(model.spec.layers)  # the batch changes size a layer at a time
-    expanded = sum(footprint.whole_matrices(model, part) for part in model.layers[: capacity.expanded_layers])
-    decoding = logits + expanded + footprint.gathered_head(model) + footprint.layer_scratch(model, samples, 0, 0, False)
+    expanded = sum(
+        footprint.whole_matrices(model, part) for part in model.layers[: capacity.expanded_layers]
+    )
+    decoding = (
+        logits
+        + expanded
+        + footprint.gathered_head(model)
+        + footprint.layer_scratch(model, samples, 0, 0, False)
+    )
     return int(caches + max(decoding, prefill, resizing))
 
 
@@ -128,4 +154,6 @@ def _row_bytes(mixer: Any, width: int, dtype: Any, platform: str) -> int:
     """A TPU pads an array's last axis to its lanes, so a head of 64 takes the room of 128."""
     lanes = TPU_LANES if platform == "tpu" else 1
     state = jax.tree.leaves(jax.eval_shape(lambda: cache.empty(mixer, 1, width, dtype)))
-    return sum(math.prod(x.shape[:-1]) * round_up(x.shape[-1], lanes) * x.dtype.itemsize for x in state)
+    return sum(
+        math.prod(x.shape[:-1]) * round_up(x.shape[-1], lanes) * x.dtype.itemsize for x in state
+    )

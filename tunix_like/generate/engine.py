@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 
 from tunix_like.config.rollout import RolloutConfig
-from tunix_like.data.chat import ChatCodec
+from tunix_like.data.chat.codec import ChatCodec
 from tunix_like.devices import memory, simulation
 from tunix_like.errors import UserError
 from tunix_like.generate import capacity
@@ -27,10 +27,14 @@ class Engine:
     def update_weights(self, weights: Snapshot) -> None:
         self._model = weights
 
-    def open(self, demand: capacity.Demand, config: RolloutConfig, continuing: bool = False) -> Scheduler:
+    def open(
+        self, demand: capacity.Demand, config: RolloutConfig, continuing: bool = False
+    ) -> Scheduler:
         """A scheduler with room for `demand`. With `continuing`, later prompts are expected to extend earlier ones."""
         assert self._model is not None, "update_weights comes first"
-        self.spare_bytes = self.spare_bytes or int(self.memory_share * memory.spare_bytes(self._model.mesh))
+        self.spare_bytes = self.spare_bytes or int(
+            self.memory_share * memory.spare_bytes(self._model.mesh)
+        )
         sizes = capacity.choose(self._model, demand, config, self.spare_bytes, self._has_run_out)
         memory.record_plan(self._model.mesh, capacity.device_bytes(self._model, sizes))
         simulation.record_choice({"completions": sizes.slots, "prompts": sizes.rows})
@@ -41,16 +45,22 @@ class Engine:
         """Advances a scheduler that was opened for `demand`. If memory runs out, it starts over with smaller caches."""
 
         def shrink() -> bool:
-            spare_bytes = int(memory.SHRINK_SHARE * capacity.device_bytes(scheduler.model, scheduler.capacity))
+            spare_bytes = int(
+                memory.SHRINK_SHARE * capacity.device_bytes(scheduler.model, scheduler.capacity)
+            )
             try:
-                sizes = capacity.choose(scheduler.model, demand, scheduler.config, spare_bytes, has_run_out=True)
+                sizes = capacity.choose(
+                    scheduler.model, demand, scheduler.config, spare_bytes, has_run_out=True
+                )
             except UserError:  # not even one completion would fit
                 return False
             self.spare_bytes, self._has_run_out = spare_bytes, True
             scheduler.restart(sizes)
             return True
 
-        memory.retrying(scheduler.advance, shrink, "Sampling goes on with fewer completions at once.")
+        memory.retrying(
+            scheduler.advance, shrink, "Sampling goes on with fewer completions at once."
+        )
 
     def generate(self, requests: Sequence[Request], config: RolloutConfig) -> list[list[Sample]]:
         if not requests:
@@ -75,4 +85,8 @@ class Engine:
             text = self.codec.decode(tokens[start:end], keep_control=True)
             return any(stop in text for stop in stop_strings)
 
-        return bisect.bisect_left(range(len(tokens)), True, checked + 1, key=stops) if stops(len(tokens)) else None
+        return (
+            bisect.bisect_left(range(len(tokens)), True, checked + 1, key=stops)
+            if stops(len(tokens))
+            else None
+        )

@@ -44,7 +44,9 @@ class Decoded(NamedTuple):
 
 def _draw(logits: Array, seeds: Array, index: Array, how: Sampling) -> tuple[Array, Array]:
     def uniform(seed: Array, index: Array) -> Array:
-        return jax.random.uniform(jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), index), (2,))
+        return jax.random.uniform(
+            jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), index), (2,)
+        )
 
     def local(logits: Array, seeds: Array, index: Array, how: Sampling) -> tuple[Array, Array]:
         return sample(logits, jax.vmap(uniform)(seeds, index), how)
@@ -52,7 +54,9 @@ def _draw(logits: Array, seeds: Array, index: Array, how: Sampling) -> tuple[Arr
     # Each device samples from whole rows of logits. Where it can, the tensor axis shares out the rows too.
     devices = max(jax.sharding.get_abstract_mesh().size, 1)
     axis = "samples" if len(logits) % devices == 0 else "batch"
-    return sharding.per_shard(local, [(axis,), (axis,), (axis,), ()], (axis,))(logits, seeds, index, how)
+    return sharding.per_shard(local, [(axis,), (axis,), (axis,), ()], (axis,))(
+        logits, seeds, index, how
+    )
 
 
 @program()
@@ -61,11 +65,15 @@ def _embed(ends: Part, tokens: Int[Array, " t"]) -> Stream:
 
 
 @program(donate=("state",))
-def _prefill_layer(layer: Part, taken: Stream, layout: Prefill, turns: Any, state: Any) -> tuple[Stream, Any]:
+def _prefill_layer(
+    layer: Part, taken: Stream, layout: Prefill, turns: Any, state: Any
+) -> tuple[Stream, Any]:
     return layer.module()(taken, layout, turns, state)
 
 
-def prefill(model: Snapshot, tokens: Int[Array, " t"], layout: Prefill, rows: list[Any]) -> Float[Array, "prompts d"]:
+def prefill(
+    model: Snapshot, tokens: Int[Array, " t"], layout: Prefill, rows: list[Any]
+) -> Float[Array, "prompts d"]:
     """Each prompt's last hidden state. The state in `rows` is replaced in place."""
 
     def call(i: int, taken: Stream, turns: Any) -> Stream:
@@ -77,7 +85,9 @@ def prefill(model: Snapshot, tokens: Int[Array, " t"], layout: Prefill, rows: li
 
 
 @program()
-def last_hidden(x: Float[Array, "t d"], lengths: Int[Array, " prompts"]) -> Float[Array, "prompts d"]:
+def last_hidden(
+    x: Float[Array, "t d"], lengths: Int[Array, " prompts"]
+) -> Float[Array, "prompts d"]:
     def local(x: Array, lengths: Array) -> Array:
         return x.reshape(len(lengths), -1, x.shape[1])[jnp.arange(len(lengths)), lengths - 1]
 
@@ -96,11 +106,16 @@ def _made_up_tokens(shape: tuple[int, ...], seeds: Array, rules: Rules) -> np.nd
 
 @program(stand_in=_stand_in_for_first_tokens)
 def first_tokens(
-    ends: Part, hidden: Float[Array, "prompts d"], seeds: UInt32[Array, "prompts seats 2"], rules: Rules
+    ends: Part,
+    hidden: Float[Array, "prompts d"],
+    seeds: UInt32[Array, "prompts seats 2"],
+    rules: Rules,
 ) -> tuple[Int[Array, "prompts seats"], Float[Array, "prompts seats"]]:
     logits = jnp.repeat(ends.module().logits(hidden), seeds.shape[1], 0)
     drawn = _draw(logits, seeds.reshape(-1, 2), jnp.zeros(len(logits), jnp.int32), rules.sampling)
-    return constrain(drawn[0].reshape(seeds.shape[:2])), constrain(drawn[1].reshape(seeds.shape[:2]))
+    return constrain(drawn[0].reshape(seeds.shape[:2])), constrain(
+        drawn[1].reshape(seeds.shape[:2])
+    )
 
 
 def _stand_in_for_decode(
@@ -122,14 +137,19 @@ def _stand_in_for_decode(
     filled = {}
     for states, lengths in (prompts, prompt_length), (own, live * (length + (taken - 1) / 2)):
         for keys in (state.keys for state in states if isinstance(state, KeyValues)):
-            filled[keys.sharding.shard_shape(keys.shape)] = np.minimum(lengths / keys.shape[2], 1).mean()
+            filled[keys.sharding.shard_shape(keys.shape)] = np.minimum(
+                lengths / keys.shape[2], 1
+            ).mean()
 
     def values(results: tuple[list[Any], Decoded]) -> list[tuple[Any, np.ndarray]]:
         decoded = results[1]
         tokens = _made_up_tokens(decoded.tokens.shape, slots.seed, rules)
         return [(decoded.tokens, tokens), (decoded.length, length + taken * live)]
 
-    return StandIn(values, Usage(taken, tuple(filled.items()), costly_branches=bool(how.top_k or 0 < how.top_p < 1)))
+    return StandIn(
+        values,
+        Usage(taken, tuple(filled.items()), costly_branches=bool(how.top_k or 0 < how.top_p < 1)),
+    )
 
 
 @program(
@@ -166,7 +186,9 @@ def decode(
 
     def advance(loop: Loop) -> Loop:
         step, own, slots, tokens, log_probs = loop
-        layout = Decode(slots.prompt_length + slots.length - 1, jnp.where(slots.live, slots.length, 0), seating)
+        layout = Decode(
+            slots.prompt_length + slots.length - 1, jnp.where(slots.live, slots.length, 0), seating
+        )
         ends, written = model.ends.module(), list(own)
 
         def call(i: int, taken: Stream, turns: Any) -> Stream:
@@ -178,10 +200,20 @@ def decode(
         count = slots.length + slots.live
         live = slots.live & (count < rules.max_tokens) & (token[:, None] != rules.stop_ids).all(-1)
         slots = slots._replace(token=constrain(token, "batch"), length=count, live=live)
-        return step + 1, written, slots, tokens.at[step].set(token), log_probs.at[step].set(log_prob)
+        return (
+            step + 1,
+            written,
+            slots,
+            tokens.at[step].set(token),
+            log_probs.at[step].set(log_prob),
+        )
 
     shape = (MAX_STEPS, len(slots.token))
-    tokens, log_probs = (constrain(jnp.zeros(shape, dtype), None, "batch") for dtype in (jnp.int32, jnp.float32))
+    tokens, log_probs = (
+        constrain(jnp.zeros(shape, dtype), None, "batch") for dtype in (jnp.int32, jnp.float32)
+    )
     start = jnp.int32(0), own, slots, tokens, log_probs
     _, own, slots, tokens, log_probs = jax.lax.while_loop(unfinished, advance, start)
-    return [placed(cache) for cache in own], Decoded(constrain(tokens), constrain(log_probs), constrain(slots.length))
+    return [placed(cache) for cache in own], Decoded(
+        constrain(tokens), constrain(log_probs), constrain(slots.length)
+    )

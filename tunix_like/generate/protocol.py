@@ -44,10 +44,14 @@ def derive_seed(*path: int) -> int:
     return int(np.random.SeedSequence([len(path), *path]).generate_state(1, np.uint64)[0])
 
 
-def check_samples(requests: Sequence[Request], samples: Sequence[Sequence[Sample]]) -> Sequence[Sequence[Sample]]:
+def check_samples(
+    requests: Sequence[Request], samples: Sequence[Sequence[Sample]]
+) -> Sequence[Sequence[Sample]]:
     require(
         [len(drawn) for drawn in samples] == [len(request.seeds) for request in requests]
-        and all(len(sample.tokens) == len(sample.log_probs) for drawn in samples for sample in drawn),
+        and all(
+            len(sample.tokens) == len(sample.log_probs) for drawn in samples for sample in drawn
+        ),
         "The rollout engine must return a sample for each seed of each request, with a finite log-prob for each token.",
     )
     require(

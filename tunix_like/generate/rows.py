@@ -22,7 +22,9 @@ class RowBook:
         """The row that holds the longest start of `prompt`, short of all of it, and that start's length."""
         tokens = np.asarray(prompt, np.int32).tobytes()
         sizes = [
-            len(held.tokens) if len(held.tokens) < len(tokens) and tokens.startswith(held.tokens) else 0
+            len(held.tokens)
+            if len(held.tokens) < len(tokens) and tokens.startswith(held.tokens)
+            else 0
             for held in self._held
         ]
         return int(np.argmax(sizes)), max(sizes) // 4

@@ -7,16 +7,16 @@ from typing import Any
 
 from tunix_like import profiling
 from tunix_like.config.rollout import RolloutConfig
-from tunix_like.data.chat import ChatCodec, Prompt
+from tunix_like.data.chat.codec import ChatCodec, Prompt
 from tunix_like.data.columns import prompt_of
 from tunix_like.data.messages import conversation
-from tunix_like.data.rows import Located, blaming
+from tunix_like.data.rows import LocatedRow, blaming
 from tunix_like.errors import UserError, require
 from tunix_like.generate.engine import Engine
 from tunix_like.generate.protocol import Request, Sample, derive_seed
 from tunix_like.models import placement
 from tunix_like.models.decoder import Decoder
-from tunix_like.models.folder import Tokenizer
+from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.models.snapshot import Binding
 
 
@@ -45,9 +45,14 @@ class Prompter:
         model.require_language_head()
         self.codec, self.spec = codec, model.spec
         absent = [i for i in config.stop_token_ids if not 0 <= i < model.spec.vocab_size]
-        require(not absent, f"stop_token_ids has {absent}, but the model's ids end at {model.spec.vocab_size - 1}.")
+        require(
+            not absent,
+            f"stop_token_ids has {absent}, but the model's ids end at {model.spec.vocab_size - 1}.",
+        )
         self._end_ids = model.source.stop_ids | codec.stop_ids
-        self.config = dataclasses.replace(config, stop_token_ids=sorted({*config.stop_token_ids, *self._end_ids}))
+        self.config = dataclasses.replace(
+            config, stop_token_ids=sorted({*config.stop_token_ids, *self._end_ids})
+        )
 
     def encode(self, prompt: Prompt, tools: Sequence[Any] | None = None) -> list[int]:
         return self._checked(self.codec.encode_prompt(prompt, tools))
@@ -65,11 +70,12 @@ class Prompter:
                 f"pass the model's context of {self.spec.max_positions}."
             )
         require(
-            max(ids) < self.spec.vocab_size, f"The prompt has token {max(ids)}, for which the model has no embedding."
+            max(ids) < self.spec.vocab_size,
+            f"The prompt has token {max(ids)}, for which the model has no embedding.",
         )
         return ids
 
-    def encode_rows(self, rows: Sequence[Located]) -> list[list[int]]:
+    def encode_rows(self, rows: Sequence[LocatedRow]) -> list[list[int]]:
         """The prompt of each row. An error names the row."""
         texts = []
         for row in rows:
@@ -85,7 +91,9 @@ class Prompter:
         return tokens[:-1] if tokens and tokens[-1] in self._end_ids else tokens
 
     def complete(self, sample: Sample) -> Completion:
-        return Completion.of(sample, self._cut_at_stop(self.codec.decode(self.without_end(sample.tokens))))
+        return Completion.of(
+            sample, self._cut_at_stop(self.codec.decode(self.without_end(sample.tokens)))
+        )
 
     def texts(self, samples: Sequence[Sample]) -> list[str]:
         """The text that `complete` would give each sample."""
@@ -106,7 +114,11 @@ class Sampler:
 
     @profiling.phase("rollout")
     def generate(
-        self, prompts: Sequence[Prompt], config: RolloutConfig | None = None, *, tools: Sequence[Any] = ()
+        self,
+        prompts: Sequence[Prompt],
+        config: RolloutConfig | None = None,
+        *,
+        tools: Sequence[Any] = (),
     ) -> list[Completion]:
         """One completion a prompt. A prompt that is given several times is prefilled once.
 
@@ -115,19 +127,27 @@ class Sampler:
         require(len(tools) in (0, len(prompts)), "`tools` needs an entry for each prompt.")
         require(not isinstance(prompts, str), "Give a list of prompts, even for one.")
         config = config or RolloutConfig()
-        prompter = Prompter(self._binding.model, self._codec.using(config.chat_template_kwargs), config)
+        prompter = Prompter(
+            self._binding.model, self._codec.using(config.chat_template_kwargs), config
+        )
         places: dict[tuple[int, ...], list[int]] = {}
         for i, prompt in enumerate(prompts):
             with blaming(f"Prompt {i + 1}"):
                 ids = prompter.encode(
-                    conversation(prompt, "prompt") if isinstance(prompt, list) else prompt, tools[i] if tools else None
+                    conversation(prompt, "prompt") if isinstance(prompt, list) else prompt,
+                    tools[i] if tools else None,
                 )
             places.setdefault(tuple(ids), []).append(i)
-        requests = [Request(ids, [derive_seed(self._seed, self._calls, i) for i in at]) for ids, at in places.items()]
+        requests = [
+            Request(ids, [derive_seed(self._seed, self._calls, i) for i in at])
+            for ids, at in places.items()
+        ]
         self._calls += 1
         engine = Engine(self._codec)
         engine.update_weights(
-            placement.Mover().to(self._binding.for_inference(), placement.decoding_mesh(self._binding.model))
+            placement.Mover().to(
+                self._binding.for_inference(), placement.decoding_mesh(self._binding.model)
+            )
         )
         results = zip(places.values(), engine.generate(requests, prompter.config), strict=True)
         samples = {i: sample for at, drawn in results for i, sample in zip(at, drawn, strict=True)}

@@ -70,7 +70,9 @@ class Shard:
     def admit(self, group: Group, seats: int) -> int:
         """Gives the group a row and each of its drafts a slot. Returns the row."""
         if self.book:
-            row = self.book.choose(group.prompt, [row for row, held in enumerate(self.rows) if held is None])
+            row = self.book.choose(
+                group.prompt, [row for row, held in enumerate(self.rows) if held is None]
+            )
         else:
             row = self.rows.index(None)
         self.rows[row], slot = group, -1
@@ -82,7 +84,10 @@ class Shard:
 
     def release_finished(self) -> None:
         self.slots = [draft if draft and not draft.finish_reason else None for draft in self.slots]
-        self.rows = [group if group and not all(s.finish_reason for s in group.drafts) else None for group in self.rows]
+        self.rows = [
+            group if group and not all(s.finish_reason for s in group.drafts) else None
+            for group in self.rows
+        ]
 
 
 class Run(NamedTuple):
@@ -115,13 +120,25 @@ class Scheduler:
         find_stop: Callable[[list[int], int], int | None],
         continuing: bool,
     ) -> None:
-        self.model, self.config, self.find_stop, self.continuing = model, config, find_stop, continuing
+        self.model, self.config, self.find_stop, self.continuing = (
+            model,
+            config,
+            find_stop,
+            continuing,
+        )
         self.waiting: collections.deque[Group] = collections.deque()
         self.shards: list[Shard] = []
         stop_ids = np.full(bucket(len(config.stop_token_ids), least=8), -1, np.int32)
         stop_ids[: len(config.stop_token_ids)] = config.stop_token_ids
-        how = Sampling(np.float32(config.temperature), np.int32(config.top_k), np.float32(config.top_p), token_count)
-        self.rules = arrays.put(programs.Rules(how, stop_ids, np.int32(config.max_tokens_to_generate)), model.mesh)
+        how = Sampling(
+            np.float32(config.temperature),
+            np.int32(config.top_k),
+            np.float32(config.top_p),
+            token_count,
+        )
+        self.rules = arrays.put(
+            programs.Rules(how, stop_ids, np.int32(config.max_tokens_to_generate)), model.mesh
+        )
         self.restart(capacity)
 
     def restart(self, capacity: Capacity) -> None:
@@ -129,7 +146,10 @@ class Scheduler:
         groups = [*(group for shard in self.shards for group in shard.rows if group), *self.waiting]
         count = sharding.shard_count(self.model.mesh)
         self.capacity = capacity
-        self.shards = [Shard(capacity.rows // count, capacity.slots // count, self.continuing) for _ in range(count)]
+        self.shards = [
+            Shard(capacity.rows // count, capacity.slots // count, self.continuing)
+            for _ in range(count)
+        ]
         self.prompts: list[Any] = []
         self.own: list[Any] = []
         self.waiting.clear()
@@ -146,7 +166,9 @@ class Scheduler:
 
     def _queue(self, prompt: Sequence[int], drafts: list[Draft], shared: bool) -> None:
         seats = self.capacity.seats
-        self.waiting.extend(Group(prompt, drafts[i : i + seats], shared) for i in range(0, len(drafts), seats))
+        self.waiting.extend(
+            Group(prompt, drafts[i : i + seats], shared) for i in range(0, len(drafts), seats)
+        )
 
     @property
     def slots(self) -> list[Draft | None]:
@@ -174,7 +196,9 @@ class Scheduler:
 
     def _admit(self) -> None:
         admitted: dict[Shard, dict[int, Group]] = {shard: {} for shard in self.shards}
-        while self.waiting and (roomy := [shard for shard in self.shards if shard.has_room(self.waiting[0])]):
+        while self.waiting and (
+            roomy := [shard for shard in self.shards if shard.has_room(self.waiting[0])]
+        ):
             group = self.waiting.popleft()
             # The shard that holds the most of the prompt already is best, and then the emptiest.
             shard = max(roomy, key=lambda shard: (shard.source(group.prompt)[1], shard.free_slots))
@@ -182,11 +206,17 @@ class Scheduler:
         while any(admitted.values()):
             # Looked up afresh each time, since the last prefill may have written over a source.
             runs = [
-                sorted((Run(row, g, *shard.source(g.prompt)) for row, g in groups.items()), key=lambda run: -run.length)
+                sorted(
+                    (Run(row, g, *shard.source(g.prompt)) for row, g in groups.items()),
+                    key=lambda run: -run.length,
+                )
                 for shard, groups in admitted.items()
             ]
             width = bucket(max(own[0].length for own in runs if own), 2, least=32)
-            count = min(floor_power_of_two(self.capacity.prefill_tokens / width), bucket(max(map(len, runs))))
+            count = min(
+                floor_power_of_two(self.capacity.prefill_tokens / width),
+                bucket(max(map(len, runs))),
+            )
             self._prefill([own[:count] for own in runs], count, width)
             for groups, own in zip(admitted.values(), runs, strict=True):
                 for run in own[:count]:
@@ -196,22 +226,35 @@ class Scheduler:
     def _prefill(self, runs: list[list[Run]], count: int, width: int) -> None:
         """Prefills up to `count` runs on each shard, and samples their first tokens."""
         size = len(self.shards) * count
-        tokens, seeds = np.zeros((size, width), np.int32), np.zeros((size, self.capacity.seats, 2), np.uint32)
-        rows = np.full(size, len(self.shards[0].rows), np.int32)  # no such row, so padding is not written
+        tokens, seeds = (
+            np.zeros((size, width), np.int32),
+            np.zeros((size, self.capacity.seats, 2), np.uint32),
+        )
+        rows = np.full(
+            size, len(self.shards[0].rows), np.int32
+        )  # no such row, so padding is not written
         lengths = np.ones(size, np.int32)
         sources, starts = np.zeros((2, size), np.int32)
-        placed = {shard * count + i: run for shard, own in enumerate(runs) for i, run in enumerate(own)}
+        placed = {
+            shard * count + i: run for shard, own in enumerate(runs) for i, run in enumerate(own)
+        }
         for i, run in placed.items():
             rows[i], lengths[i], sources[i], starts[i] = run.row, run.length, run.source, run.start
             tokens[i, : run.length] = run.group.prompt[run.start :]
-            seeds[i, : len(run.group.drafts)] = [divmod(draft.seed, 2**32) for draft in run.group.drafts]
+            seeds[i, : len(run.group.drafts)] = [
+                divmod(draft.seed, 2**32) for draft in run.group.drafts
+            ]
             if book := self.shards[i // count].book:
                 book.record(run.row, run.group.prompt, run.group.shared)
         positions = (starts[:, None] + np.arange(width, dtype=np.int32)).ravel()
         layout = cache.Prefill(positions, rows, lengths, sources if starts.any() else None)
-        tokens, seeds, layout = arrays.put((tokens.ravel(), seeds, layout), self.model.mesh, "batch")
+        tokens, seeds, layout = arrays.put(
+            (tokens.ravel(), seeds, layout), self.model.mesh, "batch"
+        )
         hidden = programs.prefill(self.model, tokens, layout, self.prompts)
-        first, log_probs = arrays.fetch(programs.first_tokens(self.model.ends, hidden, seeds, self.rules))
+        first, log_probs = arrays.fetch(
+            programs.first_tokens(self.model.ends, hidden, seeds, self.rules)
+        )
         for i, run in placed.items():
             for j, draft in enumerate(run.group.drafts):
                 self._extend(draft, [int(first[i, j])], [float(log_probs[i, j])])
@@ -222,9 +265,13 @@ class Scheduler:
         left = self.config.max_tokens_to_generate - min(len(draft.tokens) for draft in live)
         if left >= SHRINK_HORIZON and not self.waiting:
             self._resize(self._most_live())
-        if self.waiting or self.continuing:  # something can use a slot or a result as soon as it is there
+        if (
+            self.waiting or self.continuing
+        ):  # something can use a slot or a result as soon as it is there
             return max(len(live) - max(len(self.slots) // 8, 1), 0)
-        threshold = len(self.shards) * _smaller(len(self.shards[0].slots)) if left >= SHRINK_HORIZON else 0
+        threshold = (
+            len(self.shards) * _smaller(len(self.shards[0].slots)) if left >= SHRINK_HORIZON else 0
+        )
         # With that few left, the batch has not shrunk only because one shard has more than its share of them.
         return threshold if threshold < len(live) else len(live) // 2
 
@@ -244,7 +291,11 @@ class Scheduler:
 
     def _decode(self, until_live: int) -> None:
         state = self._state()
-        steps = STEPS_BETWEEN_CHECKS if self.config.stop_strings or self.continuing else programs.MAX_STEPS
+        steps = (
+            STEPS_BETWEEN_CHECKS
+            if self.config.stop_strings or self.continuing
+            else programs.MAX_STEPS
+        )
         self.own, decoded = programs.decode(
             self.model,
             self.prompts,
@@ -258,7 +309,9 @@ class Scheduler:
         tokens, log_probs, reached = arrays.fetch(decoded)
         counts = (reached - state[0].length).tolist()
         by_slot = (values[: max(counts)].T.tolist() for values in (tokens, log_probs))
-        for draft, count, own_tokens, own_log_probs in zip(self.slots, counts, *by_slot, strict=True):
+        for draft, count, own_tokens, own_log_probs in zip(
+            self.slots, counts, *by_slot, strict=True
+        ):
             if draft:
                 self._extend(draft, own_tokens[:count], own_log_probs[:count])
         self._release()
@@ -271,7 +324,8 @@ class Scheduler:
         seat = np.array([draft.seat if draft else 0 for draft in slots], np.int32)
         seed = np.array([divmod(draft.seed if draft else 0, 2**32) for draft in slots], np.uint32)
         prompt_length = np.array(
-            [[len(group.prompt) if group else 0 for group in shard.rows] for shard in self.shards], np.int32
+            [[len(group.prompt) if group else 0 for group in shard.rows] for shard in self.shards],
+            np.int32,
         )
         shard, place = np.divmod(np.arange(len(slots)), len(self.shards[0].slots))
         live = length > 0

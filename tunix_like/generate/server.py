@@ -23,7 +23,10 @@ GATHER_SECONDS = 0.003
 
 
 def serve(
-    engine: RolloutEngine, config: RolloutConfig, demand: Demand, client: Callable[[Generate], Awaitable[Result]]
+    engine: RolloutEngine,
+    config: RolloutConfig,
+    demand: Demand,
+    client: Callable[[Generate], Awaitable[Result]],
 ) -> Result:
     """Runs `client` on the background loop, and the engine on this thread, until the client returns."""
     inbox: queue.SimpleQueue[Asked | None] = queue.SimpleQueue()

@@ -29,8 +29,16 @@ def delta_rule(
         return jnp.moveaxis(x.reshape(len(x), -1, CHUNK, *x.shape[2:]), (1, 2), (0, 3))
 
     shape = v.shape
-    q, k, v, beta, total = chunks(q), chunks(k), chunks(v), chunks(beta)[..., None], jnp.cumsum(chunks(log_decay), -1)
-    between = jnp.exp(jnp.where(jnp.tri(CHUNK, dtype=bool), total[..., None] - total[..., None, :], -jnp.inf))
+    q, k, v, beta, total = (
+        chunks(q),
+        chunks(k),
+        chunks(v),
+        chunks(beta)[..., None],
+        jnp.cumsum(chunks(log_decay), -1),
+    )
+    between = jnp.exp(
+        jnp.where(jnp.tri(CHUNK, dtype=bool), total[..., None] - total[..., None, :], -jnp.inf)
+    )
     since_start, until_end = jnp.exp(total)[..., None], jnp.exp(total[..., -1:] - total)[..., None]
     # Within a chunk, each token's change depends on those before it. That is a triangular system, solved for all
     # chunks at once, apart from the term in the state that the chunk starts with.
@@ -45,7 +53,13 @@ def delta_rule(
         out = contract("bnik,bnkv->bniv", q, state) + contract("bnij,bnjv->bniv", reading, changes)
         return decay * state + contract("bnik,bniv->bnkv", k, changes), out
 
-    inputs = *jnp.split(solved, [shape[-1]], -1), reading, q * since_start, k * until_end, since_start[..., -1:, :]
+    inputs = (
+        *jnp.split(solved, [shape[-1]], -1),
+        reading,
+        q * since_start,
+        k * until_end,
+        since_start[..., -1:, :],
+    )
     state, out = jax.lax.scan(advance, state, inputs)
     return jnp.moveaxis(out, (0, 3), (1, 2)).reshape(shape), state
 
@@ -60,6 +74,8 @@ def _invert(system: Array) -> Array:
         block = index >> level
         below = jnp.where((block[:, None] == block + 1) & (block % 2 == 0), system, 0)
         if level:
-            below = contract("...ij,...jk->...ik", contract("...ij,...jk->...ik", inverse, below), inverse)
+            below = contract(
+                "...ij,...jk->...ik", contract("...ij,...jk->...ik", inverse, below), inverse
+            )
         inverse = inverse - below
     return inverse

@@ -26,19 +26,29 @@ def routed(
     held, count = len(weights[0]), chosen.size
     # A CPU reads an expert's weights once for each block, so it is better off with one roomy block an expert.
     looping = sharding.platform() == "cpu"
-    block = bucket(count * 5 // (4 * experts), 2, least=8) if looping else floor_power_of_two(count / experts)
+    block = (
+        bucket(count * 5 // (4 * experts), 2, least=8)
+        if looping
+        else floor_power_of_two(count / experts)
+    )
     blocks = min(count, -(-count // block) + held)
     flat = jnp.where((chosen >= 0) & (chosen < held), chosen, held).ravel()
     sizes = jnp.bincount(flat, length=held + 1)
     ends = jnp.cumsum(-(-sizes // block))  # in blocks
     rank = jnp.argsort(jnp.argsort(flat)) - (jnp.cumsum(sizes) - sizes)[flat]
     place = jnp.where(flat < held, (ends + sizes // -block)[flat] * block + rank, blocks * block)
-    token = jnp.full(blocks * block, len(x)).at[place].set(jnp.arange(count) // chosen.shape[1], mode="drop")
+    token = (
+        jnp.full(blocks * block, len(x))
+        .at[place]
+        .set(jnp.arange(count) // chosen.shape[1], mode="drop")
+    )
     owner = jnp.minimum((jnp.arange(blocks)[:, None] >= ends).sum(1), held - 1)
 
     def multiply(blocks: Array, w: Array) -> Array:
         return (
-            _block_by_block(blocks, w, owner, ends[held - 1]) if looping else contract("bti,boi->bto", blocks, w[owner])
+            _block_by_block(blocks, w, owner, ends[held - 1])
+            if looping
+            else contract("bti,boi->bto", blocks, w[owner])
         )
 
     inputs = x.at[token].get(mode="fill", fill_value=0).reshape(blocks, block, -1)
@@ -52,7 +62,9 @@ def routed(
 
 
 @jax.custom_vjp
-def _block_by_block(x: Float[Array, "b t i"], w: Float[Array, "e o i"], owner: Int[Array, " b"], used: Array) -> Array:
+def _block_by_block(
+    x: Float[Array, "b t i"], w: Float[Array, "e o i"], owner: Int[Array, " b"], used: Array
+) -> Array:
     """Each of the first `used` blocks times its owner's matrix, without a copy of the matrix for every block."""
 
     def one(i: Array, out: Array) -> Array:
@@ -61,7 +73,9 @@ def _block_by_block(x: Float[Array, "b t i"], w: Float[Array, "e o i"], owner: I
     return jax.lax.fori_loop(0, used, one, jnp.zeros((*x.shape[:2], w.shape[1]), x.dtype))
 
 
-def _block_by_block_backward(saved: tuple[Array, ...], grad: Array) -> tuple[Array, Array, None, None]:
+def _block_by_block_backward(
+    saved: tuple[Array, ...], grad: Array
+) -> tuple[Array, Array, None, None]:
     x, w, owner, used = saved
 
     def one(i: Array, grads: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -10,19 +10,35 @@ from jaxtyping import Array, Float, Int
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def token_log_probs(
-    logits: Float[Array, "t v"], targets: Int[Array, " t"], temperature: Float[Array, ""] | float, with_entropy: bool
+    logits: Float[Array, "t v"],
+    targets: Int[Array, " t"],
+    temperature: Float[Array, ""] | float,
+    with_entropy: bool,
 ) -> tuple[Float[Array, " t"], Any]:
     """The log-softmax of `logits / temperature` at `targets` and, if asked, the entropy of each distribution."""
     return _forward(logits, targets, temperature, with_entropy)[0]
 
 
-def _forward(logits: Array, targets: Array, temperature: Array | float, with_entropy: bool) -> tuple[tuple, tuple]:
+def _forward(
+    logits: Array, targets: Array, temperature: Array | float, with_entropy: bool
+) -> tuple[tuple, tuple]:
     scale, top = 1 / temperature, logits.max(-1)
     weights = jnp.exp((logits - top[:, None]) * scale)
     total = weights.sum(-1)
-    entropy = jnp.log(total) - scale * ((weights * logits).sum(-1) / total - top) if with_entropy else None
+    entropy = (
+        jnp.log(total) - scale * ((weights * logits).sum(-1) / total - top)
+        if with_entropy
+        else None
+    )
     picked = jnp.take_along_axis(logits, targets[:, None], 1, mode="promise_in_bounds")[:, 0]
-    return ((picked - top) * scale - jnp.log(total), entropy), (logits, targets, scale, top, jnp.log(total), entropy)
+    return ((picked - top) * scale - jnp.log(total), entropy), (
+        logits,
+        targets,
+        scale,
+        top,
+        jnp.log(total),
+        entropy,
+    )
 
 
 def _backward(with_entropy: bool, saved: tuple, grads: tuple) -> tuple[Array, None, None]:

@@ -12,7 +12,9 @@ from tunix_like.devices import sharding
 
 def contract(subscripts: str, a: Array, b: Array) -> Array:
     """`jnp.einsum`, except that accelerators may not round float32 inputs down, as they do by default."""
-    return jnp.einsum(subscripts, a, b, precision=jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None)
+    return jnp.einsum(
+        subscripts, a, b, precision=jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+    )
 
 
 def contract_wide(subscripts: str, a: Array, b: Array) -> Array:
@@ -25,15 +27,21 @@ def _widen(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
 
 
-def _widen_backward(subscripts: str, inputs: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
-    return jax.vjp(functools.partial(contract, subscripts), *inputs)[1](grad.astype(inputs[0].dtype))
+def _widen_backward(
+    subscripts: str, inputs: tuple[Array, Array], grad: Array
+) -> tuple[Array, Array]:
+    return jax.vjp(functools.partial(contract, subscripts), *inputs)[1](
+        grad.astype(inputs[0].dtype)
+    )
 
 
 _widen.defvjp(lambda subscripts, a, b: (_widen(subscripts, a, b), (a, b)), _widen_backward)
 
 
 def project(
-    x: Float[Array, "*b t i"], weight: Float[Array, "*b o i"], product: Callable[..., Array] = contract
+    x: Float[Array, "*b t i"],
+    weight: Float[Array, "*b o i"],
+    product: Callable[..., Array] = contract,
 ) -> Float[Array, "*b t o"]:
     """`x @ weight.mT`. A CPU repacks the right side of each product, so for a few tokens the weight goes left."""
     if 16 * x.shape[-2] <= x.shape[-1] and sharding.platform() == "cpu":

@@ -29,8 +29,13 @@ def sample(
     It picks a block of ids by its total weight, then an id in it: two random numbers a row, not one a logit. The
     blocks' weights also give the log-prob, so the logits are read only twice.
     """
-    scale, count = 1 / jnp.where(how.temperature > 0, how.temperature, 1), min(how.token_count, logits.shape[1])
-    real = jnp.pad(logits[:, :count], ((0, 0), (0, round_up(count, BLOCK) - count)), constant_values=-jnp.inf)
+    scale, count = (
+        1 / jnp.where(how.temperature > 0, how.temperature, 1),
+        min(how.token_count, logits.shape[1]),
+    )
+    real = jnp.pad(
+        logits[:, :count], ((0, 0), (0, round_up(count, BLOCK) - count)), constant_values=-jnp.inf
+    )
     top = real.max(-1, keepdims=True)
 
     def weigh(x: Array) -> Array:
@@ -49,7 +54,9 @@ def sample(
         return draw(in_blocks(kept).sum(-1), lambda weights: weights, kept)
 
     # Without the barrier, XLA would find the sum of these by reading the logits a third time.
-    totals = jax.lax.optimization_barrier(jnp.exp((in_blocks(real) - top[..., None]) * scale).sum(-1))
+    totals = jax.lax.optimization_barrier(
+        jnp.exp((in_blocks(real) - top[..., None]) * scale).sum(-1)
+    )
     truncating = (how.top_k > 0) | ((how.top_p > 0) & (how.top_p < 1))
     tokens = jax.lax.switch(
         jnp.where(how.temperature > 0, 1 + truncating, 0),
@@ -57,8 +64,12 @@ def sample(
     )
     log_total = jnp.log(totals.sum(-1))
     if count < logits.shape[1]:
-        log_total = jnp.logaddexp(log_total, jax.nn.logsumexp((logits[:, count:] - top) * scale, -1))
-    return tokens, (jnp.take_along_axis(real, tokens[:, None], 1, mode="clip") - top)[:, 0] * scale - log_total
+        log_total = jnp.logaddexp(
+            log_total, jax.nn.logsumexp((logits[:, count:] - top) * scale, -1)
+        )
+    return tokens, (jnp.take_along_axis(real, tokens[:, None], 1, mode="clip") - top)[
+        :, 0
+    ] * scale - log_total
 
 
 def _invert_cdf(weights: Array, uniform: Array) -> Array:
@@ -72,7 +83,9 @@ def _invert_cdf(weights: Array, uniform: Array) -> Array:
 def _truncate(weights: Array, how: Sampling) -> Array:
     """Top-k, then top-p on what is left. Ties at the edge are all kept."""
     weights = jax.lax.cond(
-        how.top_k > 0, lambda: _keep_largest(weights, jnp.ones_like(weights), how.top_k), lambda: weights
+        how.top_k > 0,
+        lambda: _keep_largest(weights, jnp.ones_like(weights), how.top_k),
+        lambda: weights,
     )
     return jax.lax.cond(
         (how.top_p > 0) & (how.top_p < 1),
@@ -90,7 +103,9 @@ def _keep_largest(weights: Array, mass: Array, enough: Array) -> Array:
 
     def refine(i: Array, threshold: Array) -> Array:
         raised = threshold | (1 << (29 - i))  # weights are at most 1, whose top bit is bit 29
-        return jnp.where(jnp.where(bits >= raised[:, None], mass, 0).sum(-1) >= enough, raised, threshold)
+        return jnp.where(
+            jnp.where(bits >= raised[:, None], mass, 0).sum(-1) >= enough, raised, threshold
+        )
 
     threshold = jax.lax.fori_loop(0, 30, refine, jnp.zeros(len(weights), jnp.int32))
     return jnp.where(bits >= threshold[:, None], weights, 0)

@@ -14,7 +14,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jaxtyping import Array, Float, Int
 
 from tunix_like.kernels import remat
-from tunix_like.kernels.rule import MASKED, Rule
+from tunix_like.kernels.attention_options import MASKED, AttentionOptions
 from tunix_like.shapes import round_up
 
 LANES, SUBLANES = 128, 16  # the tile of a bfloat16 array
@@ -32,12 +32,12 @@ def _pad(x: Array, axis: int, multiple: int) -> Array:
     return jnp.pad(x, padding)
 
 
-def _scale_queries(q: Array, rule: Rule) -> Array:
+def _scale_queries(q: Array, options: AttentionOptions) -> Array:
     """Splash takes no scale, so it goes into the queries. Decoding does the same, and so gets the same scores.
 
     The product is taken in float32. In bfloat16 the scale itself would be rounded, which biases every score alike.
     """
-    return (q.astype(jnp.float32) * rule.scale).astype(q.dtype)
+    return (q.astype(jnp.float32) * options.scale).astype(q.dtype)
 
 
 def _splash_block(width: int, head_bytes: int) -> int:
@@ -78,28 +78,44 @@ def causal(
     q: Float[Array, "b t n h"],
     k: Float[Array, "b t k h"],
     v: Float[Array, "b t k h"],
-    rule: Rule,
+    options: AttentionOptions,
     interpret: bool = False,
 ) -> Float[Array, "b t n h"]:
     """Each query attends to the keys at and before its own position."""
     _, t, _, h = q.shape
     block = _splash_block(t, round_up(h, LANES) * q.dtype.itemsize)
-    q, k, v = (_pad(_pad(x.swapaxes(1, 2), 2, block), 3, LANES) for x in (_scale_queries(q, rule), k, v))
-    attend: Callable[..., Array] = functools.partial(_splash, block=block, rule=rule, interpret=interpret)
+    q, k, v = (
+        _pad(_pad(x.swapaxes(1, 2), 2, block), 3, LANES) for x in (_scale_queries(q, options), k, v)
+    )
+    attend: Callable[..., Array] = functools.partial(
+        _splash, block=block, options=options, interpret=interpret
+    )
     if q.dtype == jnp.float32:
         attend = _in_full_precision(attend)
     return attend(q, k, v)[:, :, :t, :h].swapaxes(1, 2)
 
 
-def _splash(q: Float[Array, "b n t h"], k: Array, v: Array, *, block: int, rule: Rule, interpret: bool) -> Array:
+def _splash(
+    q: Float[Array, "b n t h"],
+    k: Array,
+    v: Array,
+    *,
+    block: int,
+    options: AttentionOptions,
+    interpret: bool,
+) -> Array:
     _, heads, size, _ = q.shape
-    mask = splash.LocalMask((size, size), (rule.window - 1, 0), 0) if rule.window else splash.CausalMask((size, size))
+    mask = (
+        splash.LocalMask((size, size), (options.window - 1, 0), 0)
+        if options.window
+        else splash.CausalMask((size, size))
+    )
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([mask] * heads),
         block_sizes=splash.BlockSizes(
             block, block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
         ),
-        attn_logits_soft_cap=rule.soft_cap,
+        attn_logits_soft_cap=options.soft_cap,
         residual_checkpoint_name=remat.KEPT,
         interpret=interpret,
     )
@@ -130,27 +146,35 @@ def cached(
     k: Float[Array, "b k s h"],
     v: Float[Array, "b k s h"],
     filled: Int[Array, " b"],
-    rule: Rule,
+    options: AttentionOptions,
     interpret: bool = False,
 ) -> tuple[Float[Array, "b k t h"], Float[Array, "b k t"]]:
     """Each row reads its own filled blocks. Past them the block index stands still, so nothing more is fetched."""
     t = q.shape[2]
-    q = _pad(_scale_queries(q, rule), 2, SUBLANES)
+    q = _pad(_scale_queries(q, options), 2, SUBLANES)
     b, heads, queries, h = q.shape
     size = k.shape[2]
     block = _cache_block(size)
     heads_at_once = _heads_at_once(q, block)
 
     def whole(width: int) -> pl.BlockSpec:
-        return pl.BlockSpec((None, heads_at_once, queries, width), lambda row, group, i, filled: (row, group, 0, 0))
+        return pl.BlockSpec(
+            (None, heads_at_once, queries, width), lambda row, group, i, filled: (row, group, 0, 0)
+        )
 
     def filled_block(row: Any, group: Any, i: Any, filled: Any) -> tuple:
         return row, group, jnp.minimum(i, jax.lax.div(jnp.maximum(filled[row] - 1, 0), block)), 0
 
     cache = pl.BlockSpec((None, heads_at_once, block, h), filled_block)
-    statistic = jax.ShapeDtypeStruct((b, heads, queries, LANES), jnp.float32)  # one value, in every lane
+    statistic = jax.ShapeDtypeStruct(
+        (b, heads, queries, LANES), jnp.float32
+    )  # one value, in every lane
     out, top, total = pl.pallas_call(
-        functools.partial(_cached_kernel, rule=dataclasses.replace(rule, scale=1.0), overhangs=size % block > 0),
+        functools.partial(
+            _cached_kernel,
+            options=dataclasses.replace(options, scale=1.0),
+            overhangs=size % block > 0,
+        ),
         out_shape=[jax.ShapeDtypeStruct(q.shape, jnp.float32), statistic, statistic],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
@@ -158,7 +182,9 @@ def cached(
             in_specs=[whole(h), cache, cache],
             out_specs=[whole(h), whole(LANES), whole(LANES)],
         ),
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary")),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "parallel", "arbitrary")
+        ),
         interpret=interpret,
         name="cached_attention",
     )(filled, q, k, v)
@@ -167,11 +193,22 @@ def cached(
 
 
 def _cached_kernel(
-    filled: Any, q: Any, k: Any, v: Any, out: Any, top: Any, total: Any, *, rule: Rule, overhangs: bool
+    filled: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    top: Any,
+    total: Any,
+    *,
+    options: AttentionOptions,
+    overhangs: bool,
 ) -> None:
     length, start = filled[pl.program_id(0)], pl.program_id(2) * k.shape[1]
     precision = jax.lax.Precision.HIGHEST if q.dtype == jnp.float32 else None
-    dot = functools.partial(jax.lax.dot_general, precision=precision, preferred_element_type=jnp.float32)
+    dot = functools.partial(
+        jax.lax.dot_general, precision=precision, preferred_element_type=jnp.float32
+    )
 
     @pl.when(start == 0)
     def _() -> None:
@@ -181,13 +218,21 @@ def _cached_kernel(
     @pl.when(start < length)
     def _() -> None:
         for head in range(q.shape[0]):
-            scores = rule.scores(dot(q[head], k[head], (((1,), (1,)), ((), ()))))
-            scores = jnp.where(start + jax.lax.broadcasted_iota(jnp.int32, scores.shape, 1) < length, scores, MASKED)
+            scores = options.scores(dot(q[head], k[head], (((1,), (1,)), ((), ()))))
+            scores = jnp.where(
+                start + jax.lax.broadcasted_iota(jnp.int32, scores.shape, 1) < length,
+                scores,
+                MASKED,
+            )
             new_top = jnp.maximum(top[head], scores.max(1, keepdims=True))
             weights, shrink = jnp.exp(scores - new_top[:, :1]), jnp.exp(top[head] - new_top)
             values = v[head]
-            if overhangs:  # what lies past the cache's end may be NaN, which a weight of zero would not cancel
+            if (
+                overhangs
+            ):  # what lies past the cache's end may be NaN, which a weight of zero would not cancel
                 is_filled = start + jax.lax.broadcasted_iota(jnp.int32, values.shape, 0) < length
                 values = jnp.where(is_filled, values.astype(jnp.float32), 0).astype(v.dtype)
-            out[head] = shrink[:, :1] * out[head] + dot(weights.astype(v.dtype), values, (((1,), (0,)), ((), ())))
+            out[head] = shrink[:, :1] * out[head] + dot(
+                weights.astype(v.dtype), values, (((1,), (0,)), ((), ()))
+            )
             top[head], total[head] = new_top, shrink * total[head] + weights.sum(1, keepdims=True)

@@ -15,8 +15,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from tunix_like.kernels import remat
+from tunix_like.kernels.attention_options import MASKED, AttentionOptions
 from tunix_like.kernels.matmul import contract_wide
-from tunix_like.kernels.rule import MASKED, Rule
 
 TILE = 64
 
@@ -27,32 +27,47 @@ class Forest(NamedTuple):
 
 
 def tree_attention(
-    q: Float[Array, "t n h"], k: Float[Array, "t k h"], v: Float[Array, "t k h"], forest: Forest, rule: Rule
+    q: Float[Array, "t n h"],
+    k: Float[Array, "t k h"],
+    v: Float[Array, "t k h"],
+    forest: Forest,
+    options: AttentionOptions,
 ) -> Float[Array, "t n h"]:
     (t, _, h), size = q.shape, math.gcd(len(q), TILE)
 
     def tiled(x: Array) -> Array:
         """`[tiles, key heads, tokens * heads for each, h]`"""
-        return x.reshape(t // size, size, k.shape[1], -1, h).swapaxes(1, 2).reshape(t // size, k.shape[1], -1, h)
+        return (
+            x.reshape(t // size, size, k.shape[1], -1, h)
+            .swapaxes(1, 2)
+            .reshape(t // size, k.shape[1], -1, h)
+        )
 
-    out = _attend(tiled(q), tiled(k), tiled(v), Forest(*(x.reshape(-1, size) for x in forest)), rule)
+    out = _attend(
+        tiled(q), tiled(k), tiled(v), Forest(*(x.reshape(-1, size) for x in forest)), options
+    )
     return out.reshape(t // size, k.shape[1], size, -1, h).swapaxes(1, 2).reshape(q.shape)
 
 
-def _over_tiles(forest: Forest, rule: Rule, group: int, visit: Callable[..., Any], start: Any) -> Any:
+def _over_tiles(
+    forest: Forest, options: AttentionOptions, group: int, visit: Callable[..., Any], start: Any
+) -> Any:
     """Folds `visit(i, j, visible, state)` over each tile i of queries that sees something of a tile j of keys."""
     (count, size), (positions, ends) = forest.ends.shape, forest
     needed = jnp.tri(count, dtype=bool) & (ends.max(1) > size * jnp.arange(count)[:, None])
-    if rule.window:
-        needed &= positions.min(1)[:, None] - positions.max(1) < rule.window
-    pairs, own = jnp.flatnonzero(needed, size=count * (count + 1) // 2), jnp.arange(size * group) // group
+    if options.window:
+        needed &= positions.min(1)[:, None] - positions.max(1) < options.window
+    pairs, own = (
+        jnp.flatnonzero(needed, size=count * (count + 1) // 2),
+        jnp.arange(size * group) // group,
+    )
 
     def step(n: Array, state: Any) -> Any:
         i, j = jnp.divmod(pairs[n], count)
         queries = i * size + own
         visible = (j * size + jnp.arange(size)[:, None] <= queries) & (queries < ends[j][:, None])
-        if rule.window:
-            visible &= positions[i].repeat(group) - positions[j][:, None] < rule.window
+        if options.window:
+            visible &= positions[i].repeat(group) - positions[j][:, None] < options.window
         return visit(i, j, visible, state)
 
     return jax.lax.fori_loop(0, needed.sum(), step, start)
@@ -63,14 +78,20 @@ def _put(whole: Array, i: Array, tile: Array) -> Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _attend(q: Array, k: Array, v: Array, forest: Forest, rule: Rule) -> Array:
-    return _forward(q, k, v, forest, rule)[0]
+def _attend(q: Array, k: Array, v: Array, forest: Forest, options: AttentionOptions) -> Array:
+    return _forward(q, k, v, forest, options)[0]
 
 
-def _forward(q: Array, k: Array, v: Array, forest: Forest, rule: Rule) -> tuple[Array, tuple]:
-    def visit(i: Array, j: Array, visible: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+def _forward(
+    q: Array, k: Array, v: Array, forest: Forest, options: AttentionOptions
+) -> tuple[Array, tuple]:
+    def visit(
+        i: Array, j: Array, visible: Array, state: tuple[Array, Array, Array]
+    ) -> tuple[Array, Array, Array]:
         out, top, total = state
-        scores = jnp.where(visible.T, rule.scores(contract_wide("kth,ksh->kts", q[i], k[j])), MASKED)
+        scores = jnp.where(
+            visible.T, options.scores(contract_wide("kth,ksh->kts", q[i], k[j])), MASKED
+        )
         new_top = jnp.maximum(top[i], scores.max(-1, keepdims=True))
         weights, shrink = jnp.exp(scores - new_top), jnp.exp(top[i] - new_top)
         mixed = contract_wide("kts,ksh->kth", weights.astype(v.dtype), v[j])
@@ -82,21 +103,30 @@ def _forward(q: Array, k: Array, v: Array, forest: Forest, rule: Rule) -> tuple[
 
     zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
     start = jnp.zeros(q.shape, jnp.float32), zeros + MASKED, zeros
-    out, top, total = _over_tiles(forest, rule, q.shape[2] // k.shape[2], visit, start)
-    out, lse = (checkpoint_name(x, remat.KEPT) for x in ((out / total).astype(q.dtype), top + jnp.log(total)))
+    out, top, total = _over_tiles(forest, options, q.shape[2] // k.shape[2], visit, start)
+    out, lse = (
+        checkpoint_name(x, remat.KEPT)
+        for x in ((out / total).astype(q.dtype), top + jnp.log(total))
+    )
     return out, (q, k, v, forest, out, lse)
 
 
-def _backward(rule: Rule, saved: tuple, grad: Array) -> tuple[Array, Array, Array, None]:
+def _backward(
+    options: AttentionOptions, saved: tuple, grad: Array
+) -> tuple[Array, Array, Array, None]:
     q, k, v, forest, out, lse = saved
     # Scores are [keys, queries] here, and dq is transposed, so that no product needs its left side transposed.
     mean, lse, k_across = (grad.astype(jnp.float32) * out).sum(-1)[:, :, None], lse.mT, k.mT
 
-    def visit(i: Array, j: Array, visible: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def visit(
+        i: Array, j: Array, visible: Array, state: tuple[Array, Array, Array]
+    ) -> tuple[Array, Array, Array]:
         dq, dk, dv = state
-        scores, pull = jax.vjp(rule.scores, contract_wide("ksh,kth->kst", k[j], q[i]))
+        scores, pull = jax.vjp(options.scores, contract_wide("ksh,kth->kst", k[j], q[i]))
         weights = jnp.where(visible, jnp.exp(scores - lse[i]), 0)
-        push = pull(weights * (contract_wide("ksh,kth->kst", v[j], grad[i]) - mean[i]))[0].astype(q.dtype)
+        push = pull(weights * (contract_wide("ksh,kth->kst", v[j], grad[i]) - mean[i]))[0].astype(
+            q.dtype
+        )
         return (
             _put(dq, i, dq[i] + contract_wide("khs,kst->kht", k_across[j], push)),
             _put(dk, j, dk[j] + contract_wide("kst,kth->ksh", push, q[i])),
@@ -104,7 +134,10 @@ def _backward(rule: Rule, saved: tuple, grad: Array) -> tuple[Array, Array, Arra
         )
 
     start = tuple(jnp.zeros(x.shape, jnp.float32) for x in (q.mT, k, v))
-    dq, dk, dv = (x.astype(q.dtype) for x in _over_tiles(forest, rule, q.shape[2] // k.shape[2], visit, start))
+    dq, dk, dv = (
+        x.astype(q.dtype)
+        for x in _over_tiles(forest, options, q.shape[2] // k.shape[2], visit, start)
+    )
     return dq.mT, dk, dv, None
 
 

@@ -41,7 +41,9 @@ def spread(x: Float[Array, "tokens n h"], view: View) -> Float[Array, "rows widt
 
 
 def _spread_backward(view: View, grad: Array) -> tuple[Array, None]:
-    same = (view.token.T[:, :, None] == view.token.T[:, None, :]).astype(grad.dtype)  # [width, rows, rows]
+    same = (view.token.T[:, :, None] == view.token.T[:, None, :]).astype(
+        grad.dtype
+    )  # [width, rows, rows]
     summed = contract("wrs,swd->rwd", same, grad.reshape(*grad.shape[:2], -1))
     return _read_homes(summed.reshape(grad.shape), view), None
 
@@ -60,4 +62,6 @@ def collect(x: Float[Array, "rows width n h"], view: View) -> Float[Array, "toke
 
 spread.defvjp(lambda x, view: (spread(x, view), view), _spread_backward)
 place.defvjp(lambda x, view: (place(x, view), view), lambda view, grad: (collect(grad, view), None))
-collect.defvjp(lambda x, view: (collect(x, view), view), lambda view, grad: (place(grad, view), None))
+collect.defvjp(
+    lambda x, view: (collect(x, view), view), lambda view, grad: (place(grad, view), None)
+)

@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 
+from tunix_like.batching.packing import MicroBatch
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.config.supervised import DistillConfig, Divergence
 from tunix_like.config.training import TrainingConfig
-from tunix_like.data.examples import Example
-from tunix_like.data.rows import Located, Rows
+from tunix_like.data.chat.examples import Example
+from tunix_like.data.rows import LocatedRow, Rows
 from tunix_like.devices import hosts
 from tunix_like.errors import require
 from tunix_like.generate.engine import Engine
@@ -20,16 +21,15 @@ from tunix_like.kernels import remat
 from tunix_like.kernels.head import token_log_probs
 from tunix_like.learners.sft import SFTLearner
 from tunix_like.learners.supervised import Batch
-from tunix_like.models import folder as files
+from tunix_like.metrics import MetricsBuffer
 from tunix_like.models.decoder import Decoder, Ends
+from tunix_like.models.fingerprint import fingerprint
+from tunix_like.models.hf import folder as files
 from tunix_like.models.snapshot import Binding, Part
 from tunix_like.objectives import distillation, reduce
 from tunix_like.rl.batch import Array
+from tunix_like.runs.feed import Work
 from tunix_like.training import passes
-from tunix_like.training.feed import Work
-from tunix_like.training.fingerprint import fingerprint
-from tunix_like.training.metrics import Tally
-from tunix_like.training.packing import MicroBatch
 from tunix_like.training.readouts import Outputs, PerMicroBatch, Readout
 
 
@@ -47,9 +47,13 @@ class _AgainstTeacher:
         def outputs(x: Array) -> Outputs:
             student = ends.logits(x)
             teacher = self.teacher_ends.module().logits(self.teacher_x)
-            size = min(student.shape[1], teacher.shape[1])  # sizes of one family pad their vocabulary differently
+            size = min(
+                student.shape[1], teacher.shape[1]
+            )  # sizes of one family pad their vocabulary differently
             return {
-                "divergence": distillation.divergence(student[:, :size], teacher[:, :size], *self.settings),
+                "divergence": distillation.divergence(
+                    student[:, :size], teacher[:, :size], *self.settings
+                ),
                 "log_probs": token_log_probs(student, targets, 1.0, False)[0],
             }
 
@@ -75,17 +79,25 @@ class DistillLearner(SFTLearner):
         self.rollout_config = rollout_config or RolloutConfig()
         super().__init__(model, tokenizer, algo_config, training_config)
         if not self.algo_config.on_policy_share:
-            self.rollout_config.refuse_sampling_settings("at on_policy_share=0, where nothing is sampled")
+            self.rollout_config.refuse_sampling_settings(
+                "at on_policy_share=0, where nothing is sampled"
+            )
         teacher.require_language_head()
-        require(teacher is not model, "The teacher is the very model being trained. Load it a second time.")
+        require(
+            teacher is not model,
+            "The teacher is the very model being trained. Load it a second time.",
+        )
         require(teacher.mesh == model.mesh, "The teacher must be on the same mesh as the student.")
         require(
-            tokenizer.get_vocab().items() <= files.load_tokenizer(teacher.source.folder).get_vocab().items(),
+            tokenizer.get_vocab().items()
+            <= files.load_tokenizer(teacher.source.folder).get_vocab().items(),
             "The teacher's vocabulary differs from the student's. Distillation compares them token by token.",
         )
         self.teacher, self._engine = Binding(teacher).for_inference(), Engine(self.examples.codec)
         self._prompter = Prompter(
-            model, self.examples.codec.using(self.rollout_config.chat_template_kwargs), self.rollout_config
+            model,
+            self.examples.codec.using(self.rollout_config.chat_template_kwargs),
+            self.rollout_config,
         )
 
     @property
@@ -103,7 +115,8 @@ class DistillLearner(SFTLearner):
         def bind(micro: MicroBatch) -> list[Readout]:
             settings = config.divergence, config.distill_temperature, config.jsd_beta
             return [
-                _AgainstTeacher(self.teacher.ends, one["x"], settings) for one in passes.states(self.teacher, micro)
+                _AgainstTeacher(self.teacher.ends, one["x"], settings)
+                for one in passes.states(self.teacher, micro)
             ]
 
         return PerMicroBatch(bind)
@@ -111,38 +124,47 @@ class DistillLearner(SFTLearner):
     def _job(self, rows: Rows) -> dict[str, Any]:
         return super()._job(rows) | {"teacher": fingerprint(self.teacher)}
 
-    def _encode(self, row: Located) -> tuple[list[Example], list]:
+    def _encode(self, row: LocatedRow) -> tuple[list[Example], list]:
         examples = self.examples.supervised(row)
         return examples, [self.algo_config.alpha] * len(examples)
 
-    def _check(self, rows: Sequence[Located]) -> None:
+    def _check(self, rows: Sequence[LocatedRow]) -> None:
         if self.algo_config.on_policy_share:
             self._prompter.encode_rows(rows)
         if self.algo_config.on_policy_share < 1:
             super()._check(rows)
 
-    def _keeps(self, row: Located) -> bool:
+    def _keeps(self, row: LocatedRow) -> bool:
         return self.algo_config.on_policy_share == 1 or super()._keeps(row)
 
     def _prepare(self, work: Work) -> Batch | None:
-        return self._mixed(work.rows, (0, work.step), work.tally)
+        return self._mixed(work.rows, (0, work.step), work.metrics_buffer)
 
-    def _held_out_batch(self, rows: Sequence[Located], start: int, tally: Tally) -> Batch | None:
-        return self._mixed(rows, (1, start), tally)
+    def _held_out_batch(
+        self, rows: Sequence[LocatedRow], start: int, metrics_buffer: MetricsBuffer
+    ) -> Batch | None:
+        return self._mixed(rows, (1, start), metrics_buffer)
 
-    def _mixed(self, rows: Sequence[Located], place: tuple[int, int], tally: Tally) -> Batch | None:
+    def _mixed(
+        self, rows: Sequence[LocatedRow], place: tuple[int, int], metrics_buffer: MetricsBuffer
+    ) -> Batch | None:
         seeds = [derive_seed(self.training_config.seed, *place, i) for i in range(len(rows))]
         own = [i for i, seed in enumerate(seeds) if seed / 2**64 < self.algo_config.on_policy_share]
-        encoded = self._encode_all([row for i, row in enumerate(rows) if i not in own], tally)
+        encoded = self._encode_all(
+            [row for i, row in enumerate(rows) if i not in own], metrics_buffer
+        )
         if own:
-            with tally.phase("rollout"):
+            with metrics_buffer.phase("rollout"):
                 prompts = hosts.map_batches(self._prompter.encode_rows, [rows[i] for i in own])
                 requests = [Request(ids, [seeds[i]]) for ids, i in zip(prompts, own, strict=True)]
                 self._engine.update_weights(self.trainer.binding.for_inference())
                 samples = self._engine.generate(requests, self._prompter.config)
-            encoded += [([Example.after(r.prompt, s[0].tokens)], [1.0]) for r, s in zip(requests, samples, strict=True)]
-            tally.rows_used += len(own)
-        return self._batch(encoded, tally)
+            encoded += [
+                ([Example.after(r.prompt, s[0].tokens)], [1.0])
+                for r, s in zip(requests, samples, strict=True)
+            ]
+            metrics_buffer.rows_used += len(own)
+        return self._batch(encoded, metrics_buffer)
 
     def _loss(self, outputs: Outputs, arrays: dict[str, Array]) -> tuple[Array, dict]:
         alpha, temperature = arrays["extra"][:, None], self.algo_config.distill_temperature

@@ -26,13 +26,22 @@ class OnlineDPOLearner(RLLearner):
 
     def flatten(self, graph: Graph) -> list[Node]:
         """Each pair's chosen step, and then its rejected one."""
-        scored = [[step for step in group if step.total_reward is not None] for group in graph.groups()]
-        return [pick(group, key=_reward) for group in scored if summary.informative(group) for pick in (max, min)]
+        scored = [
+            [step for step in group if step.total_reward is not None] for group in graph.groups()
+        ]
+        return [
+            pick(group, key=_reward)
+            for group in scored
+            if summary.informative(group)
+            for pick in (max, min)
+        ]
 
     def compute_advantages(self, batch: RolloutBatch) -> Array:
         return np.resize([1, -1], len(batch.rewards))
 
-    def compute_loss(self, new_log_probs: Array, batch: RolloutBatch, advantages: Array) -> losses.Result:
+    def compute_loss(
+        self, new_log_probs: Array, batch: RolloutBatch, advantages: Array
+    ) -> losses.Result:
         reference = None if batch.ref_log_probs is None else batch.ref_log_probs.sum(1)
         pairs = jnp.arange(len(new_log_probs)).reshape(-1, 2)
         values, metrics = self.pair_loss(new_log_probs, batch.response_mask, reference, pairs)

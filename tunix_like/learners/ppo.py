@@ -10,13 +10,13 @@ from tunix_like import registry
 from tunix_like.config.rl import PPOConfig
 from tunix_like.data.rows import Rows
 from tunix_like.learners.rl import RLLearner
+from tunix_like.metrics import MetricsBuffer
+from tunix_like.models.fingerprint import fingerprint
 from tunix_like.objectives import advantages as estimators
 from tunix_like.rewards.functions import name_of
 from tunix_like.rewards.user_code import is_built_in
 from tunix_like.rl import losses
 from tunix_like.rl.batch import Array, RolloutBatch
-from tunix_like.training.fingerprint import fingerprint
-from tunix_like.training.metrics import Tally
 from tunix_like.training.objective import Objective
 from tunix_like.training.readouts import Outputs, Scores
 from tunix_like.training.trainer import Trainer
@@ -55,25 +55,32 @@ class PPOLearner(RLLearner):
     def _code(self) -> dict[str, Any]:
         return super()._code() | {"value loss": self.value_loss_fn}
 
-    def _assess(self, batch: RolloutBatch, tally: Tally) -> None:
+    def _assess(self, batch: RolloutBatch, metrics_buffer: MetricsBuffer) -> None:
         config = self.algo_config
-        super()._assess(batch, tally)
+        super()._assess(batch, metrics_buffer)
         # A completion without a score has no return to learn from.
         mask = batch.response_mask = batch.response_mask & ~np.isnan(batch.rewards)[:, None]
         # Where the critic's first update covers the batch, its forward pass gives the values.
         self._critic_is_ahead = config.num_mini_batches == 1 and mask.any()
         if self._critic_is_ahead:
-            self._update_critic(batch, tally)
-        with tally.phase("critic"):
-            found = self.critic.outputs() if self._critic_is_ahead else self.critic.score(batch.sequences(), Scores())
+            self._update_critic(batch, metrics_buffer)
+        with metrics_buffer.phase("critic"):
+            found = (
+                self.critic.outputs()
+                if self._critic_is_ahead
+                else self.critic.score(batch.sequences(), Scores())
+            )
         batch.values = found["scores"]
         batch.returns = np.float32(self._returns(batch, batch.values))
         if not mask.any():
             return
         # Judged on the rewards that really followed. GAE's returns lean on the values, and would flatter them.
         errors = estimators.gae(batch.token_rewards, batch.values, mask, config.gamma, 1.0)[mask]
-        tally.add("critic/explained_variance", 1 - errors.var() / max((errors + batch.values[mask]).var(), 1e-12))
-        tally.add("beta", self.beta)
+        metrics_buffer.add(
+            "critic/explained_variance",
+            1 - errors.var() / max((errors + batch.values[mask]).var(), 1e-12),
+        )
+        metrics_buffer.add("beta", self.beta)
         if config.kl_target:  # Ziegler et al. 2019, section 2.2
             excess = np.clip(batch.log_ratios().sum(1).mean() / config.kl_target - 1, -0.2, 0.2)
             self.beta *= float(1 + excess * min(len(mask) / config.kl_horizon, 1))
@@ -84,24 +91,39 @@ class PPOLearner(RLLearner):
             batch.token_rewards, values, batch.response_mask, config.gamma, config.gae_lambda
         )
 
-    def _update(self, batch: RolloutBatch, advantages: np.ndarray, rate: float, tally: Tally) -> None:
-        super()._update(batch, advantages, rate, tally)
+    def _update(
+        self,
+        batch: RolloutBatch,
+        advantages: np.ndarray,
+        rate: float,
+        metrics_buffer: MetricsBuffer,
+    ) -> None:
+        super()._update(batch, advantages, rate, metrics_buffer)
         if not self._critic_is_ahead:
-            self._update_critic(batch, tally)
+            self._update_critic(batch, metrics_buffer)
         self._critic_is_ahead = False
 
-    def _update_critic(self, batch: RolloutBatch, tally: Tally) -> None:
-        with tally.phase("critic"):
+    def _update_critic(self, batch: RolloutBatch, metrics_buffer: MetricsBuffer) -> None:
+        with metrics_buffer.phase("critic"):
             rate, plan = (
                 self.critic.optimizer.rate(self.steps_done, self.total_steps),
                 self.critic.plan(batch.sequences()),
             )
-            tally.add_all(self.critic.step(plan, Scores(), self._value_objective, batch, rate), prefix="critic/")
+            metrics_buffer.add_all(
+                self.critic.step(plan, Scores(), self._value_objective, batch, rate),
+                prefix="critic/",
+            )
 
     def _value_loss(self, outputs: Outputs, batch: RolloutBatch) -> losses.Result:
         old = jax.lax.stop_gradient(outputs["scores"]) if batch.values is None else batch.values
         returns = self._returns(batch, old) if batch.returns is None else batch.returns
-        arguments = batch.fields() | {"values": outputs["scores"], "old_values": old, "returns": returns}
+        arguments = batch.fields() | {
+            "values": outputs["scores"],
+            "old_values": old,
+            "returns": returns,
+        }
         result = self.value_loss_fn(**arguments, config=self.algo_config)
-        values, metrics = losses.checked_loss(result, batch.response_mask, name_of(self.value_loss_fn))
+        values, metrics = losses.checked_loss(
+            result, batch.response_mask, name_of(self.value_loss_fn)
+        )
         return self._reduce(values, batch.response_mask), metrics

@@ -4,13 +4,13 @@ import math
 
 from tunix_like.config.supervised import RewardConfig
 from tunix_like.config.training import TrainingConfig
-from tunix_like.data.examples import Example
-from tunix_like.data.rows import Located
+from tunix_like.data.chat.examples import Example
+from tunix_like.data.rows import LocatedRow
 from tunix_like.errors import UserError
 from tunix_like.learners.supervised import SupervisedLearner
 from tunix_like.models import score_head
 from tunix_like.models.decoder import Decoder
-from tunix_like.models.folder import Tokenizer
+from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.objectives import preference
 from tunix_like.rl.batch import Array
 from tunix_like.training.readouts import Outputs, Scores
@@ -39,18 +39,21 @@ class RewardLearner(SupervisedLearner):
     def _readout(self) -> Scores:
         return Scores()
 
-    def _encode(self, row: Located) -> tuple[list[Example], list]:
+    def _encode(self, row: LocatedRow) -> tuple[list[Example], list]:
         try:
             margin = float(row.get("margin") or 0)
         except (TypeError, ValueError):
             margin = math.nan
         if not math.isfinite(margin):
             raise UserError(f"'margin' must be a number, but is {row['margin']!r:.40}.")
-        return [to_be_scored(self.model, self.examples.codec, row, one) for one in self.examples.pair(row)], [
-            margin
-        ] * 2
+        return [
+            to_be_scored(self.model, self.examples.codec, row, one)
+            for one in self.examples.pair(row)
+        ], [margin] * 2
 
     def _loss(self, outputs: Outputs, arrays: dict[str, Array]) -> tuple[Array, dict]:
         chosen, rejected = outputs["scores"].sum(1).reshape(-1, 2).T
-        losses, metrics = preference.bradley_terry(chosen, rejected, arrays["extra"][::2], self.algo_config.center_coef)
+        losses, metrics = preference.bradley_terry(
+            chosen, rejected, arrays["extra"][::2], self.algo_config.center_coef
+        )
         return losses.mean(), metrics

@@ -1,13 +1,13 @@
 """Supervised fine-tuning."""
 
+from tunix_like.batching.trie import Sequences
 from tunix_like.config.supervised import SFTConfig
-from tunix_like.data.examples import Example
-from tunix_like.data.rows import Located
+from tunix_like.data.chat.examples import Example
+from tunix_like.data.rows import LocatedRow
 from tunix_like.learners.supervised import SupervisedLearner
 from tunix_like.objectives import reduce
 from tunix_like.rl.batch import Array
 from tunix_like.training.readouts import Outputs
-from tunix_like.training.trie import Sequences
 
 
 class SFTLearner(SupervisedLearner):
@@ -17,7 +17,7 @@ class SFTLearner(SupervisedLearner):
     config_class = SFTConfig
     default_learning_rate = 2e-5
 
-    def _encode(self, row: Located) -> tuple[list[Example], list]:
+    def _encode(self, row: LocatedRow) -> tuple[list[Example], list]:
         return self.examples.supervised(row), []
 
     def _weight(self, sequences: Sequences) -> float:

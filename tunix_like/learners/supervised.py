@@ -8,25 +8,25 @@ from typing import Any
 
 import numpy as np
 
+from tunix_like.batching.trie import Sequences
 from tunix_like.config.supervised import SFTConfig
 from tunix_like.config.training import TrainingConfig
-from tunix_like.data.chat import ChatCodec
-from tunix_like.data.examples import Dropped, Example, Examples
-from tunix_like.data.rows import Located, Rows, blaming
+from tunix_like.data.chat.codec import ChatCodec
+from tunix_like.data.chat.examples import Dropped, Example, Examples
+from tunix_like.data.rows import LocatedRow, Rows, blaming
 from tunix_like.devices import hosts
 from tunix_like.errors import UserError, require
+from tunix_like.learners.base import Learner
+from tunix_like.metrics import MetricsBuffer
 from tunix_like.models import token_rows
 from tunix_like.models.decoder import Decoder
-from tunix_like.models.folder import Tokenizer
+from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.models.snapshot import Binding
 from tunix_like.rl.batch import Array
-from tunix_like.training import run_folder
-from tunix_like.training.feed import Work
-from tunix_like.training.loop import Learner
-from tunix_like.training.metrics import Tally
+from tunix_like.runs import run_folder
+from tunix_like.runs.feed import Work
 from tunix_like.training.objective import Objective
 from tunix_like.training.readouts import LogProbs, Outputs
-from tunix_like.training.trie import Sequences
 
 
 @dataclass
@@ -41,14 +41,18 @@ def _tokens_to_train(model: Decoder, tokenizer: Tokenizer, config: TrainingConfi
     stored = run_folder.stored_job(config)
     if stored is None:
         return token_rows.never_trained(model, tokenizer)
-    return [i for i in stored.get("trained tokens", []) if i < model.spec.vocab_size]  # it may be another model's job
+    return [
+        i for i in stored.get("trained tokens", []) if i < model.spec.vocab_size
+    ]  # it may be another model's job
 
 
 class SupervisedLearner(Learner):
     """A subclass says what a row becomes (`_encode`), what else its loss needs (`_complete`), and the loss."""
 
     config_class: type[SFTConfig]
-    config_base: type[SFTConfig] | None = None  # if more than `config_class` and its subclasses will do
+    config_base: type[SFTConfig] | None = (
+        None  # if more than `config_class` and its subclasses will do
+    )
     scalar_head = False
 
     def __init__(
@@ -60,7 +64,14 @@ class SupervisedLearner(Learner):
     ) -> None:
         self.algo_config = algo_config or self.config_class()
         # Every config extends SFT's, so the nearest built-in class decides.
-        kind = next((one for one in type(self.algo_config).__mro__ if one.__module__ == SFTConfig.__module__), None)
+        kind = next(
+            (
+                one
+                for one in type(self.algo_config).__mro__
+                if one.__module__ == SFTConfig.__module__
+            ),
+            None,
+        )
         require(
             kind is self.config_class or isinstance(self.algo_config, self.config_base or ()),
             f"algo_config must be a {self.config_class.__name__}, not a {type(self.algo_config).__name__}.",
@@ -72,18 +83,22 @@ class SupervisedLearner(Learner):
         self.examples = Examples(codec, model.spec.max_positions, self.algo_config.max_length)
         self._trained_tokens: list[int] = []
         if model.source.lora and not self.scalar_head:
-            self._trained_tokens = _tokens_to_train(model, tokenizer, training_config or TrainingConfig())
+            self._trained_tokens = _tokens_to_train(
+                model, tokenizer, training_config or TrainingConfig()
+            )
             token_rows.attach(model, self._trained_tokens)
         super().__init__(Binding(model), tokenizer, training_config)
 
     @abc.abstractmethod
-    def _encode(self, row: Located) -> tuple[list[Example], list[Any]]:
+    def _encode(self, row: LocatedRow) -> tuple[list[Example], list[Any]]:
         """The row's sequences, and a value for each that goes into the batch's "extra" array."""
 
     @abc.abstractmethod
-    def _loss(self, outputs: Outputs, arrays: dict[str, Array]) -> tuple[Array, Mapping[str, Any]]: ...
+    def _loss(
+        self, outputs: Outputs, arrays: dict[str, Array]
+    ) -> tuple[Array, Mapping[str, Any]]: ...
 
-    def _complete(self, batch: Batch, tally: Tally) -> None:
+    def _complete(self, batch: Batch, metrics_buffer: MetricsBuffer) -> None:
         """Adds what needs a model, such as the reference's log-probs."""
 
     def _weight(self, sequences: Sequences) -> float:
@@ -100,17 +115,17 @@ class SupervisedLearner(Learner):
     def _job(self, rows: Rows) -> dict[str, Any]:
         return super()._job(rows) | {"trained tokens": self._trained_tokens}
 
-    def _check(self, rows: Sequence[Located]) -> None:
+    def _check(self, rows: Sequence[LocatedRow]) -> None:
         for row in rows:
             self._try_encoding(row)
 
-    def _keeps(self, row: Located) -> bool:
+    def _keeps(self, row: LocatedRow) -> bool:
         return not isinstance(self._try_encoding(row), str)
 
-    def _length(self, row: Located) -> int:
+    def _length(self, row: LocatedRow) -> int:
         return max(len(example.ids) for example in self._encode(row)[0])
 
-    def _try_encoding(self, row: Located) -> tuple[list[Example], list[Any]] | str:
+    def _try_encoding(self, row: LocatedRow) -> tuple[list[Example], list[Any]] | str:
         """The row's encoding, or the reason to drop it."""
         try:
             with blaming(row.where):
@@ -125,38 +140,55 @@ class SupervisedLearner(Learner):
             return str(reason)
         return examples, extra
 
-    def _encode_all(self, rows: Sequence[Located], tally: Tally) -> list[tuple[list[Example], list[Any]]]:
+    def _encode_all(
+        self, rows: Sequence[LocatedRow], metrics_buffer: MetricsBuffer
+    ) -> list[tuple[list[Example], list[Any]]]:
         results = hosts.map_shared(self._try_encoding, rows)
         encoded = [result for result in results if not isinstance(result, str)]
-        tally.dropped += [result for result in results if isinstance(result, str)]
-        tally.rows_used += len(encoded)
-        tally.add("dropped_rows", len(results) - len(encoded), np.sum)
+        metrics_buffer.dropped += [result for result in results if isinstance(result, str)]
+        metrics_buffer.rows_used += len(encoded)
+        metrics_buffer.add("dropped_rows", len(results) - len(encoded), np.sum)
         return encoded
 
-    def _batch(self, encoded: list[tuple[list[Example], list[Any]]], tally: Tally) -> Batch | None:
+    def _batch(
+        self, encoded: list[tuple[list[Example], list[Any]]], metrics_buffer: MetricsBuffer
+    ) -> Batch | None:
         if not encoded:
             return None
         sequences = Sequences.of([examples for examples, _ in encoded])
-        tally.add("tokens", [len(example.ids) for examples, _ in encoded for example in examples], np.sum)
+        metrics_buffer.add(
+            "tokens", [len(example.ids) for examples, _ in encoded for example in examples], np.sum
+        )
         extra = np.array([value for _, values in encoded for value in values], np.float32)
         return Batch(sequences, {"mask": sequences.mask, "extra": extra}, self._weight(sequences))
 
     def _prepare(self, work: Work) -> Batch | None:
-        with work.tally.phase("data"):
-            return self._batch(self._encode_all(work.rows, work.tally), work.tally)
+        with work.metrics_buffer.phase("data"):
+            return self._batch(
+                self._encode_all(work.rows, work.metrics_buffer), work.metrics_buffer
+            )
 
-    def _held_out_batch(self, rows: Sequence[Located], start: int, tally: Tally) -> Batch | None:
-        return self._batch(self._encode_all(rows, tally), tally)
+    def _held_out_batch(
+        self, rows: Sequence[LocatedRow], start: int, metrics_buffer: MetricsBuffer
+    ) -> Batch | None:
+        return self._batch(self._encode_all(rows, metrics_buffer), metrics_buffer)
 
-    def _learn(self, batch: Batch, rate: float, tally: Tally) -> None:
-        self._complete(batch, tally)
-        with tally.phase("update"):
+    def _learn(self, batch: Batch, rate: float, metrics_buffer: MetricsBuffer) -> None:
+        self._complete(batch, metrics_buffer)
+        with metrics_buffer.phase("update"):
             plan = self.trainer.plan(batch.sequences)
-            tally.add_all(self.trainer.step(plan, self._readout, self._objective, batch.arrays, rate))
+            metrics_buffer.add_all(
+                self.trainer.step(plan, self._readout, self._objective, batch.arrays, rate)
+            )
 
-    def _evaluate(self, rows: Sequence[Located], start: int, tally: Tally) -> None:
-        if batch := self._held_out_batch(rows, start, tally):
-            self._complete(batch, tally)
-            tally.add_all(
-                self.trainer.evaluate(batch.sequences, self._readout, self._objective, batch.arrays), batch.weight
+    def _evaluate(
+        self, rows: Sequence[LocatedRow], start: int, metrics_buffer: MetricsBuffer
+    ) -> None:
+        if batch := self._held_out_batch(rows, start, metrics_buffer):
+            self._complete(batch, metrics_buffer)
+            metrics_buffer.add_all(
+                self.trainer.evaluate(
+                    batch.sequences, self._readout, self._objective, batch.arrays
+                ),
+                batch.weight,
             )

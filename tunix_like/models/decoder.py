@@ -32,9 +32,13 @@ class Source:
     dtypes: dict[str, Any]  # of each stored tensor
     lora: LoRAConfig | None = None
     prefix: str = "model."  # of the text model's tensors
-    untouched: Mapping[str, Callable[[], Any]] = field(default_factory=dict)  # readers of the other tensors
+    untouched: Mapping[str, Callable[[], Any]] = field(
+        default_factory=dict
+    )  # readers of the other tensors
     failed_kernels: tuple[str, ...] = ()  # a note on each that the reference stands in for
-    tokenizer: Any = None  # the one that `load` returned with the model; an adapter may have its own
+    tokenizer: Any = (
+        None  # the one that `load` returned with the model; an adapter may have its own
+    )
     token_count: int = 0  # of the tokenizer, when it was loaded
     # Files that an export passes on. They are held, because the folder may be gone or replaced by then.
     processor_files: Mapping[str, bytes] = field(default_factory=dict)
@@ -50,7 +54,9 @@ class Source:
     def stored_names(self, path: str, shape: tuple[int, ...]) -> list[str]:
         """As `stored_name`, except that stacked experts are stored one by one."""
         start, stacked, end = self.stored_name(path).partition(".experts.")
-        return [f"{start}{stacked}{i}.{end}.weight" for i in range(shape[0])] if stacked else [start]
+        return (
+            [f"{start}{stacked}{i}.{end}.weight" for i in range(shape[0])] if stacked else [start]
+        )
 
 
 class Ends(nnx.Module):
@@ -60,7 +66,9 @@ class Ends(nnx.Module):
         self.spec, self.compute_dtype = spec, compute_dtype
         self.embed_tokens = Linear(spec.dim, spec.vocab_size, ("vocab", "embed"))
         self.norm = RMSNorm(spec.dim, spec.norm_eps, spec.norm_offset)
-        self.lm_head = None if spec.tied_embeddings else Linear(spec.dim, spec.vocab_size, ("vocab", "embed"))
+        self.lm_head = (
+            None if spec.tied_embeddings else Linear(spec.dim, spec.vocab_size, ("vocab", "embed"))
+        )
         self.score: Linear | None = None
         self.embedding_rows: TokenRows | None = None
         self.head_rows: TokenRows | None = None
@@ -72,7 +80,9 @@ class Ends(nnx.Module):
     def embed(self, tokens: Int[Array, " t"]) -> Stream:
         def look_up(table: Linear, scale: float, trained: TokenRows | None = None) -> Array:
             # Each device looks up its own slice of the features, and they then exchange those for whole tokens.
-            rows = constrain(table.weight[...].at[tokens].get(mode="promise_in_bounds"), "replica", "embed")
+            rows = constrain(
+                table.weight[...].at[tokens].get(mode="promise_in_bounds"), "replica", "embed"
+            )
             if trained is not None:
                 rows = rows + trained.embeddings(tokens)
             return rows.astype(self.compute_dtype) * scale
@@ -80,10 +90,14 @@ class Ends(nnx.Module):
         spec = self.spec
         stream = {"x": look_up(self.embed_tokens, spec.embedding_scale, self.embedding_rows)}
         if spec.expert_layers:
-            stream["routing"] = jnp.zeros((len(tokens), 2, spec.expert_layers[0].experts), jnp.float32)
+            stream["routing"] = jnp.zeros(
+                (len(tokens), 2, spec.expert_layers[0].experts), jnp.float32
+            )
         if spec.layer_input_dim:
             shape = len(tokens), len(spec.layers), spec.layer_input_dim
-            projected = (self.per_layer_model_projection(stream["x"]) * spec.dim**-0.5).reshape(shape)
+            projected = (self.per_layer_model_projection(stream["x"]) * spec.dim**-0.5).reshape(
+                shape
+            )
             own = look_up(self.embed_tokens_per_layer, spec.layer_input_dim**0.5).reshape(shape)
             inputs = (self.per_layer_projection_norm(projected) + own) * 0.5**0.5
             stream |= {f"input.{i}": inputs[:, i] for i in range(len(spec.layers))}
@@ -95,7 +109,9 @@ class Ends(nnx.Module):
         logits = constrain(project(hidden, weight, contract_wide), "batch", "vocab")
         trained = self.embedding_rows if self.lm_head is None else self.head_rows
         if trained is not None:
-            logits = constrain(logits + trained.logits(hidden, self.spec.vocab_size), "batch", "vocab")
+            logits = constrain(
+                logits + trained.logits(hidden, self.spec.vocab_size), "batch", "vocab"
+            )
         return cap * jnp.tanh(logits / cap) if cap else logits
 
     def scores(self, hidden: Tokens) -> Float[Array, " t"]:
@@ -116,10 +132,15 @@ class Decoder(nnx.Module):
         self.layers = nnx.List([Layer(spec, i) for i in range(len(spec.layers))])
 
     def require_language_head(self) -> None:
-        require(self.ends.score is None, "This model has a scalar head, so it gives scores and not text.")
+        require(
+            self.ends.score is None,
+            "This model has a scalar head, so it gives scores and not text.",
+        )
 
 
 def variables(module: nnx.Module) -> dict[str, nnx.Variable]:
     """A module's own variables, not copies, by dotted path."""
     nodes = nnx.iter_graph(module)
-    return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, nnx.Variable)}
+    return {
+        ".".join(map(str, path)): node for path, node in nodes if isinstance(node, nnx.Variable)
+    }

@@ -21,22 +21,33 @@ def _products(model: Snapshot, layer: LayerSpec, tokens: float) -> float:
 
 def _view(model: Snapshot, layer: LayerSpec, slots: float) -> float:
     """One array of a layer's queries, laid out in whole sequences."""
-    return slots * layer.mixer.widths[1] * model.compute_dtype.itemsize / sharding.shard_count(model.mesh, "heads")
+    return (
+        slots
+        * layer.mixer.widths[1]
+        * model.compute_dtype.itemsize
+        / sharding.shard_count(model.mesh, "heads")
+    )
 
 
 def _is_plain(layer: LayerSpec) -> bool:
-    return isinstance(layer.mixer, AttentionSpec) and not layer.mixer.rule.kernels
+    return isinstance(layer.mixer, AttentionSpec) and not layer.mixer.options.kernels
 
 
 def kept_by_layers(model: Snapshot, tokens: float, slots: float) -> float:
     """What all layers keep for the backward pass, when they are not recomputed. Plain attention keeps nothing."""
     return sum(
-        count * (_products(model, layer, tokens) + (0 if _is_plain(layer) else 1.05 * _view(model, layer, slots)))
+        count
+        * (
+            _products(model, layer, tokens)
+            + (0 if _is_plain(layer) else 1.05 * _view(model, layer, slots))
+        )
         for layer, count in collections.Counter(model.spec.layers).items()
     )
 
 
-def layer_scratch(model: Snapshot, tokens: float, slots: float, width: float, backward: bool) -> float:
+def layer_scratch(
+    model: Snapshot, tokens: float, slots: float, width: float, backward: bool
+) -> float:
     """What the most demanding layer needs while it runs, for sequences of up to `width` tokens."""
     most = 0.0
     for layer, part in dict(zip(model.spec.layers, model.layers, strict=True)).items():
@@ -44,11 +55,15 @@ def layer_scratch(model: Snapshot, tokens: float, slots: float, width: float, ba
         if _is_plain(layer):
             assert isinstance(layer.mixer, AttentionSpec)
             heads = layer.mixer.heads / sharding.shard_count(model.mesh, "heads")
-            activations += 2 * 4 * heads * slots * min(width, QUERY_BLOCK)  # float32 scores, and their softmax
+            activations += (
+                2 * 4 * heads * slots * min(width, QUERY_BLOCK)
+            )  # float32 scores, and their softmax
         weights = whole_matrices(model, part)
         gradient = weights if backward and not _is_adapted(part) else 0
         is_rebuilt = model.mesh.shape["fsdp"] > 1 or is_quantised(part)
-        most = max(most, (2 if backward else 1) * activations + gradient + (weights if is_rebuilt else 0))
+        most = max(
+            most, (2 if backward else 1) * activations + gradient + (weights if is_rebuilt else 0)
+        )
     return most
 
 

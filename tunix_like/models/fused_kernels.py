@@ -9,12 +9,14 @@ from jax.sharding import Mesh
 
 from tunix_like.devices import hosts, simulation
 from tunix_like.kernels import selection
-from tunix_like.kernels.rule import Kernel
+from tunix_like.kernels.attention_options import Kernel
 from tunix_like.models.spec import AttentionSpec, ModelSpec
 
 
 def heads_of(attention: AttentionSpec, dtype: Any) -> selection.Heads:
-    return selection.Heads(attention.heads, attention.kv_heads, attention.head_dim, dtype.name, attention.rule)
+    return selection.Heads(
+        attention.heads, attention.kv_heads, attention.head_dim, dtype.name, attention.options
+    )
 
 
 def choose(spec: ModelSpec, mesh: Mesh, dtype: Any) -> tuple[ModelSpec, tuple[str, ...]]:
@@ -26,7 +28,9 @@ def choose(spec: ModelSpec, mesh: Mesh, dtype: Any) -> tuple[ModelSpec, tuple[st
         kernels = selection.offered(heads, mesh.devices.flat[0])
         for kernel in () if simulation.current() else sorted(kernels):
             # All hosts must run the same programs, so a failure on one counts for all.
-            verdicts = hosts.gather(functools.partial(selection.verify, kernel, heads, mesh.local_devices[0]))
+            verdicts = hosts.gather(
+                functools.partial(selection.verify, kernel, heads, mesh.local_devices[0])
+            )
             if failed := next((verdict for verdict in verdicts if not verdict.passed), None):
                 kernels -= {kernel}
                 notes.append(f"{kernel} failed its check with {heads}: {failed.finding}")
@@ -35,8 +39,8 @@ def choose(spec: ModelSpec, mesh: Mesh, dtype: Any) -> tuple[ModelSpec, tuple[st
     layers = []
     for layer in spec.layers:
         if isinstance(layer.mixer, AttentionSpec):
-            rule = replace(layer.mixer.rule, kernels=usable(heads_of(layer.mixer, dtype)))
-            layer = replace(layer, mixer=replace(layer.mixer, rule=rule))
+            options = replace(layer.mixer.options, kernels=usable(heads_of(layer.mixer, dtype)))
+            layer = replace(layer, mixer=replace(layer.mixer, options=options))
         layers.append(layer)
     for note in notes if hosts.is_first() else ():
         logging.getLogger("tunix_like").warning(

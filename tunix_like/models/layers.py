@@ -47,28 +47,49 @@ class Experts(nnx.Module):
     def __call__(self, x: Tokens) -> tuple[Tokens, Float[Array, "t 2 e"]]:
         """Also gives the router's probabilities, and 1 for each expert that was chosen."""
         spec = self.spec
-        probabilities = jax.nn.softmax(contract_wide("td,ed->te", x, self.gate.weight[...].astype(x.dtype)))
+        probabilities = jax.nn.softmax(
+            contract_wide("td,ed->te", x, self.gate.weight[...].astype(x.dtype))
+        )
         shares, chosen = jax.lax.top_k(probabilities, spec.active)
         shares = shares / shares.sum(-1, keepdims=True) if spec.renormalize else shares
 
         def local(x: Array, chosen: Array, shares: Array, ids: Array, *weights: Any) -> Array:
-            return routed(x, chosen - ids[0], shares, weights, ACTIVATIONS[spec.activation], spec.experts)[None]
+            return routed(
+                x, chosen - ids[0], shares, weights, ACTIVATIONS[spec.activation], spec.experts
+            )[None]
 
-        weights = [self.experts[name][...].astype(x.dtype) for name in ("gate_proj", "up_proj", "down_proj")]
-        axes = [("batch",)] * 3 + [("expert",), ("expert", "mlp"), ("expert", "mlp"), ("expert", None, "mlp")]
+        weights = [
+            self.experts[name][...].astype(x.dtype)
+            for name in ("gate_proj", "up_proj", "down_proj")
+        ]
+        axes = [("batch",)] * 3 + [
+            ("expert",),
+            ("expert", "mlp"),
+            ("expert", "mlp"),
+            ("expert", None, "mlp"),
+        ]
         parts = sharding.per_shard(local, axes, ("partial", "batch"))(
             x, chosen, shares, jnp.arange(spec.experts), *weights
         )
-        return parts.sum(0), jnp.stack([probabilities, jax.nn.one_hot(chosen, spec.experts).sum(1)], 1)
+        return parts.sum(0), jnp.stack(
+            [probabilities, jax.nn.one_hot(chosen, spec.experts).sum(1)], 1
+        )
 
 
 class Layer(nnx.Module):
     def __init__(self, model: ModelSpec, index: int) -> None:
-        spec, norm = model.layers[index], functools.partial(RMSNorm, model.dim, model.norm_eps, model.norm_offset)
+        spec, norm = (
+            model.layers[index],
+            functools.partial(RMSNorm, model.dim, model.norm_eps, model.norm_offset),
+        )
         self.gives, self.norms_after = tuple(wiring(model, index)[1]), model.norms_after
         self.input_layernorm, self.post_attention_layernorm = norm(), norm()
-        self.self_attn = Attention(spec.mixer, model) if isinstance(spec.mixer, AttentionSpec) else None
-        self.linear_attn = None if isinstance(spec.mixer, AttentionSpec) else GatedDelta(spec.mixer, model)
+        self.self_attn = (
+            Attention(spec.mixer, model) if isinstance(spec.mixer, AttentionSpec) else None
+        )
+        self.linear_attn = (
+            None if isinstance(spec.mixer, AttentionSpec) else GatedDelta(spec.mixer, model)
+        )
         self.mlp = (Experts if spec.mlp.experts else MLP)(spec.mlp, model)
         if model.norms_after:
             self.pre_feedforward_layernorm, self.post_feedforward_layernorm = norm(), norm()
@@ -78,18 +99,28 @@ class Layer(nnx.Module):
             self.post_per_layer_input_norm = norm()
         self.layer_scalar = parameter((1,), (None,), Constant) if model.layer_scales else None
 
-    def __call__(self, taken: Stream, layout: Layout, turns: Any, state: Any = None) -> tuple[Stream, Any]:
+    def __call__(
+        self, taken: Stream, layout: Layout, turns: Any, state: Any = None
+    ) -> tuple[Stream, Any]:
         mixer: Any = self.self_attn or self.linear_attn
         x = constrain(taken["x"], "batch")  # this also lays out its gradient
-        mixed, state, memory = mixer(self.input_layernorm(x), layout, turns, state, taken.get("memory"))
+        mixed, state, memory = mixer(
+            self.input_layernorm(x), layout, turns, state, taken.get("memory")
+        )
         # One name, post_attention_layernorm, stands for two places, according to the family.
-        x = constrain(x + (self.post_attention_layernorm(mixed) if self.norms_after else mixed), "batch")
+        x = constrain(
+            x + (self.post_attention_layernorm(mixed) if self.norms_after else mixed), "batch"
+        )
         fed, routing = self.mlp(
-            (self.pre_feedforward_layernorm if self.norms_after else self.post_attention_layernorm)(x)
+            (self.pre_feedforward_layernorm if self.norms_after else self.post_attention_layernorm)(
+                x
+            )
         )
         x = x + (self.post_feedforward_layernorm(fed) if self.norms_after else fed)
         if "input" in taken:
-            gated = ACTIVATIONS[self.mlp.spec.activation](self.per_layer_input_gate(x)) * taken["input"]
+            gated = (
+                ACTIVATIONS[self.mlp.spec.activation](self.per_layer_input_gate(x)) * taken["input"]
+            )
             x = x + self.post_per_layer_input_norm(self.per_layer_projection(gated))
         if self.layer_scalar is not None:
             x = x * self.layer_scalar[...].astype(x.dtype)

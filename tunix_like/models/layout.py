@@ -20,7 +20,9 @@ class Recurrent(NamedTuple):
     @classmethod
     def zeros(cls, spec: DeltaSpec, rows: int, dtype: Any) -> "Recurrent":
         recent = jnp.zeros((rows, spec.conv_width - 1, spec.channels), dtype)
-        return cls(recent, jnp.zeros((rows, spec.value_heads, spec.key_dim, spec.value_dim), jnp.float32))
+        return cls(
+            recent, jnp.zeros((rows, spec.value_heads, spec.key_dim, spec.value_dim), jnp.float32)
+        )
 
 
 # (inputs as [rows, width, ...], each row's length, the state before) -> (outputs likewise, the state after)
@@ -35,9 +37,13 @@ class Layout(Protocol):
     ) -> tuple[Any, Any]:
         """The memory that `attend` reads, which later layers may borrow, and the layer's new state."""
 
-    def attend(self, q: Float[Array, "t n h"], memory: Any, spec: AttentionSpec) -> Float[Array, "t n h"]: ...
+    def attend(
+        self, q: Float[Array, "t n h"], memory: Any, spec: AttentionSpec
+    ) -> Float[Array, "t n h"]: ...
 
-    def recur(self, fn: Recurrence, inputs: list[Array], spec: DeltaSpec, state: Any) -> tuple[Array, Any]:
+    def recur(
+        self, fn: Recurrence, inputs: list[Array], spec: DeltaSpec, state: Any
+    ) -> tuple[Array, Any]:
         """`fn` along each sequence: an output for each token, and the layer's new state."""
 
 
@@ -50,22 +56,33 @@ class Packed(NamedTuple):
     positions: Int[Array, " t"]
     structure: View | Forest
 
-    def remember(self, k: Array, v: Array, spec: AttentionSpec, state: None) -> tuple[tuple[Array, Array], None]:
+    def remember(
+        self, k: Array, v: Array, spec: AttentionSpec, state: None
+    ) -> tuple[tuple[Array, Array], None]:
         return (k, v), None
 
     def attend(self, q: Array, memory: tuple[Array, Array], spec: AttentionSpec) -> Array:
         def local(q: Array, k: Array, v: Array, where: View | Forest) -> Array:
             if isinstance(where, Forest):
-                return tree_attention(q, k, v, where, spec.rule)
-            return collect(causal_attention(place(q, where), spread(k, where), spread(v, where), spec.rule), where)
+                return tree_attention(q, k, v, where, spec.options)
+            return collect(
+                causal_attention(place(q, where), spread(k, where), spread(v, where), spec.options),
+                where,
+            )
 
         heads = ("batch", sharding.head_axis(spec.kv_heads))
-        return sharding.per_shard(local, [heads, heads, heads, ("batch",)], heads)(q, *memory, self.structure)
+        return sharding.per_shard(local, [heads, heads, heads, ("batch",)], heads)(
+            q, *memory, self.structure
+        )
 
-    def recur(self, fn: Recurrence, inputs: list[Array], spec: DeltaSpec, state: None) -> tuple[Array, None]:
+    def recur(
+        self, fn: Recurrence, inputs: list[Array], spec: DeltaSpec, state: None
+    ) -> tuple[Array, None]:
         view = self.structure
         assert isinstance(view, View)
-        to_view, to_flat = (sharding.per_shard(move, [("batch",)] * 2, ("batch",)) for move in (spread, collect))
+        to_view, to_flat = (
+            sharding.per_shard(move, [("batch",)] * 2, ("batch",)) for move in (spread, collect)
+        )
         start = Recurrent.zeros(spec, len(view.token), inputs[0].dtype)
         out, _ = fn([to_view(x, view) for x in inputs], (view.token >= 0).sum(1), start)
         return to_flat(out, view), None

@@ -18,7 +18,9 @@ class Attention(nnx.Module):
     def __init__(self, spec: AttentionSpec, model: ModelSpec) -> None:
         self.spec, self.eps = spec, model.norm_eps
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        self.q_proj = Linear(model.dim, queries * (1 + spec.output_gate), ("heads", "embed"), spec.qkv_bias)
+        self.q_proj = Linear(
+            model.dim, queries * (1 + spec.output_gate), ("heads", "embed"), spec.qkv_bias
+        )
         self.o_proj = Linear(queries, model.dim, ("embed", "heads"), spec.out_bias)
         if spec.qk_norm:
             self.q_norm = RMSNorm(spec.head_dim, model.norm_eps, model.norm_offset)
@@ -28,12 +30,17 @@ class Attention(nnx.Module):
             if spec.qk_norm:
                 self.k_norm = RMSNorm(spec.head_dim, model.norm_eps, model.norm_offset)
 
-    def __call__(self, x: Tokens, layout: Layout, turns: Array, state: Any, memory: Any) -> tuple[Tokens, Any, Any]:
+    def __call__(
+        self, x: Tokens, layout: Layout, turns: Array, state: Any, memory: Any
+    ) -> tuple[Tokens, Any, Any]:
         spec = self.spec
         q, gate = jnp.split(self.q_proj(x).reshape(len(x), spec.heads, -1), [spec.head_dim], -1)
         q = rotate(self.q_norm(q) if spec.qk_norm else q, turns)
         if not spec.borrows:
-            k, v = (project(x).reshape(len(x), -1, spec.head_dim) for project in (self.k_proj, self.v_proj))
+            k, v = (
+                project(x).reshape(len(x), -1, spec.head_dim)
+                for project in (self.k_proj, self.v_proj)
+            )
             k = rotate(self.k_norm(k) if spec.qk_norm else k, turns)
             memory, state = layout.remember(
                 k, normalize(v, self.eps).astype(v.dtype) if spec.value_norm else v, spec, state
@@ -55,17 +62,34 @@ class GatedDelta(nnx.Module):
         self.norm = RMSNorm(spec.value_dim, model.norm_eps)
         self.out_proj = Linear(values, model.dim, ("embed", "heads"))
 
-    def __call__(self, x: Tokens, layout: Layout, turns: None, state: Any, memory: None) -> tuple[Tokens, Any, None]:
+    def __call__(
+        self, x: Tokens, layout: Layout, turns: None, state: Any, memory: None
+    ) -> tuple[Tokens, Any, None]:
         a, b = (project(x).astype(jnp.float32) for project in (self.in_proj_a, self.in_proj_b))
         log_decay = -jnp.exp(self.A_log[...]) * jax.nn.softplus(a + self.dt_bias[...])
-        out, state = layout.recur(self._along, [self.in_proj_qkv(x), log_decay, jax.nn.sigmoid(b)], self.spec, state)
-        return self.out_proj(self.norm(out).reshape(len(x), -1) * jax.nn.silu(self.in_proj_z(x))), state, None
+        out, state = layout.recur(
+            self._along, [self.in_proj_qkv(x), log_decay, jax.nn.sigmoid(b)], self.spec, state
+        )
+        return (
+            self.out_proj(self.norm(out).reshape(len(x), -1) * jax.nn.silu(self.in_proj_z(x))),
+            state,
+            None,
+        )
 
-    def _along(self, inputs: list[Array], lengths: Array, state: Recurrent) -> tuple[Array, Recurrent]:
+    def _along(
+        self, inputs: list[Array], lengths: Array, state: Recurrent
+    ) -> tuple[Array, Recurrent]:
         spec, (rows, width, _) = self.spec, inputs[0].shape
-        history, taps = jnp.concatenate([state.recent, inputs[0]], 1), self.conv1d.weight[...].astype(jnp.float32)
-        mixed = jax.nn.silu(sum(history[:, i : i + width] * taps[:, 0, i] for i in range(spec.conv_width)))
-        q, k, v = jnp.split(mixed, [spec.key_heads * spec.key_dim, 2 * spec.key_heads * spec.key_dim], -1)
+        history, taps = (
+            jnp.concatenate([state.recent, inputs[0]], 1),
+            self.conv1d.weight[...].astype(jnp.float32),
+        )
+        mixed = jax.nn.silu(
+            sum(history[:, i : i + width] * taps[:, 0, i] for i in range(spec.conv_width))
+        )
+        q, k, v = jnp.split(
+            mixed, [spec.key_heads * spec.key_dim, 2 * spec.key_heads * spec.key_dim], -1
+        )
 
         def unit(x: Array) -> Array:
             x = x.reshape(rows, width, spec.key_heads, -1)
@@ -74,9 +98,12 @@ class GatedDelta(nnx.Module):
             )
 
         log_decay, beta = (
-            jnp.where(jnp.arange(width)[:, None] < lengths[:, None, None], gate, 0) for gate in inputs[1:]
+            jnp.where(jnp.arange(width)[:, None] < lengths[:, None, None], gate, 0)
+            for gate in inputs[1:]
         )
         v = v.reshape(rows, width, spec.value_heads, -1)
-        out, matrix = delta_rule(unit(q) * spec.key_dim**-0.5, unit(k), v, log_decay, beta, state.matrix)
+        out, matrix = delta_rule(
+            unit(q) * spec.key_dim**-0.5, unit(k), v, log_decay, beta, state.matrix
+        )
         latest = (lengths[:, None] + jnp.arange(spec.conv_width - 1))[..., None]
         return out.astype(history.dtype), Recurrent(jnp.take_along_axis(history, latest, 1), matrix)

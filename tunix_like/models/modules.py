@@ -43,7 +43,9 @@ class Linear(nnx.Module):
     It may be given a LoRA update, and may hold its weight as codes with scales.
     """
 
-    def __init__(self, inputs: int, outputs: int, axes: tuple[str | None, str | None], bias: bool = False) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, axes: tuple[str | None, str | None], bias: bool = False
+    ) -> None:
         self.shape = outputs, inputs
         self.weight = parameter(self.shape, axes)
         self.bias = parameter((outputs,), axes[:1]) if bias else None
@@ -55,14 +57,22 @@ class Linear(nnx.Module):
     def matrix(self, dtype: Any) -> Float[Array, "o i"]:
         """The weight, without the LoRA update."""
         weight = self.weight.get_value()
-        return weight.astype(dtype) if self.scales is None else dequantize(weight, self.scales.get_value(), dtype)
+        return (
+            weight.astype(dtype)
+            if self.scales is None
+            else dequantize(weight, self.scales.get_value(), dtype)
+        )
 
     def __call__(self, x: Float[Array, "t i"]) -> Float[Array, "t o"]:
         if self.weight.axes[1] == "embed":
-            x = constrain(x, "batch")  # or XLA would shard it, and its gradient, as FSDP shards the weight
+            x = constrain(
+                x, "batch"
+            )  # or XLA would shard it, and its gradient, as FSDP shards the weight
         y = project(x, self.matrix(x.dtype))
         if self.lora_A is not None:
-            low = checkpoint_name(contract("ti,ri->tr", x, self.lora_A[...].astype(x.dtype)), remat.KEPT)
+            low = checkpoint_name(
+                contract("ti,ri->tr", x, self.lora_A[...].astype(x.dtype)), remat.KEPT
+            )
             y = y + contract("tr,or->to", low * self.lora_scale, self.lora_B[...].astype(x.dtype))
         y = checkpoint_name(y, remat.KEPT)  # the sum, and not its two terms
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
@@ -93,7 +103,11 @@ class TokenRows(nnx.Module):
     def logits(self, hidden: Tokens, vocab_size: int) -> Float[Array, "t v"]:
         """What the update adds to the logits."""
         changes = contract("td,nd->tn", hidden, self.update[...].astype(hidden.dtype))
-        return contract_wide("tn,nv->tv", changes, jax.nn.one_hot(jnp.array(self.ids), vocab_size, dtype=hidden.dtype))
+        return contract_wide(
+            "tn,nv->tv",
+            changes,
+            jax.nn.one_hot(jnp.array(self.ids), vocab_size, dtype=hidden.dtype),
+        )
 
 
 def normalize(x: Array, eps: float) -> Array:

@@ -23,7 +23,9 @@ def move(model: Decoder, mesh: Mesh) -> None:
         return
     for variable in variables(model).values():
         value = variable.get_value()
-        variable.set_value(arrays.copy_to(value, sharding.named(mesh, variable.axes, value.shape), arrays.WEIGHTS))
+        variable.set_value(
+            arrays.copy_to(value, sharding.named(mesh, variable.axes, value.shape), arrays.WEIGHTS)
+        )
     model.mesh = mesh
 
 
@@ -38,11 +40,16 @@ def decoding_mesh(model: Decoder) -> Mesh:
         return model.mesh
     spare_bytes, experts = memory.spare_bytes(model.mesh), model.spec.expert_layers
     meshes = [
-        Mesh(model.mesh.devices.reshape(data * fsdp // factor, 1, expert, tensor * factor), sharding.MESH_AXES)
+        Mesh(
+            model.mesh.devices.reshape(data * fsdp // factor, 1, expert, tensor * factor),
+            sharding.MESH_AXES,
+        )
         for factor in range(1, fsdp + 1)
         if fsdp % factor == 0 and all(mlp.width % (tensor * factor) == 0 for mlp in experts)
     ]
-    meshes = [mesh for mesh in meshes if mesh.shape["tp"] == tensor or _keeps_tp_within_a_slice(mesh)]
+    meshes = [
+        mesh for mesh in meshes if mesh.shape["tp"] == tensor or _keeps_tp_within_a_slice(mesh)
+    ]
     sizes = {mesh: _copy_bytes(model, mesh) for mesh in meshes}
     if small := [mesh for mesh in meshes if sizes[mesh] <= COPY_SHARE * spare_bytes]:
         return min(small, key=lambda mesh: _seconds_per_token(model, mesh, sizes[mesh]))
@@ -53,7 +60,9 @@ def decoding_mesh(model: Decoder) -> Mesh:
 def _keeps_tp_within_a_slice(mesh: Mesh) -> bool:
     """A slice is the devices with fast links between them: one of a TPU's, or the GPUs of a host."""
     groups = mesh.devices.reshape(-1, mesh.shape["tp"])
-    return all(len({getattr(device, "slice_index", 0) for device in group}) == 1 for group in groups)
+    return all(
+        len({getattr(device, "slice_index", 0) for device in group}) == 1 for group in groups
+    )
 
 
 def _copy_bytes(model: Decoder, mesh: Mesh) -> int:
@@ -100,15 +109,22 @@ class Mover:
             return snapshot
 
         def placed(part: Part, weights: Weights) -> Weights:
-            targets = {name: sharding.named(mesh, part.blueprint.axes[name], x.shape) for name, x in weights.items()}
+            targets = {
+                name: sharding.named(mesh, part.blueprint.axes[name], x.shape)
+                for name, x in weights.items()
+            }
             return arrays.copy_to(weights, targets)
 
         def move_part(part: Part) -> Part:
             new = {name: x for name, x in part.frozen.items() if (id(x), mesh) not in self._frozen}
-            self._frozen |= {(id(new[name]), mesh): (new[name], x) for name, x in placed(part, new).items()}
+            self._frozen |= {
+                (id(new[name]), mesh): (new[name], x) for name, x in placed(part, new).items()
+            }
             frozen = {name: self._frozen[id(x), mesh][1] for name, x in part.frozen.items()}
             return Part(part.blueprint, placed(part, part.trained), frozen)
 
         with sharding.reserved(snapshot.mesh, mesh):
             layers = tuple(map(move_part, snapshot.layers))
-            return dataclasses.replace(snapshot, ends=move_part(snapshot.ends), layers=layers, mesh=mesh)
+            return dataclasses.replace(
+                snapshot, ends=move_part(snapshot.ends), layers=layers, mesh=mesh
+            )

@@ -28,5 +28,9 @@ def quantize(weight: Float[Array, "o i"], bits: int) -> tuple[Array, Float[Array
 
 
 def dequantize(codes: Array, scales: Float[Array, "o blocks"], dtype: Any) -> Float[Array, "o i"]:
-    unit = codes / 127 if codes.dtype == jnp.int8 else _level(jnp.stack([codes & 15, codes >> 4], -1))
-    return (unit.reshape(*scales.shape, -1) * scales[..., None]).reshape(len(codes), -1).astype(dtype)
+    unit = (
+        codes / 127 if codes.dtype == jnp.int8 else _level(jnp.stack([codes & 15, codes >> 4], -1))
+    )
+    return (
+        (unit.reshape(*scales.shape, -1) * scales[..., None]).reshape(len(codes), -1).astype(dtype)
+    )

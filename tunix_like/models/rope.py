@@ -15,19 +15,33 @@ Parameters = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # one a pair of dimensions; any further dimensions are not rotated
+    frequencies: tuple[
+        float, ...
+    ]  # one a pair of dimensions; any further dimensions are not rotated
     amplitude: float = 1.0
 
     @classmethod
     def from_config(cls, parameters: Parameters, head_dim: int) -> "Rope":
         """`parameters` is the config's `rope_parameters`, where transformers also puts the older spellings."""
         kind = parameters["rope_type"]
-        require(kind in SCALINGS, f"The RoPE type {kind!r} is not supported. Supported: {', '.join(SCALINGS)}.")
-        require(parameters.get("factor", 1), f"The RoPE type {kind!r} needs a factor in config.json.")
-        dim = head_dim if kind == "proportional" else int(head_dim * (parameters.get("partial_rotary_factor") or 1))
-        base = 1 / np.float32(parameters["rope_theta"]) ** (np.arange(0, dim, 2, dtype=np.float32) / dim)
+        require(
+            kind in SCALINGS,
+            f"The RoPE type {kind!r} is not supported. Supported: {', '.join(SCALINGS)}.",
+        )
+        require(
+            parameters.get("factor", 1), f"The RoPE type {kind!r} needs a factor in config.json."
+        )
+        dim = (
+            head_dim
+            if kind == "proportional"
+            else int(head_dim * (parameters.get("partial_rotary_factor") or 1))
+        )
+        base = 1 / np.float32(parameters["rope_theta"]) ** (
+            np.arange(0, dim, 2, dtype=np.float32) / dim
+        )
         return cls(
-            tuple(SCALINGS[kind](base, parameters).tolist()), _yarn_amplitude(parameters) if kind == "yarn" else 1.0
+            tuple(SCALINGS[kind](base, parameters).tolist()),
+            _yarn_amplitude(parameters) if kind == "yarn" else 1.0,
         )
 
     def turns(self, positions: Int[Array, " t"]) -> Float[Array, "t 2 pairs"]:
@@ -40,7 +54,9 @@ def rotate(x: Float[Array, "t n h"], turns: Float[Array, "t 2 pairs"]) -> Float[
     turned, rest = jnp.split(x, [2 * turns.shape[2]], -1)
     halves = turned.astype(jnp.float32).reshape(*x.shape[:2], 2, -1)
     cos, sin = turns[:, None, :1], turns[:, None, 1:] * jnp.array([[-1], [1]])
-    return jnp.concatenate([(halves * cos + halves[:, :, ::-1] * sin).reshape(turned.shape).astype(x.dtype), rest], -1)
+    return jnp.concatenate(
+        [(halves * cos + halves[:, :, ::-1] * sin).reshape(turned.shape).astype(x.dtype), rest], -1
+    )
 
 
 def _yarn(frequencies: np.ndarray, parameters: Parameters) -> np.ndarray:
@@ -64,7 +80,9 @@ def _yarn_amplitude(parameters: Parameters) -> float:
 
 
 def _proportional(frequencies: np.ndarray, parameters: Parameters) -> np.ndarray:
-    turning = np.arange(len(frequencies)) < int(parameters.get("partial_rotary_factor", 1) * len(frequencies))
+    turning = np.arange(len(frequencies)) < int(
+        parameters.get("partial_rotary_factor", 1) * len(frequencies)
+    )
     return turning * frequencies / parameters.get("factor", 1)
 
 

@@ -24,7 +24,8 @@ def attach(model: Decoder, pad_token_id: int | None) -> None:
     )
     head = Linear(model.spec.dim, 1, (None, None))
     head.weight = Adapter(
-        arrays.put(np.zeros(head.shape, np.float32), model.mesh, holds=arrays.WEIGHTS), axes=(None, None)
+        arrays.put(np.zeros(head.shape, np.float32), model.mesh, holds=arrays.WEIGHTS),
+        axes=(None, None),
     )
     model.ends.score, model.ends.lm_head = nnx.data(head), None
     model.ends.head_rows = None
@@ -36,7 +37,8 @@ def attach(model: Decoder, pad_token_id: int | None) -> None:
         config["text_config"] = config["text_config"] | {"pad_token_id": config["pad_token_id"]}
     config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
     config["architectures"] = [
-        name.partition("For")[0] + CLASSIFIER for name in config.get("architectures") or [CLASSIFIER]
+        name.partition("For")[0] + CLASSIFIER
+        for name in config.get("architectures") or [CLASSIFIER]
     ]
     model.source = dataclasses.replace(model.source, config=config, generation_config={})
 

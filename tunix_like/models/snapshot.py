@@ -25,7 +25,9 @@ Weights = dict[str, jax.Array]
 class Blueprint:
     """A module without its weights. Equal ones are one object, so hashing it costs nothing."""
 
-    def __init__(self, graph: nnx.GraphDef, state: Any, names: tuple[str, ...], axes: tuple) -> None:
+    def __init__(
+        self, graph: nnx.GraphDef, state: Any, names: tuple[str, ...], axes: tuple
+    ) -> None:
         self.graph, self.state, self.names = graph, state, names
         self.axes = dict(zip(names, axes, strict=True))
 
@@ -42,7 +44,10 @@ class Part:
 
     def module(self) -> Any:
         weights, blueprint = self.trained | self.frozen, self.blueprint
-        return nnx.merge(blueprint.graph, jax.tree.unflatten(blueprint.state, [weights[n] for n in blueprint.names]))
+        return nnx.merge(
+            blueprint.graph,
+            jax.tree.unflatten(blueprint.state, [weights[n] for n in blueprint.names]),
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -74,7 +79,9 @@ class Snapshot:
 
     def _cast(self, copy: bool) -> "Snapshot":
         def cast(part: Part) -> Part:
-            if not copy and all(w.ndim < 2 or w.dtype == self.compute_dtype for w in part.trained.values()):
+            if not copy and all(
+                w.ndim < 2 or w.dtype == self.compute_dtype for w in part.trained.values()
+            ):
                 return part
             return replace(part, trained=_cast_matrices(part.trained, self.compute_dtype))
 
@@ -92,7 +99,9 @@ class Binding:
 
     def __init__(self, model: Decoder) -> None:
         self.model, self._source = model, model.source
-        modules = {"ends": model.ends} | {f"layers.{i}": layer for i, layer in enumerate(model.layers)}
+        modules = {"ends": model.ends} | {
+            f"layers.{i}": layer for i, layer in enumerate(model.layers)
+        }
         self._variables = {name: variables(module) for name, module in modules.items()}
         self._blueprints = {name: _blueprint(module) for name, module in modules.items()}
         self._cast: tuple[list[jax.Array], Snapshot] | None = None
@@ -100,10 +109,17 @@ class Binding:
         self._first_ends = set(self._variables["ends"])
 
     def snapshot(self) -> Snapshot:
-        require(self.model.source is self._source, "The model was given another head since this object was made.")
+        require(
+            self.model.source is self._source,
+            "The model was given another head since this object was made.",
+        )
         self._follow_token_rows()
-        ends, *layers = (Part(self._blueprints[name], *self._split(name)) for name in self._variables)
-        return Snapshot(ends, tuple(layers), self.model.spec, self.model.mesh, self.model.compute_dtype)
+        ends, *layers = (
+            Part(self._blueprints[name], *self._split(name)) for name in self._variables
+        )
+        return Snapshot(
+            ends, tuple(layers), self.model.spec, self.model.mesh, self.model.compute_dtype
+        )
 
     def _follow_token_rows(self) -> None:
         """A learner may give the model trainable token rows after a sampler or another learner was made for it."""
@@ -118,8 +134,14 @@ class Binding:
         trained: Weights = {}
         frozen: Weights = {}
         for name, variable in self._variables[part].items():
-            trains = isinstance(variable, Adapter) if self.model.source.lora else not isinstance(variable, Constant)
-            is_later = part == "ends" and name not in self._first_ends  # this binding's optimizer has no state for it
+            trains = (
+                isinstance(variable, Adapter)
+                if self.model.source.lora
+                else not isinstance(variable, Constant)
+            )
+            is_later = (
+                part == "ends" and name not in self._first_ends
+            )  # this binding's optimizer has no state for it
             (trained if trains and not is_later else frozen)[name] = variable.get_value()
         return trained, frozen
 
@@ -127,7 +149,9 @@ class Binding:
         """`Snapshot.for_inference`, cast once for each set of weights: sampling and training share the result."""
         snapshot = self.snapshot()
         weights = jax.tree.leaves(snapshot)
-        if self._cast is None or any(a is not b for a, b in zip(weights, self._cast[0], strict=True)):
+        if self._cast is None or any(
+            a is not b for a, b in zip(weights, self._cast[0], strict=True)
+        ):
             self._cast = None
             self._cast = weights, snapshot.for_inference()
         return self._cast[1]
@@ -142,4 +166,6 @@ class Binding:
 def _blueprint(module: nnx.Module) -> Blueprint:
     graph, state = nnx.split(module)
     names = tuple(".".join(map(str, path)) for path, _ in nnx.to_flat_state(state))
-    return _intern(graph, jax.tree.structure(state), names, tuple(v.axes for _, v in nnx.to_flat_state(state)))
+    return _intern(
+        graph, jax.tree.structure(state), names, tuple(v.axes for _, v in nnx.to_flat_state(state))
+    )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tunix_like.kernels.rule import Rule
+from tunix_like.kernels.attention_options import AttentionOptions
 from tunix_like.models.rope import Rope
 
 Activation = Literal["silu", "gelu_pytorch_tanh"]
@@ -14,14 +14,16 @@ class AttentionSpec:
     heads: int
     kv_heads: int
     head_dim: int
-    rule: Rule
+    options: AttentionOptions
     rope: Rope
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
     value_norm: bool = False
     output_gate: bool = False
-    borrows: bool = False  # it has no keys or values of its own; `LayerSpec.lender` says whose it reads
+    borrows: bool = (
+        False  # it has no keys or values of its own; `LayerSpec.lender` says whose it reads
+    )
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -80,8 +82,12 @@ class ModelSpec:
     logit_cap: float | None = None
     layer_input_dim: int = 0  # of an embedding that each layer gets of its own
     layer_scales: bool = False
-    overflows_float16: bool = False  # its activations pass 65,504, so a GPU without bfloat16 runs it in float32
-    unused_weights: str | None = None  # a regex for stored tensors that the text model ignores; they export unchanged
+    overflows_float16: bool = (
+        False  # its activations pass 65,504, so a GPU without bfloat16 runs it in float32
+    )
+    unused_weights: str | None = (
+        None  # a regex for stored tensors that the text model ignores; they export unchanged
+    )
 
     @property
     def expert_layers(self) -> list[MLPSpec]:

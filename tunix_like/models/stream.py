@@ -39,7 +39,10 @@ def _turns(rope: Rope, positions: jax.Array) -> jax.Array:
 
 
 def through_layers(
-    spec: ModelSpec, stream: Stream, positions: jax.Array, call: Callable[[int, Stream, Any], Stream]
+    spec: ModelSpec,
+    stream: Stream,
+    positions: jax.Array,
+    call: Callable[[int, Stream, Any], Stream],
 ) -> Stream:
     """Runs `call(index, taken, turns)` for each layer, and returns what the head takes."""
     turns = functools.cache(lambda rope: rope and _turns(rope, positions))

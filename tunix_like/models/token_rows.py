@@ -15,9 +15,9 @@ from jaxtyping import Array, Bool, Float, Int
 from tunix_like.devices import arrays, sharding, simulation
 from tunix_like.devices.programs import program
 from tunix_like.kernels.matmul import contract_wide
-from tunix_like.models.chat_template import ChatTemplate
 from tunix_like.models.decoder import Decoder
-from tunix_like.models.folder import Tokenizer
+from tunix_like.models.hf.chat_template import ChatTemplate
+from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.models.modules import Adapter, Linear, TokenRows
 
 # Both are shares of the mean length of a table's rows.
@@ -38,14 +38,23 @@ def never_trained(model: Decoder, tokenizer: Tokenizer) -> list[int]:
     template's tokens whose row is short, or is nearly another row or the mean row, in the embedding or the head.
     """
     template = ChatTemplate(tokenizer).source
-    added = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if i < model.spec.vocab_size}
+    added = {
+        i: token.content
+        for i, token in tokenizer.added_tokens_decoder.items()
+        if i < model.spec.vocab_size
+    }
     new = {i for i in added if i >= model.source.token_count}
     named = (tokenizer.bos_token_id, tokenizer.eos_token_id)
-    candidates = np.array([i for i, text in added.items() if i in named or text in template], np.int32)
+    candidates = np.array(
+        [i for i, text in added.items() if i in named or text in template], np.int32
+    )
     if simulation.current() or not len(candidates):  # a dry run has no rows to look at
         return sorted(new)
     with sharding.using(model.mesh):
-        verdicts = [_looks_untrained(table.weight.get_value(), candidates) for table in tables(model).values()]
+        verdicts = [
+            _looks_untrained(table.weight.get_value(), candidates)
+            for table in tables(model).values()
+        ]
         is_untrained = np.any(arrays.fetch(verdicts), axis=0)
     return sorted(new.union(candidates[is_untrained].tolist()))
 
@@ -56,7 +65,9 @@ def _looks_untrained(table: Float[Array, "v d"], ids: Int[Array, " n"]) -> Bool[
     squares = jnp.square(table.astype(jnp.float32)).sum(1)
     usual_length = jnp.sqrt(squares).mean()
     squared_distances = squares[ids, None] + squares - 2 * contract_wide("nd,vd->nv", rows, table)
-    to_nearest = jnp.where(ids[:, None] == jnp.arange(len(table)), jnp.inf, squared_distances).min(1)
+    to_nearest = jnp.where(ids[:, None] == jnp.arange(len(table)), jnp.inf, squared_distances).min(
+        1
+    )
     to_mean = jnp.square(rows - table.mean(0, dtype=jnp.float32)).sum(1)
     is_alike = jnp.minimum(to_nearest, to_mean) < (ALIKE * usual_length) ** 2
     return is_alike | (squares[ids] < (SHORT * usual_length) ** 2)
@@ -86,7 +97,9 @@ def values(model: Decoder, name: str) -> Float[np.ndarray, "n d"]:
     return _frozen_rows(model, name, rows.ids) + arrays.fetch(rows.update.get_value())
 
 
-def set_values(model: Decoder, name: str, ids: Sequence[int], values: Float[np.ndarray, "n d"]) -> None:
+def set_values(
+    model: Decoder, name: str, ids: Sequence[int], values: Float[np.ndarray, "n d"]
+) -> None:
     """Makes a table's rows trainable, starting from `values`."""
     _set(model, name, ids, values.astype(np.float32) - _frozen_rows(model, name, ids))
 

@@ -13,7 +13,9 @@ Tokens = Float[np.ndarray, "b t"]
 
 
 class _Centered(NamedTuple):
-    deviation: PerRow  # from the mean of the row's group; exactly 0 where a group's rewards are equal
+    deviation: (
+        PerRow  # from the mean of the row's group; exactly 0 where a group's rewards are equal
+    )
     size: PerRow  # scored rows in the row's group
     std: PerRow  # with Bessel's correction
 
@@ -34,7 +36,9 @@ def _center(rewards: PerRow, group_ids: Int[np.ndarray, " b"]) -> _Centered:
 
 
 @register_advantage_estimator("grpo")
-def group_normalized(rewards: PerRow, group_ids: Int[np.ndarray, " b"], eps: float = 1e-4, **_: Any) -> PerRow:
+def group_normalized(
+    rewards: PerRow, group_ids: Int[np.ndarray, " b"], eps: float = 1e-4, **_: Any
+) -> PerRow:
     """(reward - group mean) / (group std + eps). Shao et al. 2024, arXiv:2402.03300."""
     centered = _center(rewards, group_ids)
     return centered.deviation / (centered.std + eps)
@@ -61,7 +65,9 @@ def with_baseline(rewards: PerRow, config: Any, **_: Any) -> PerRow:
     return _center(rewards, np.zeros(len(rewards), int)).deviation
 
 
-def gae(token_rewards: Tokens, values: Tokens, mask: Bool[np.ndarray, "b t"], gamma: float, lam: float) -> Tokens:
+def gae(
+    token_rewards: Tokens, values: Tokens, mask: Bool[np.ndarray, "b t"], gamma: float, lam: float
+) -> Tokens:
     """A = r + gamma V' - V + gamma lam A', where ' is the row's next token in the mask. Schulman et al. 2015.
 
     With U = V + lam A, that is a linear recurrence, which is solved by doubling. It takes NumPy or JAX arrays.
@@ -71,9 +77,15 @@ def gae(token_rewards: Tokens, values: Tokens, mask: Bool[np.ndarray, "b t"], ga
     def later(x: Tokens, distance: int) -> Tokens:
         return xp.pad(x[:, distance:], ((0, 0), (0, distance)))
 
-    ahead, carried = xp.where(mask, (1 - lam) * values + lam * token_rewards, 0), xp.where(mask, gamma * lam, 1)
+    ahead, carried = (
+        xp.where(mask, (1 - lam) * values + lam * token_rewards, 0),
+        xp.where(mask, gamma * lam, 1),
+    )
     for power in range((mask.shape[1] - 1).bit_length()):
-        ahead, carried = ahead + carried * later(ahead, 2**power), carried * later(carried, 2**power)
+        ahead, carried = (
+            ahead + carried * later(ahead, 2**power),
+            carried * later(carried, 2**power),
+        )
     return xp.where(mask, token_rewards + gamma * later(ahead, 1) - values, 0)
 
 
@@ -81,7 +93,9 @@ def whiten(values: Tokens, mask: Bool[np.ndarray, "b t"]) -> Tokens:
     """Zero mean and unit variance over the mask."""
     inside = values[mask]
     return (
-        np.where(mask, (values - inside.mean()) / np.sqrt(inside.var(ddof=1) + 1e-8), 0) if inside.size > 1 else values
+        np.where(mask, (values - inside.mean()) / np.sqrt(inside.var(ddof=1) + 1e-8), 0)
+        if inside.size > 1
+        else values
     )
 
 

@@ -43,7 +43,10 @@ def importance_weights(old_log_probs: Tokens, sampler_log_probs: Tokens, cap: fl
 
 def clipped_surrogate(ratio: Tokens, advantages: Tokens, config: AlgorithmConfig) -> Result:
     """-min(r A, clip(r, 1 - epsilon, 1 + epsilon_high) A). Schulman et al. 2017, arXiv:1707.06347."""
-    plain, limited = -ratio * advantages, -jnp.clip(ratio, 1 - config.epsilon, _ceiling(config)) * advantages
+    plain, limited = (
+        -ratio * advantages,
+        -jnp.clip(ratio, 1 - config.epsilon, _ceiling(config)) * advantages,
+    )
     loss, clips = jnp.where(limited > plain, limited, plain), limited > plain
     if config.dual_clip:  # Ye et al. 2019, arXiv:1912.09729
         capped = (advantages < 0) & (ratio > config.dual_clip)
@@ -57,7 +60,9 @@ def _ceiling(config: AlgorithmConfig) -> float:
 
 @register_policy_loss_fn("clipped")
 @proportional
-def clipped(log_probs: Tokens, advantages: Tokens, old_log_probs: Tokens, config: AlgorithmConfig, **_: Any) -> Result:
+def clipped(
+    log_probs: Tokens, advantages: Tokens, old_log_probs: Tokens, config: AlgorithmConfig, **_: Any
+) -> Result:
     """The clipped surrogate with each token's own ratio, r = new / old."""
     return clipped_surrogate(bounded_exp(log_probs - old_log_probs), advantages, config)
 
@@ -65,27 +70,43 @@ def clipped(log_probs: Tokens, advantages: Tokens, old_log_probs: Tokens, config
 @register_policy_loss_fn("gspo")
 @proportional
 def gspo(
-    log_probs: Tokens, advantages: Tokens, old_log_probs: Tokens, response_mask: Mask, config: AlgorithmConfig, **_: Any
+    log_probs: Tokens,
+    advantages: Tokens,
+    old_log_probs: Tokens,
+    response_mask: Mask,
+    config: AlgorithmConfig,
+    **_: Any,
 ) -> Result:
     """The clipped surrogate with one ratio a row: the geometric mean of its tokens' ratios."""
     return clipped_surrogate(
-        bounded_exp(row_means(log_probs - old_log_probs, response_mask))[:, None], advantages, config
+        bounded_exp(row_means(log_probs - old_log_probs, response_mask))[:, None],
+        advantages,
+        config,
     )
 
 
 @register_policy_loss_fn("gspo-token")
 @proportional
 def gspo_token(
-    log_probs: Tokens, advantages: Tokens, old_log_probs: Tokens, response_mask: Mask, config: AlgorithmConfig, **_: Any
+    log_probs: Tokens,
+    advantages: Tokens,
+    old_log_probs: Tokens,
+    response_mask: Mask,
+    config: AlgorithmConfig,
+    **_: Any,
 ) -> Result:
     """GSPO's ratio in value, with the gradient of each token's own log-prob."""
     row = row_means(log_probs - old_log_probs, response_mask)[:, None]
-    return clipped_surrogate(bounded_exp(log_probs + jax.lax.stop_gradient(row - log_probs)), advantages, config)
+    return clipped_surrogate(
+        bounded_exp(log_probs + jax.lax.stop_gradient(row - log_probs)), advantages, config
+    )
 
 
 @register_policy_loss_fn("cispo")
 @proportional
-def cispo(log_probs: Tokens, advantages: Tokens, old_log_probs: Tokens, config: AlgorithmConfig, **_: Any) -> Result:
+def cispo(
+    log_probs: Tokens, advantages: Tokens, old_log_probs: Tokens, config: AlgorithmConfig, **_: Any
+) -> Result:
     """-min(r, 1 + epsilon_high) A log p, with no gradient through r."""
     weights = importance_weights(log_probs, old_log_probs, _ceiling(config))
     return -weights * advantages * log_probs, {"clip_share": weights >= _ceiling(config)}
@@ -93,14 +114,18 @@ def cispo(log_probs: Tokens, advantages: Tokens, old_log_probs: Tokens, config: 
 
 @register_policy_loss_fn("reinforce")
 @proportional
-def reinforce(log_probs: Tokens, advantages: Tokens, old_log_probs: Tokens, response_mask: Mask, **_: Any) -> Result:
+def reinforce(
+    log_probs: Tokens, advantages: Tokens, old_log_probs: Tokens, response_mask: Mask, **_: Any
+) -> Result:
     """-A sum(log p), a value a row. After a batch's first update, each token is weighted by new / old."""
     weights = jax.lax.stop_gradient(bounded_exp(log_probs - old_log_probs))
     return -row_sums(weights * advantages * log_probs, response_mask), {}
 
 
 @register_value_loss_fn("clipped")
-def clipped_value(values: Tokens, old_values: Tokens, returns: Tokens, config: Any, **_: Any) -> Result:
+def clipped_value(
+    values: Tokens, old_values: Tokens, returns: Tokens, config: Any, **_: Any
+) -> Result:
     """max((V - R)^2, (clip(V, old +- value_clip) - R)^2) / 2."""
     near = old_values + jnp.clip(values - old_values, -config.value_clip, config.value_clip)
     plain, limited = (values - returns) ** 2, (near - returns) ** 2

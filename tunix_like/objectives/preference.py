@@ -31,7 +31,9 @@ def dpo(
 ) -> tuple[Pairs, dict[str, Pairs]]:
     """-(1 - e) log sigmoid(m) - e log sigmoid(-m), where m is beta times the chosen log-ratio less the rejected."""
     margin = beta * ((chosen - ref_chosen) - (rejected - ref_rejected))
-    return -(1 - label_smoothing) * log_sigmoid(margin) - label_smoothing * log_sigmoid(-margin), _ranking(margin)
+    return -(1 - label_smoothing) * log_sigmoid(margin) - label_smoothing * log_sigmoid(
+        -margin
+    ), _ranking(margin)
 
 
 @register_preference_loss_fn("ipo")
@@ -70,12 +72,19 @@ def simpo(
 
 @register_preference_loss_fn("orpo")
 def orpo(
-    chosen: Pairs, rejected: Pairs, chosen_lengths: Pairs, rejected_lengths: Pairs, beta: float, **_: Any
+    chosen: Pairs,
+    rejected: Pairs,
+    chosen_lengths: Pairs,
+    rejected_lengths: Pairs,
+    beta: float,
+    **_: Any,
 ) -> tuple[Pairs, dict[str, Pairs]]:
     """-a - beta log sigmoid(logit(exp a) - logit(exp b)), where a and b are the mean log-probs of a token."""
 
     def log_odds(mean: Pairs) -> Pairs:
-        return mean - jnp.log(-jnp.expm1(jnp.minimum(mean, -1e-7)))  # a certain answer has infinite odds
+        return mean - jnp.log(
+            -jnp.expm1(jnp.minimum(mean, -1e-7))
+        )  # a certain answer has infinite odds
 
     better, worse = _per_token(chosen, chosen_lengths), _per_token(rejected, rejected_lengths)
     margin = log_odds(better) - log_odds(worse)
@@ -86,9 +95,9 @@ def bradley_terry(
     chosen: Pairs, rejected: Pairs, margin: Pairs | float, center_coef: float
 ) -> tuple[Pairs, dict[str, Pairs]]:
     """-log sigmoid(chosen - rejected - margin) + center_coef (chosen + rejected)^2, on a reward model's scores."""
-    return -log_sigmoid(chosen - rejected - margin) + center_coef * (chosen + rejected) ** 2, _ranking(
-        chosen - rejected
-    )
+    return -log_sigmoid(chosen - rejected - margin) + center_coef * (
+        chosen + rejected
+    ) ** 2, _ranking(chosen - rejected)
 
 
 def kto(

@@ -26,5 +26,9 @@ def aggregate(values: Tokens, mask: Mask, mode: Aggregation, norm_length: int) -
     """Rows without tokens don't count. `norm_length` is the constant that the "sum-norm" mode divides a row by."""
     if mode == "token-mean":
         return token_mean(values, mask)
-    rows = row_means(values, mask) if mode == "sequence-mean-token-mean" else row_sums(values, mask) / norm_length
+    rows = (
+        row_means(values, mask)
+        if mode == "sequence-mean-token-mean"
+        else row_sums(values, mask) / norm_length
+    )
     return rows.sum() / jnp.maximum(mask.any(-1).sum(), 1)

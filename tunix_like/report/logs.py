@@ -29,14 +29,21 @@ class Logs:
     @classmethod
     def read(cls, folder: str | os.PathLike[str]) -> "Logs":
         path = Path(folder).expanduser().resolve()
-        require((path / "settings.json").is_file(), f"{folder} is not a run's folder: it has no settings.json.")
-        steps, evaluations = (list(_records(path / name)) for name in ("metrics.jsonl", "eval.jsonl"))
+        require(
+            (path / "settings.json").is_file(),
+            f"{folder} is not a run's folder: it has no settings.json.",
+        )
+        steps, evaluations = (
+            list(_records(path / name)) for name in ("metrics.jsonl", "eval.jsonl")
+        )
         return cls(
             path,
             steps,
             evaluations,
             _parse(
-                (path / "settings.json").read_bytes(), path / "settings.json", "A rerun of the job writes it again."
+                (path / "settings.json").read_bytes(),
+                path / "settings.json",
+                "A rerun of the job writes it again.",
             ),
         )
 
@@ -44,7 +51,10 @@ class Logs:
         """Mean seconds a step. The first steps compile, so those of a run's second half are taken."""
         steps = self.steps[len(self.steps) // 2 :]
         names = {name: None for step in steps for name in step if name.startswith("seconds/")}
-        return {name.removeprefix("seconds/"): sum(step.get(name, 0) for step in steps) / len(steps) for name in names}
+        return {
+            name.removeprefix("seconds/"): sum(step.get(name, 0) for step in steps) / len(steps)
+            for name in names
+        }
 
     def samples(self) -> dict[str, list[Record]]:
         """The best and the worst of the logged training samples, early and late."""
@@ -53,7 +63,9 @@ class Logs:
         found: dict[str, list[Record]] = {}
         for sample in _records(self.folder / "samples.jsonl"):
             if sample.get("reward") is not None and not sample.get("held_out"):
-                for when in ["early"] * (sample["step"] <= span) + ["late"] * (sample["step"] > last - span):
+                for when in ["early"] * (sample["step"] <= span) + ["late"] * (
+                    sample["step"] > last - span
+                ):
                     for which, pick in {"Best": heapq.nlargest, "Worst": heapq.nsmallest}.items():
                         known = [*found.get(title := f"{which}, {when}", []), sample]
                         found[title] = pick(SAMPLES_SHOWN, known, key=lambda one: one["reward"])

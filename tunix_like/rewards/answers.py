@@ -25,7 +25,11 @@ def _is_among(number: Number | None, accepted: list[Number]) -> float:
 def _exact_golds(gold: Any) -> list[str]:
     """A gold that spells a list also accepts that very text."""
     texts = gold_texts(gold)
-    return [*texts, gold.strip()] if texts and isinstance(gold, str) and gold.strip() not in texts else texts
+    return (
+        [*texts, gold.strip()]
+        if texts and isinstance(gold, str) and gold.strip() not in texts
+        else texts
+    )
 
 
 def _is_same_answer(text: str, gold: str) -> bool:
@@ -43,7 +47,10 @@ def _is_same_answer(text: str, gold: str) -> bool:
 @register_scorer("exact_match")
 @checks_gold(gold_texts)
 def exact_match(
-    completions: Sequence[str], answer: Sequence[Any], prefill: Sequence[str] | None = None, **_: Any
+    completions: Sequence[str],
+    answer: Sequence[Any],
+    prefill: Sequence[str] | None = None,
+    **_: Any,
 ) -> list[float | None]:
     """The final answer is the gold, apart from white space at the ends. Two numbers are compared by their values."""
 
@@ -56,7 +63,10 @@ def exact_match(
 @register_scorer("last_number")
 @checks_gold(gold_numbers)
 def last_number(
-    completions: Sequence[str], answer: Sequence[Any], prefill: Sequence[str] | None = None, **_: Any
+    completions: Sequence[str],
+    answer: Sequence[Any],
+    prefill: Sequence[str] | None = None,
+    **_: Any,
 ) -> list[float | None]:
     """The last number in the final answer is the gold."""
 
@@ -69,7 +79,10 @@ def last_number(
 @register_scorer("gsm8k")
 @checks_gold(gold_numbers)
 def gsm8k(
-    completions: Sequence[str], answer: Sequence[Any], prefill: Sequence[str] | None = None, **_: Any
+    completions: Sequence[str],
+    answer: Sequence[Any],
+    prefill: Sequence[str] | None = None,
+    **_: Any,
 ) -> list[float | None]:
     """The number after `####` in the final answer is the gold, whatever prose follows it."""
 

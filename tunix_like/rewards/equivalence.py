@@ -18,8 +18,16 @@ def is_equivalent(gold: Any, given: Any, has_set_braces: bool = False) -> bool:
     import math_verify
     import sympy
 
-    if _is_ordered(gold) or _is_ordered(given) or _names_several_unknowns(gold) != _names_several_unknowns(given):
-        if has_set_braces and (_is_ordered(gold) or _is_ordered(given)) and (_is_list(gold) or _is_list(given)):
+    if (
+        _is_ordered(gold)
+        or _is_ordered(given)
+        or _names_several_unknowns(gold) != _names_several_unknowns(given)
+    ):
+        if (
+            has_set_braces
+            and (_is_ordered(gold) or _is_ordered(given))
+            and (_is_list(gold) or _is_list(given))
+        ):
             return False
         if not _names_several_unknowns(given) or _is_ordered(gold):
             gold, given = _in_order(gold), _in_order(given)
@@ -27,7 +35,9 @@ def is_equivalent(gold: Any, given: Any, has_set_braces: bool = False) -> bool:
         gold, given = _with_imaginary_unit(gold), _with_imaginary_unit(given)
     if not math_verify.verify(gold, given, numeric_precision=DIGITS, allow_set_relation_comp=True):
         return False
-    return not _are_different_numbers(gold, given) and not _are_different_unsolvable_equations(gold, given)
+    return not _are_different_numbers(gold, given) and not _are_different_unsolvable_equations(
+        gold, given
+    )
 
 
 def _is_list(expression: Any) -> bool:
@@ -56,7 +66,11 @@ def _in_order(expression: Any) -> Any:
 
     if _names_several_unknowns(expression):
         return sympy.Tuple(*sorted(expression.args, key=lambda equation: str(equation.lhs)))
-    return sympy.Tuple(*getattr(expression, "_unsorted_args", expression.args)) if _is_list(expression) else expression
+    return (
+        sympy.Tuple(*getattr(expression, "_unsorted_args", expression.args))
+        if _is_list(expression)
+        else expression
+    )
 
 
 def _with_imaginary_unit(expression: Any) -> Any:
@@ -72,8 +86,13 @@ def _are_different_numbers(gold: Any, given: Any) -> bool:
     """Compares leading digits, which tell apart values of any smallness. Percentages have a rule of their own."""
     import sympy
 
-    values = [one.rhs if isinstance(one, sympy.Eq) and one.lhs.is_Symbol else one for one in (gold, given)]
-    if not all(isinstance(one, sympy.Expr) and one.is_number and not one.has(sympy.UnevaluatedExpr) for one in values):
+    values = [
+        one.rhs if isinstance(one, sympy.Eq) and one.lhs.is_Symbol else one for one in (gold, given)
+    ]
+    if not all(
+        isinstance(one, sympy.Expr) and one.is_number and not one.has(sympy.UnevaluatedExpr)
+        for one in values
+    ):
         return False
     try:
         first, second = (value.evalf(30, strict=True) for value in values)
@@ -87,7 +106,8 @@ def _are_different_unsolvable_equations(gold: Any, given: Any) -> bool:
     import sympy
 
     if not all(
-        isinstance(one, sympy.Eq) and all(isinstance(side, sympy.Expr) for side in one.args) for one in (gold, given)
+        isinstance(one, sympy.Eq) and all(isinstance(side, sympy.Expr) for side in one.args)
+        for one in (gold, given)
     ):
         return False
     if gold.lhs == given.lhs and gold.lhs.is_Symbol:

@@ -39,8 +39,15 @@ class NeuralScorer:
         **setup: Any,
     ) -> None:
         self.__name__, self._use_reference = self.name, use_reference and self.references != "never"
-        require(self._use_reference or self.references != "needed", f"{self.name} needs references.")
-        setup |= {"kind": self.kind, "model": model or self.default_model, "batch_size": batch_size, "device": device}
+        require(
+            self._use_reference or self.references != "needed", f"{self.name} needs references."
+        )
+        setup |= {
+            "kind": self.kind,
+            "model": model or self.default_model,
+            "batch_size": batch_size,
+            "device": device,
+        }
         self.options = {"model": setup["model"], "use_reference": self._use_reference}
         self._worker = Worker(python, setup)
         self._worker.start()
@@ -48,9 +55,15 @@ class NeuralScorer:
     def check_row(self, row: Row) -> None:
         """Refuses a row whose source or reference can't be read."""
         source = row.get("source")
-        require(isinstance(source, str), f"{self.name} needs a text in the column 'source', not {source!r:.80}.")
+        require(
+            isinstance(source, str),
+            f"{self.name} needs a text in the column 'source', not {source!r:.80}.",
+        )
         if self._use_reference:
-            require("answer" in row or self.references != "needed", f"{self.name} needs a column 'answer'.")
+            require(
+                "answer" in row or self.references != "needed",
+                f"{self.name} needs a column 'answer'.",
+            )
             gold_texts(row.get("answer"))
 
     def __call__(
@@ -60,11 +73,16 @@ class NeuralScorer:
         answer: Sequence[Any] | None = None,
         prefill: Sequence[str] | None = None,
     ) -> list[float | None]:
-        require(answer is not None or self.references != "needed", f"{self.name} needs a column 'answer'.")
+        require(
+            answer is not None or self.references != "needed",
+            f"{self.name} needs a column 'answer'.",
+        )
         scores: list[float | None] = [None] * len(completions)
         segments: list[dict[str, str]] = []
         owners: list[int] = []  # for each segment, its completion
-        for i, (original, translation) in enumerate(zip(source, final_answers(completions, prefill), strict=True)):
+        for i, (original, translation) in enumerate(
+            zip(source, final_answers(completions, prefill), strict=True)
+        ):
             references: list[dict[str, str]] = [{}]
             if self._use_reference and answer is not None:
                 references = [{"ref": text} for text in usable_gold(gold_texts, answer[i])]
@@ -73,7 +91,9 @@ class NeuralScorer:
             if not translation:
                 scores[i] = self.lowest_score
                 continue
-            segments += [{"src": original, "mt": translation} | reference for reference in references]
+            segments += [
+                {"src": original, "mt": translation} | reference for reference in references
+            ]
             owners += [i] * len(references)
 
         for i, value in zip(owners, self._worker.ask(segments) if segments else [], strict=True):

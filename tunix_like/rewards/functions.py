@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 
 from tunix_like import registry
-from tunix_like.data.rows import Located, blaming
+from tunix_like.data.rows import LocatedRow, blaming
 from tunix_like.errors import UserError, require
 from tunix_like.rewards import results, user_code
 
@@ -63,7 +63,11 @@ def _find(reward: str) -> RewardFn:
 
 
 def name_of(fn: RewardFn) -> str:
-    return name_of(fn.func) if isinstance(fn, functools.partial) else getattr(fn, "__name__", type(fn).__name__)
+    return (
+        name_of(fn.func)
+        if isinstance(fn, functools.partial)
+        else getattr(fn, "__name__", type(fn).__name__)
+    )
 
 
 def options_of(fn: RewardFn) -> Mapping[str, Any]:
@@ -73,7 +77,9 @@ def options_of(fn: RewardFn) -> Mapping[str, Any]:
 def signature(fn: RewardFn) -> inspect.Signature:
     """Without the options that were given, which no column may override."""
     found, bound = inspect.signature(fn), fn.keywords if isinstance(fn, functools.partial) else {}
-    return found.replace(parameters=[parameter for name, parameter in found.parameters.items() if name not in bound])
+    return found.replace(
+        parameters=[parameter for name, parameter in found.parameters.items() if name not in bound]
+    )
 
 
 def check_columns(fn: RewardFn, columns: Collection[str]) -> None:
@@ -90,14 +96,14 @@ def check_columns(fn: RewardFn, columns: Collection[str]) -> None:
         )
 
 
-def row_check_of(fn: RewardFn) -> Callable[[Located], None] | None:
+def row_check_of(fn: RewardFn) -> Callable[[LocatedRow], None] | None:
     """A reward function may carry `check_row(row)`, which raises `UserError` for a row that it could not score."""
     if isinstance(fn, functools.partial) and not hasattr(fn, "check_row"):
         return row_check_of(fn.func)
     return getattr(fn, "check_row", None)
 
 
-def check_rows(fn: RewardFn, rows: Sequence[Located]) -> None:
+def check_rows(fn: RewardFn, rows: Sequence[LocatedRow]) -> None:
     """Gives each row to the function's `check_row`, if it has one. An error names the row."""
     check_row = row_check_of(fn)
     if check_row is None:
@@ -128,7 +134,9 @@ def _arguments_for(fn: RewardFn, columns: Mapping[str, Any]) -> dict[str, Any]:
     check_columns(fn, columns.keys() - {"prompts", "completions"})
     parameters = signature(fn).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    wanted = (columns.keys() if takes_all else parameters.keys()) - getattr(fn, "keywords", {}).keys()
+    wanted = (columns.keys() if takes_all else parameters.keys()) - getattr(
+        fn, "keywords", {}
+    ).keys()
     arguments = {name: column for name, column in columns.items() if name in wanted}
     return arguments if user_code.is_built_in(fn) else copied_columns(arguments)
 
@@ -138,7 +146,9 @@ def score(fns: Sequence[RewardFn], columns: Mapping[str, Any]) -> list[results.S
     culprits = [f"The reward function {name_of(fn)}" for fn in fns]
 
     def checked(i: int, result: Any) -> results.Scores:
-        return results.as_scores(result, len(columns["completions"]), columns.get("completion_ids"), culprits[i])
+        return results.as_scores(
+            result, len(columns["completions"]), columns.get("completion_ids"), culprits[i]
+        )
 
     scores: dict[int, results.Scores] = {}
     pending: dict[int, user_code.AsyncCall] = {}

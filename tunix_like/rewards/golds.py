@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tunix_like.data.literals import literal_of
+from tunix_like.data.readers.literals import literal_of
 from tunix_like.data.reasoning import split_reasoning
 from tunix_like.data.rows import Row
 from tunix_like.errors import UserError, require
@@ -37,7 +37,9 @@ def gold_texts(gold: Any) -> list[str]:
     Raises:
         UserError: If the gold is anything else.
     """
-    if isinstance(gold, str) and (_STARTS_LIKE_A_COLLECTION.match(gold) or _ARRAY_OF_NUMBERS.fullmatch(gold)):
+    if isinstance(gold, str) and (
+        _STARTS_LIKE_A_COLLECTION.match(gold) or _ARRAY_OF_NUMBERS.fullmatch(gold)
+    ):
         gold = _collection_in(gold)
     return _accepted_texts(gold)
 
@@ -47,7 +49,10 @@ def _collection_in(text: str) -> Any:
     try:
         value = _parsed(text)
     except ValueError as error:
-        require(not _NUMPY_SPELLING.search(text), f"The answer {text!r:.80} is a list that can't be read. {error}")
+        require(
+            not _NUMPY_SPELLING.search(text),
+            f"The answer {text!r:.80} is a list that can't be read. {error}",
+        )
         return text
     if isinstance(value, dict):
         return value if value.keys() & ANSWER_KEYS else text
@@ -64,7 +69,10 @@ def _parsed(text: str) -> Any:
 def _accepted_texts(gold: Any) -> list[str]:
     if isinstance(gold, Mapping):
         keys = [key for key in ANSWER_KEYS if key in gold]
-        require(keys, f"The answer {gold!r:.80} has none of the keys {', '.join(ANSWER_KEYS)}. Give its text instead.")
+        require(
+            keys,
+            f"The answer {gold!r:.80} has none of the keys {', '.join(ANSWER_KEYS)}. Give its text instead.",
+        )
         texts = {key: _accepted_texts(gold[key]) for key in keys}
         answers = {key: set(texts[key]) for key in keys if key != "aliases"}
         for (key, one), (other_key, other) in itertools.combinations(answers.items(), 2):
@@ -84,10 +92,14 @@ def _spellings(value: Any) -> list[str]:
     if isinstance(value, bool | np.bool_):
         return [str(value), str(value).lower()]
     if not isinstance(value, str | numbers.Number | datetime.date | datetime.time):
-        raise UserError(f"An answer must be a text, a number or a list of them, but this one holds {value!r:.80}.")
+        raise UserError(
+            f"An answer must be a text, a number or a list of them, but this one holds {value!r:.80}."
+        )
     text = split_reasoning(str(value)).answer
     if text is None:
-        raise UserError(f"The answer {value!r:.80} ends inside its reasoning. Give the final answer.")
+        raise UserError(
+            f"The answer {value!r:.80} ends inside its reasoning. Give the final answer."
+        )
     return [text.strip()] if text.strip() else []
 
 
@@ -102,7 +114,10 @@ def usable_gold(read: Callable[[Any], list[Gold]], gold: Any) -> list[Gold]:
 def final_answers(completions: Sequence[str], prefill: Sequence[str] | None) -> list[str | None]:
     """Returns each completion without its reasoning and the white space at its ends, or None if that was cut off."""
     openings = [""] * len(completions) if prefill is None else prefill
-    answers = [split_reasoning(text, opened).answer for text, opened in zip(completions, openings, strict=True)]
+    answers = [
+        split_reasoning(text, opened).answer
+        for text, opened in zip(completions, openings, strict=True)
+    ]
     return [answer and answer.strip() for answer in answers]
 
 

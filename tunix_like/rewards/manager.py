@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from tunix_like.config.rl import AlgorithmConfig
-from tunix_like.data.chat import Prompt
+from tunix_like.data.chat.codec import Prompt
 from tunix_like.errors import UserError, require
 from tunix_like.registry import register_reward_manager
 from tunix_like.rewards import functions, results, user_code
@@ -31,7 +31,9 @@ class AbstractRewardManager(abc.ABC):
         return bool(self.reward_fns) or type(self) is not SequenceRewardManager
 
     @abc.abstractmethod
-    def __call__(self, prompts: Sequence[Prompt], completions: Sequence[str], **kwargs: Any) -> dict[str, Any]:
+    def __call__(
+        self, prompts: Sequence[Prompt], completions: Sequence[str], **kwargs: Any
+    ) -> dict[str, Any]:
         """Returns "rewards", one a completion and NaN where there is none, and "log_metrics".
 
         It may add "token_rewards": for each completion None, or the part of its reward that each token earned.
@@ -68,25 +70,34 @@ class SequenceRewardManager(AbstractRewardManager):
         count, weights = len(self.reward_fns), algo_config.reward_weights
         self.weights = np.ones(count) if weights is None else np.asarray(weights, np.float64)
         require(
-            len(self.weights) == count, f"There are {len(self.weights)} reward_weights for {count} reward functions."
+            len(self.weights) == count,
+            f"There are {len(self.weights)} reward_weights for {count} reward functions.",
         )
 
-    def __call__(self, prompts: Sequence[Prompt], completions: Sequence[str], **kwargs: Any) -> dict[str, Any]:
-        all_scores = functions.score(self.reward_fns, {**kwargs, "prompts": prompts, "completions": completions})
+    def __call__(
+        self, prompts: Sequence[Prompt], completions: Sequence[str], **kwargs: Any
+    ) -> dict[str, Any]:
+        all_scores = functions.score(
+            self.reward_fns, {**kwargs, "prompts": prompts, "completions": completions}
+        )
         unweighted = np.stack([scores.totals for scores in all_scores], 1)
         weighted = unweighted * self.weights
         token_rewards: list[Any] = [None] * len(completions)
         rank_last: set[int] = set()
         for weight, column, scores in zip(self.weights, weighted.T, all_scores, strict=True):
             for i, values in scores.tokens.items():
-                token_rewards[i] = weight * values + (0 if token_rewards[i] is None else token_rewards[i])
+                token_rewards[i] = weight * values + (
+                    0 if token_rewards[i] is None else token_rewards[i]
+                )
             if scores.failures and scores.failures.rank_last and weight:
                 # Under a negative weight, the lowest score would be the best.
                 failed = scores.failures.indices
                 column[failed] = np.nanmin(np.delete(column, failed), initial=0)
                 rank_last.update(failed)
         total = np.where(np.isnan(weighted).all(1), np.nan, np.nansum(weighted, 1))
-        metrics = self._counts(all_scores) | self._prepare_log_metrics(prompts, completions, unweighted, total.copy())
+        metrics = self._counts(all_scores) | self._prepare_log_metrics(
+            prompts, completions, unweighted, total.copy()
+        )
         return {
             "rewards": total,
             "token_rewards": token_rewards,
@@ -122,13 +133,20 @@ def call_manager(manager: AbstractRewardManager, columns: Mapping[str, Any]) -> 
         result = manager(**columns)
     else:
         own = functions.copied_columns(columns)
-        result = user_code.call(culprit, lambda: manager(own.pop("prompts"), own.pop("completions"), **own))
-    require(isinstance(result, dict) and "rewards" in result, f"{culprit} must return a dict with 'rewards'.")
+        result = user_code.call(
+            culprit, lambda: manager(own.pop("prompts"), own.pop("completions"), **own)
+        )
+    require(
+        isinstance(result, dict) and "rewards" in result,
+        f"{culprit} must return a dict with 'rewards'.",
+    )
 
     lengths = [len(ids) for ids in columns["completion_ids"]]
     rewards = results.as_list(result["rewards"], len(lengths), culprit)
     return BatchRewards(
-        rewards=[None if _is_nan(reward) else results.as_reward(reward, culprit) for reward in rewards],
+        rewards=[
+            None if _is_nan(reward) else results.as_reward(reward, culprit) for reward in rewards
+        ],
         token_rewards=_checked_token_rewards(result.get("token_rewards"), lengths, culprit),
         log_metrics=_checked_log_metrics(result.get("log_metrics") or {}, culprit),
         rank_last=result.get("rank_last", ()),
@@ -140,11 +158,15 @@ def _is_nan(value: Any) -> bool:
     return number is not None and math.isnan(number)
 
 
-def _checked_token_rewards(given: Any, lengths: Sequence[int], culprit: str) -> list[np.ndarray | None]:
+def _checked_token_rewards(
+    given: Any, lengths: Sequence[int], culprit: str
+) -> list[np.ndarray | None]:
     checked: list[np.ndarray | None] = [None] * len(lengths)
     if given is None:
         return checked
-    for i, value in enumerate(results.as_list(given, len(lengths), f"{culprit}, in 'token_rewards',")):
+    for i, value in enumerate(
+        results.as_list(given, len(lengths), f"{culprit}, in 'token_rewards',")
+    ):
         if value is None:
             continue
         checked[i] = results.as_token_rewards(value, lengths[i])
@@ -167,11 +189,15 @@ def _checked_log_metrics(given: Any, culprit: str) -> LogMetrics:
                 f"{culprit} must log each name with (values, reducer), but {name!r} has {results.brief(entry)}."
             )
         values, reducer = entry
-        checked[user_code.well_formed(name)] = _checked_metric(values, reducer, f"{culprit}, in its metric {name!r},")
+        checked[user_code.well_formed(name)] = _checked_metric(
+            values, reducer, f"{culprit}, in its metric {name!r},"
+        )
     return checked
 
 
-def _checked_metric(values: Any, reducer: Callable[[np.ndarray], Any], culprit: str) -> tuple[np.ndarray, Any]:
+def _checked_metric(
+    values: Any, reducer: Callable[[np.ndarray], Any], culprit: str
+) -> tuple[np.ndarray, Any]:
     """The reducer runs after the update, where a failure would lose the step, so it is tried once beforehand."""
 
     def reduce(all_values: np.ndarray) -> float:

@@ -67,13 +67,23 @@ _CHANGES_THE_VALUE = re.compile(
 _UNIT_SQUARED = re.compile(r"(?<=[a-z]{2}) (?:squared|cubed)\b")
 _AMOUNT_IN_TEXT = re.compile(rf"\A{_TEXT_COMMAND}\{{ ?(-?\d++(?:\.\d++)?)( [A-Za-z ]++)\}}\Z")
 _PERCENT = re.compile(rf"{_TEXT_COMMAND}\{{ ?per ?cent\}}")
-_TEXT_OR_FUNCTION = re.compile(rf"{_TEXT_COMMAND}\{{[^{{}}]*+\}}|(?<![\\A-Za-z])(?P<function>{_FUNCTIONS})(?![A-Za-z])")
-_TEXT_OR_LETTER = re.compile(r"\\(?:text[a-z]*+|math[a-z]++|mbox|begin|end)\{[^{}]*+\}|\\[A-Za-z]++|([A-Za-z])(?!_)")
-_WORD = re.compile(r"(?:\A|(?<=,)|(?<=\()(?=\w++,))\s*+(?![xyz]++\b)([A-Za-z]{2,}+)(?=\s*+(?:\Z|,|\)\Z))")
+_TEXT_OR_FUNCTION = re.compile(
+    rf"{_TEXT_COMMAND}\{{[^{{}}]*+\}}|(?<![\\A-Za-z])(?P<function>{_FUNCTIONS})(?![A-Za-z])"
+)
+_TEXT_OR_LETTER = re.compile(
+    r"\\(?:text[a-z]*+|math[a-z]++|mbox|begin|end)\{[^{}]*+\}|\\[A-Za-z]++|([A-Za-z])(?!_)"
+)
+_WORD = re.compile(
+    r"(?:\A|(?<=,)|(?<=\()(?=\w++,))\s*+(?![xyz]++\b)([A-Za-z]{2,}+)(?=\s*+(?:\Z|,|\)\Z))"
+)
 _POINTS = re.compile(r"(?<![\\{A-Za-z])[A-Z]{3,}+(?![a-z_])")
-_IN_A_BASE = re.compile(r"(?<![\w\\.^])\(?(\d[\dA-F]*+)\)?_(\d++|\{\(?\w++\)?\}|\{\\text\{\w++\}\})")
+_IN_A_BASE = re.compile(
+    r"(?<![\w\\.^])\(?(\d[\dA-F]*+)\)?_(\d++|\{\(?\w++\)?\}|\{\\text\{\w++\}\})"
+)
 _LONG_RATIO = re.compile(r"[^:,=]++(?::[^:,=]++){2,}+")
-_ANGLE_IN_DEGREES = re.compile(r"(\\(?:sin|cos|tan|cot|sec|csc)) ?(\()?([\d.]++)\^(?:\\circ|\{\\circ\})(?(2)\))")
+_ANGLE_IN_DEGREES = re.compile(
+    r"(\\(?:sin|cos|tan|cot|sec|csc)) ?(\()?([\d.]++)\^(?:\\circ|\{\\circ\})(?(2)\))"
+)
 _SPACE_BETWEEN_NUMBERS = re.compile(r"(?<![\w^])(\d++) ++(?=\d++(?![/\d]))")
 _CLOCK_TIME = re.compile(
     r"(?<![\d:.])(?P<hour>[01]?\d|2[0-4]):(?P<rest>[0-5]\d(?::[0-5]\d)?)(?![\d:])(?: *+(?P<half>[ap])\.? ?m\b)?",
@@ -101,12 +111,16 @@ def same_clock_time(gold: str, text: str) -> bool | None:
     if not expected or not times:
         return None
     given = times[-1]
-    is_listed = len(times) > 1 and re.fullmatch(r"[ .,]*+(?:or|and)? *+", text[times[-2].end() : given.start()])
+    is_listed = len(times) > 1 and re.fullmatch(
+        r"[ .,]*+(?:or|and)? *+", text[times[-2].end() : given.start()]
+    )
     if is_listed or re.search(r"\d", text[given.end() :]) or given["rest"] != expected["rest"]:
         return False
     if given["half"] and expected["half"]:
         return _hour_of_day(given) == _hour_of_day(expected)
-    return int(given["hour"]) == int(expected["hour"]) or _hour_of_day(given) == _hour_of_day(expected)
+    return int(given["hour"]) == int(expected["hour"]) or _hour_of_day(given) == _hour_of_day(
+        expected
+    )
 
 
 def _hour_of_day(time: re.Match[str]) -> int:
@@ -125,12 +139,16 @@ def explicit_latex(latex: str) -> str:
     latex = _ANGLE_IN_DEGREES.sub(r"\1(\\frac{\3\\pi}{180})", latex)
     latex = _SPACE_BETWEEN_NUMBERS.sub(r"\1, ", latex)  # it would add them
     # What stands in \text{} becomes one symbol, which equals only itself.
-    latex = _IN_A_BASE.sub(lambda match: rf"\text{{{match[1]}base{_MARKUP.sub('', match[2]).strip('()')}}}", latex)
+    latex = _IN_A_BASE.sub(
+        lambda match: rf"\text{{{match[1]}base{_MARKUP.sub('', match[2]).strip('()')}}}", latex
+    )
     latex = _WORD.sub(r"\\text{\1}", latex)
     latex = _POINTS.sub(r"\\text{\g<0>}", latex)
     if _LONG_RATIO.fullmatch(latex):  # as divisions, 1:2:3 would equal 1:3:2
         first, *others = latex.split(":")
-        latex = r"(\text{ratio}, " + ", ".join(rf"\frac{{{term}}}{{{first}}}" for term in others) + ")"
+        latex = (
+            r"(\text{ratio}, " + ", ".join(rf"\frac{{{term}}}{{{first}}}" for term in others) + ")"
+        )
     return _with_distinct_capitals(latex)
 
 
@@ -140,8 +158,14 @@ def _with_backslash(match: re.Match[str]) -> str:
 
 
 def _without_unit(unit: re.Match[str]) -> str:
-    follows_a_command = re.search(r"\\(?!pi|circ)[A-Za-z]+\Z", unit.string[: unit.start()])  # as in \angle \text{A}
-    return unit[0] if follows_a_command or _CHANGES_THE_VALUE.search(_UNIT_SQUARED.sub("", unit[0])) else ""
+    follows_a_command = re.search(
+        r"\\(?!pi|circ)[A-Za-z]+\Z", unit.string[: unit.start()]
+    )  # as in \angle \text{A}
+    return (
+        unit[0]
+        if follows_a_command or _CHANGES_THE_VALUE.search(_UNIT_SQUARED.sub("", unit[0]))
+        else ""
+    )
 
 
 def _with_distinct_capitals(latex: str) -> str:
@@ -150,6 +174,10 @@ def _with_distinct_capitals(latex: str) -> str:
 
     def rename(match: re.Match[str]) -> str:
         letter = match[1]
-        return rf"\text{{capital{letter}}}" if letter and letter.isupper() and letter.lower() in letters else match[0]
+        return (
+            rf"\text{{capital{letter}}}"
+            if letter and letter.isupper() and letter.lower() in letters
+            else match[0]
+        )
 
     return _TEXT_OR_LETTER.sub(rename, latex)

@@ -45,7 +45,10 @@ _RESPELLINGS = [
         (r"\\%|\uff05", "%"),
         (r"\uff0e(?=\d)", "."),
         (r"\\[dtc]frac", r"\\frac"),
-        (f"[{SUPERSCRIPTS}]+", lambda match: "^{" + unicodedata.normalize("NFKC", match[0]).replace("−", "-") + "}"),
+        (
+            f"[{SUPERSCRIPTS}]+",
+            lambda match: "^{" + unicodedata.normalize("NFKC", match[0]).replace("−", "-") + "}",
+        ),
         (rf"(?<=\d)(?=[{VULGAR_FRACTIONS}])", " "),
         (f"[{VULGAR_FRACTIONS}]", lambda match: unicodedata.normalize("NFKC", match[0])),
         (r"\u2044", "/"),
@@ -53,7 +56,9 @@ _RESPELLINGS = [
     )
 ]
 
-_COMMA_GROUPS = r"(?!0)(?:\d{1,3}(?:,\d{3})++|\d\d?(?:,\d\d(?=,))++,\d{3})(?:\.\d++)?"  # 1,200.5 and 1,00,000
+_COMMA_GROUPS = (
+    r"(?!0)(?:\d{1,3}(?:,\d{3})++|\d\d?(?:,\d\d(?=,))++,\d{3})(?:\.\d++)?"  # 1,200.5 and 1,00,000
+)
 _POINT_GROUPS = r"(?!0)\d{1,3}(?:(?:\.\d{3})++,\d++|(?:\.\d{3}){2,}+)"  # 1.200,5 and 1.200.000
 # 1 200,5 and 1'200, but not "3 100-dollar bills" or "Step 1 250".
 _SPACE_GROUPS = r"(?<!Step[ ])(?<!Day[ ])(?!0)\d{1,3}(?:(?![ ][1-9]\d\d-[A-Za-z])[ _'’]\d{3}(?!\d))++(?:[.,]\d++)?"
@@ -102,8 +107,12 @@ _BOUND_AFTER = re.compile(
     r"| (?i:and a half|halves|thirds|tenths|(?:hundred|thousand|million)ths?|millionen|millones|milliard\w*|mio|mrd)\b"
 )
 _SHORT_SCALE = re.compile(r"[Kmb]\b| [kKMB]\b")  # after an amount of money, as in $5m
-_OPENING_MARKUP = re.compile(r"(?:[\s*`]|\$(?![ ]?[\d.])|\\[(\[]|\\(?:boxed|fbox|text|textbf|mathbf|mathrm)\{)*+")
-_CLOSING_MARKUP = re.compile(r"(?P<currency> ?[€£¥₹₩₽])?(?:[\s*`$}]|\\[)\]])*+\.?(?:[\s*`$}]|\\[)\]])*+")
+_OPENING_MARKUP = re.compile(
+    r"(?:[\s*`]|\$(?![ ]?[\d.])|\\[(\[]|\\(?:boxed|fbox|text|textbf|mathbf|mathrm)\{)*+"
+)
+_CLOSING_MARKUP = re.compile(
+    r"(?P<currency> ?[€£¥₹₩₽])?(?:[\s*`$}]|\\[)\]])*+\.?(?:[\s*`$}]|\\[)\]])*+"
+)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -142,7 +151,9 @@ def number_of(numeral: re.Match[str]) -> Number | None:
     It is None if the numeral is only a part of an expression, divides by zero, or has over `MAX_DIGITS` digits.
     """
     text, (start, end) = numeral.string, numeral.span()
-    if _BOUND_BEFORE.search(text, max(start - CONTEXT_LENGTH, 0), start) or _BOUND_AFTER.match(text, end):
+    if _BOUND_BEFORE.search(text, max(start - CONTEXT_LENGTH, 0), start) or _BOUND_AFTER.match(
+        text, end
+    ):
         return None
     if numeral["currency"] and _SHORT_SCALE.match(text, end):
         return None
@@ -169,7 +180,9 @@ def _magnitude(numeral: re.Match[str]) -> Fraction | None:
         return top * Fraction(10) ** exponent if abs(exponent) <= MAX_DIGITS else None
     if numeral["power"]:
         exponent = int(numeral["power"].strip("{}() "))
-        return top**exponent if top and abs(exponent) * len(numeral["decimal"]) <= MAX_DIGITS else None
+        return (
+            top**exponent if top and abs(exponent) * len(numeral["decimal"]) <= MAX_DIGITS else None
+        )
     return top
 
 

@@ -16,7 +16,9 @@ class Failures:
 
     timed_out: list[int] = field(default_factory=list)
     crashed: list[int] = field(default_factory=list)
-    rank_last: bool = False  # whether they must do no better than the completions that were finished
+    rank_last: bool = (
+        False  # whether they must do no better than the completions that were finished
+    )
 
     @property
     def indices(self) -> list[int]:
@@ -80,7 +82,9 @@ def as_list(result: Any, count: int, culprit: str) -> Sequence[Any]:
     is_list = isinstance(values, list | tuple)
     if not is_list or len(values) != count:
         found = len(values) if is_list else brief(result)
-        raise UserError(f"{culprit} must return {count} values, one a completion, but returned {found}.")
+        raise UserError(
+            f"{culprit} must return {count} values, one a completion, but returned {found}."
+        )
     return values
 
 
@@ -95,9 +99,15 @@ def as_token_rewards(value: Any, length: int | None) -> np.ndarray | None:
     return rewards if np.isfinite(rewards).all() else None
 
 
-def as_scores(result: Any, count: int, completion_ids: Sequence[Sequence[int]] | None, culprit: str) -> Scores:
+def as_scores(
+    result: Any, count: int, completion_ids: Sequence[Sequence[int]] | None, culprit: str
+) -> Scores:
     """Checks what a reward function returned for `count` completions."""
-    scores = Scores(np.full(count, np.nan), {}, result.failures if isinstance(result, ScoresWithFailures) else None)
+    scores = Scores(
+        np.full(count, np.nan),
+        {},
+        result.failures if isinstance(result, ScoresWithFailures) else None,
+    )
     for i, value in enumerate(as_list(result, count, culprit)):
         if value is None:
             continue

@@ -10,7 +10,9 @@ FINAL_MARK = "####"
 _FIRST_HEADING = re.compile(r"^#### \**1\. +\S", re.MULTILINE)
 _NUMBERED_HEADING = re.compile(r" \**\d\d?\. +\S")
 _FURTHER_NUMBER = re.compile(r" ?(?:[-+*/×÷=,;]|\\times|\\cdot|\\pm|or|and|to) ?-?\$?\d")
-_ALTERNATIVE = re.compile(r"[^\n.]{0,40}?\bor\b(?:[^\n\d.]{0,20}\d| more\b| less\b)|</answer>\s*+<answer>")
+_ALTERNATIVE = re.compile(
+    r"[^\n.]{0,40}?\bor\b(?:[^\n\d.]{0,20}\d| more\b| less\b)|</answer>\s*+<answer>"
+)
 _LEAD_IN = re.compile(
     r"\A(?:[ *]*+(?:(?:so|thus|therefore),? )?(?:the )?(?:final )?(?:answer|result)"
     r"(?: is\b|(?=\**+ ?[:=]))[ *:=]*+(?=\S))?"
@@ -21,7 +23,9 @@ _NEXT_QUESTION = re.compile(r"^[ #*\[]*+(?:Question|Problem|Q)\**+[:\]]", re.MUL
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]")
 _BETWEEN_LISTED_BOXES = re.compile(r"(?:[\s$]|\\[()])*+(?:,? ?(?:and|or)|,)(?:[\s$]|\\[()])*+")
 _ANNOUNCES_RESULT = re.compile(r"(?:[\d)] ?=|>>|(?i:answer)(?: is)?:?|\bA:)[\s*]*+\Z")
-_LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mbox)\b|\^\{?\\circ|\\[$()\[\]]|(?<=[^\W\d])[-/](?=[^\W\d])")
+_LATEX_TEXT = re.compile(
+    r"\\(?:text|textbf|mathrm|mbox)\b|\^\{?\\circ|\\[$()\[\]]|(?<=[^\W\d])[-/](?=[^\W\d])"
+)
 _MATHEMATICS = re.compile(
     r"[-\\^_+/<>≤≥≠±√π∞|]|\b(?:half|halves|thirds?|dozen|than|least|most|or (?:more|less|fewer)|not|root|squared|pi)\b"
 )
@@ -45,7 +49,10 @@ def _marked_numbers(text: str) -> list[Number | None]:
         if has_headings and _NUMBERED_HEADING.match(piece):
             continue
         if numeral := numerals.leading_numeral(_LEAD_IN.sub("", piece)):
-            goes_on = any(pattern.match(numeral.string, numeral.end()) for pattern in (_FURTHER_NUMBER, _ALTERNATIVE))
+            goes_on = any(
+                pattern.match(numeral.string, numeral.end())
+                for pattern in (_FURTHER_NUMBER, _ALTERNATIVE)
+            )
             numbers.append(None if goes_on else numerals.number_of(numeral))
     return numbers
 
@@ -63,7 +70,9 @@ def _without_further_questions(text: str) -> str:
 
 def boxed_result(text: str) -> str | None:
     """Returns what the last whole `\\boxed{}` holds. Boxes that a comma, "and" or "or" joins are one list."""
-    boxes: list[tuple[int, int, int]] = []  # where each one starts, where its content starts, and where that ends
+    boxes: list[
+        tuple[int, int, int]
+    ] = []  # where each one starts, where its content starts, and where that ends
     depth = 0
     for token in _BOX_OR_BRACE.finditer(text):
         if depth == 0:
@@ -80,7 +89,9 @@ def boxed_result(text: str) -> str | None:
     contents: list[str] = []
     following_start = None
     for start, content_start, content_end in reversed(boxes):
-        if following_start is not None and not _BETWEEN_LISTED_BOXES.fullmatch(text, content_end + 1, following_start):
+        if following_start is not None and not _BETWEEN_LISTED_BOXES.fullmatch(
+            text, content_end + 1, following_start
+        ):
             break
         contents.append(text[content_start:content_end].strip())
         following_start = start
@@ -93,7 +104,9 @@ def stated_result(text: str) -> str | None:
     _, mark, after_mark = text.rpartition(FINAL_MARK)
     after_mark = _LEAD_IN.sub("", after_mark)
     marked_line, _, further_lines = after_mark.strip().partition("\n")
-    is_heading = further_lines and (_FIRST_HEADING.search(text) or not numerals.leading_numeral(marked_line))
+    is_heading = further_lines and (
+        _FIRST_HEADING.search(text) or not numerals.leading_numeral(marked_line)
+    )
     if not mark or not marked_line or is_heading:
         return boxed_result(text)
     return boxed_result(after_mark) or marked_line.strip().removesuffix("</answer>")
@@ -127,7 +140,9 @@ def _number_among_words(text: str) -> Number | None:
     if _VARIABLE.match(after) or _is_mathematics(after):
         return None
     announced = _ANNOUNCES_RESULT.search(before[-numerals.CONTEXT_LENGTH :])
-    alone = len(found) == 1 and not _is_mathematics(before) and not re.match("[A-Za-z]", before[-1:])
+    alone = (
+        len(found) == 1 and not _is_mathematics(before) and not re.match("[A-Za-z]", before[-1:])
+    )
     return numerals.number_of(found[-1]) if announced or alone else None
 
 

@@ -19,8 +19,12 @@ from tunix_like.rewards.workers import Isolated
 # math-verify's search for a result takes more than linear time, so it is shown only the end of a long text.
 SEARCHED_LENGTH = 2000
 _DELIMITED = re.compile(r"(?<!\\)\$[^$]++\$|(?<!\\)\\[(\[]")
-_NOT_PROSE = re.compile(r"\\text[a-z]*+\{[^{}]*+\}|\\[A-Za-z]++|\b(?:and|or|sin|cos|tan|log|ln|sqrt|pi|mod)\b")
-_PROSE = re.compile(r"[A-Za-z]{2}[:,.]? ++[\w$*-]|\d [A-Za-z]{3}|[^\W\x00-\u03ff\u2070-\u218f]|\n|\*\*")
+_NOT_PROSE = re.compile(
+    r"\\text[a-z]*+\{[^{}]*+\}|\\[A-Za-z]++|\b(?:and|or|sin|cos|tan|log|ln|sqrt|pi|mod)\b"
+)
+_PROSE = re.compile(
+    r"[A-Za-z]{2}[:,.]? ++[\w$*-]|\d [A-Za-z]{3}|[^\W\x00-\u03ff\u2070-\u218f]|\n|\*\*"
+)
 _WORDS = re.compile(r"[^\W\d_](?:[^\W\d_]|[ ']){4,}+|[^\W\x00-\u03ff\u2070-\u218f]++")
 _POSITIVE_SIGN = re.compile(r"(?:(?<=[A-Za-z]{2} )|(?<=: ))\+(?=[\d\\])")
 _PROSE_BREAK = re.compile(r"((?<![\\\w{])[A-Za-z]{2,}+(?![\w(}])|\n|[.,:] )")
@@ -47,7 +51,9 @@ def _read_gold(text: str) -> _Gold:
     unit = notation.final_unit(result)
     if number := numerals.only_number(result):
         return _Gold(number, unit)
-    is_formula = _DELIMITED.search(result) or notation.is_clock_time(result) or not _is_prose(result)
+    is_formula = (
+        _DELIMITED.search(result) or notation.is_clock_time(result) or not _is_prose(result)
+    )
     if not is_formula and numerals.ANY_DIGIT.search(result):
         return _Gold(solutions.gold_number(result), unit)
     return _Gold(result, unit)
@@ -61,7 +67,9 @@ def _parsable_golds(gold: Any) -> list[_Gold]:
     accepted = _read_golds(gold)
     for one in accepted:
         if isinstance(one.value, str) and not notation.is_clock_time(one.value):
-            require(_parse(one.value, True) is not None, f"math-verify can't read {one.value!r:.80}.")
+            require(
+                _parse(one.value, True) is not None, f"math-verify can't read {one.value!r:.80}."
+            )
     return accepted
 
 
@@ -79,7 +87,9 @@ def _respell(numeral: re.Match[str]) -> str:
     if number.value < 0:
         sign = "-"
     size = abs(number.value)
-    digits = str(size) if size.denominator == 1 else rf"\frac{{{size.numerator}}}{{{size.denominator}}}"
+    digits = (
+        str(size) if size.denominator == 1 else rf"\frac{{{size.numerator}}}{{{size.denominator}}}"
+    )
     return dollar + sign + digits + ("%" if number.percent else "")
 
 
@@ -87,7 +97,9 @@ def _with_delimiters(prose: str) -> str:
     """Puts dollars around LaTeX that has none, since math-verify would read "it is 2\\pi" as 2."""
     prose = _POSITIVE_SIGN.sub("", prose.replace("$", ""))
     pieces = _PROSE_BREAK.split(prose)
-    return "".join(f" ${piece.strip(' .,:*')}$ " if _LATEX_SYMBOL.search(piece) else piece for piece in pieces)
+    return "".join(
+        f" ${piece.strip(' .,:*')}$ " if _LATEX_SYMBOL.search(piece) else piece for piece in pieces
+    )
 
 
 @functools.cache
@@ -95,8 +107,13 @@ def _extraction_config() -> list[Any]:
     """math-verify's defaults, without its removal of units, which also removes variables."""
     import math_verify
 
-    normalization = dataclasses.replace(math_verify.LatexExtractionConfig().normalization_config, units=False)
-    return [math_verify.LatexExtractionConfig(normalization_config=normalization), math_verify.ExprExtractionConfig()]
+    normalization = dataclasses.replace(
+        math_verify.LatexExtractionConfig().normalization_config, units=False
+    )
+    return [
+        math_verify.LatexExtractionConfig(normalization_config=normalization),
+        math_verify.ExprExtractionConfig(),
+    ]
 
 
 @functools.lru_cache(maxsize=256)
@@ -106,7 +123,9 @@ def _parse(text: str, is_result: bool) -> Any:
     import sympy
 
     if (
-        is_result and _WORDS.fullmatch(text) and not re.search(r"\bpi\b|^(?:sin|cos|tan|log|ln) ", text)
+        is_result
+        and _WORDS.fullmatch(text)
+        and not re.search(r"\bpi\b|^(?:sin|cos|tan|log|ln) ", text)
     ):  # as a product of letters, a word would equal its anagrams
         return sympy.Symbol(text.lower().replace(" ", ""), real=True)
     if len(text) > SEARCHED_LENGTH:
@@ -120,13 +139,17 @@ def _parse(text: str, is_result: bool) -> Any:
         text = rf"$\boxed{{{notation.explicit_latex(text.rstrip('.'))}}}$"
     else:
         text = text if _DELIMITED.search(text) else _with_delimiters(text)
-        text = _FORMULA.sub(lambda formula: formula[1] + notation.explicit_latex(formula[2]) + formula[3], text)
+        text = _FORMULA.sub(
+            lambda formula: formula[1] + notation.explicit_latex(formula[2]) + formula[3], text
+        )
     found = math_verify.parse(text, targets, fallback_mode="no_fallback")
     if not found:
         return None
     # math-verify rounds decimals to six places, which would make 0.0000001 equal to 0.0000002.
     with sympy.evaluate(False):
-        return found[0].xreplace({decimal: sympy.Rational(str(decimal)) for decimal in found[0].atoms(sympy.Float)})
+        return found[0].xreplace(
+            {decimal: sympy.Rational(str(decimal)) for decimal in found[0].atoms(sympy.Float)}
+        )
 
 
 def _as_number(expression: Any) -> Number | None:
@@ -135,9 +158,13 @@ def _as_number(expression: Any) -> Number | None:
 
     if isinstance(expression, sympy.Eq) and expression.lhs.is_Symbol:
         expression = expression.rhs
-    percent = isinstance(expression, sympy.Mul) and expression.args[1:] == (sympy.UnevaluatedExpr(sympy.S.One / 100),)
+    percent = isinstance(expression, sympy.Mul) and expression.args[1:] == (
+        sympy.UnevaluatedExpr(sympy.S.One / 100),
+    )
     value = expression.args[0] if percent else expression
-    return Number(Fraction(value.p, value.q), percent) if isinstance(value, sympy.Rational) else None
+    return (
+        Number(Fraction(value.p, value.q), percent) if isinstance(value, sympy.Rational) else None
+    )
 
 
 def _as_expression(number: Number) -> Any:
@@ -173,7 +200,9 @@ def _is_equal(answer: str, accepted: _Gold) -> bool:
     return is_equivalent(_as_expression(gold), expression)
 
 
-def math(completions: Sequence[str], answer: Sequence[Any], prefill: Sequence[str] | None = None) -> list[float | None]:
+def math(
+    completions: Sequence[str], answer: Sequence[Any], prefill: Sequence[str] | None = None
+) -> list[float | None]:
     """1 if the result in the final answer equals the gold. It must run on a main thread."""
 
     def score(text: str, accepted: list[_Gold]) -> float:

@@ -42,7 +42,9 @@ def _bleu(reference: str, one_sentence: bool) -> Any:
 
 @register_scorer("bleu")
 @checks_gold(gold_texts)
-def bleu(completions: Sequence[str], answer: Sequence[Any], prefill: Sequence[str] | None = None) -> list[float | None]:
+def bleu(
+    completions: Sequence[str], answer: Sequence[Any], prefill: Sequence[str] | None = None
+) -> list[float | None]:
     """Sentence BLEU, with the tokenizer that the references' script needs."""
 
     def score(text: str, references: list[str]) -> float:
@@ -53,7 +55,9 @@ def bleu(completions: Sequence[str], answer: Sequence[Any], prefill: Sequence[st
 
 @register_scorer("chrf")
 @checks_gold(gold_texts)
-def chrf(completions: Sequence[str], answer: Sequence[Any], prefill: Sequence[str] | None = None) -> list[float | None]:
+def chrf(
+    completions: Sequence[str], answer: Sequence[Any], prefill: Sequence[str] | None = None
+) -> list[float | None]:
     """Sentence chrF."""
 
     def score(text: str, references: list[str]) -> float:
@@ -64,18 +68,24 @@ def chrf(completions: Sequence[str], answer: Sequence[Any], prefill: Sequence[st
 
 @register_scorer("ter")
 @checks_gold(gold_texts)
-def ter(completions: Sequence[str], answer: Sequence[Any], prefill: Sequence[str] | None = None) -> list[float | None]:
+def ter(
+    completions: Sequence[str], answer: Sequence[Any], prefill: Sequence[str] | None = None
+) -> list[float | None]:
     """Minus the translation edit rate."""
 
     def score(text: str, references: list[str]) -> float:
-        return -_metric("TER").sentence_score(_words(text), [_words(one) for one in references]).score
+        return (
+            -_metric("TER").sentence_score(_words(text), [_words(one) for one in references]).score
+        )
 
     return score_answers(score, gold_texts, completions, answer, prefill)
 
 
 @register_scorer("wer")
 @checks_gold(gold_texts)
-def wer(completions: Sequence[str], answer: Sequence[Any], prefill: Sequence[str] | None = None) -> list[float | None]:
+def wer(
+    completions: Sequence[str], answer: Sequence[Any], prefill: Sequence[str] | None = None
+) -> list[float | None]:
     """Minus the word error rate against the nearest reference."""
 
     def score(text: str, references: list[str]) -> float:
@@ -109,13 +119,19 @@ def corpus_score(name: str, completions: Sequence[str], references: Sequence[Any
             min(accepted, key=functools.partial(_word_error_rate, text))
             for text, accepted in zip(texts, golds, strict=True)
         ]
-        return -100 * jiwer.wer([_words(gold) for gold in nearest], [_words(text) for text in texts])
+        return -100 * jiwer.wer(
+            [_words(gold) for gold in nearest], [_words(text) for text in texts]
+        )
     if name == "ter":
         texts = [_words(text) for text in texts]
         golds = [[_words(gold) for gold in accepted] for accepted in golds]
-    streams = list(itertools.zip_longest(*golds))  # sacrebleu takes all first references, then all second ones
+    streams = list(
+        itertools.zip_longest(*golds)
+    )  # sacrebleu takes all first references, then all second ones
     if name == "bleu":
-        return _bleu(max(streams[0], key=len), one_sentence=False).corpus_score(texts, streams).score
+        return (
+            _bleu(max(streams[0], key=len), one_sentence=False).corpus_score(texts, streams).score
+        )
     if name == "chrf":
         return _metric("CHRF").corpus_score(texts, streams).score
     return -_metric("TER").corpus_score(texts, streams).score
@@ -135,8 +151,13 @@ def matches_format(
     try:
         compiled = re.compile(pattern, re.DOTALL)
     except re.error as error:
-        raise UserError(f"The pattern {pattern!r:.80} is not a regular expression: {error}.") from error
-    return [float(any(compiled.fullmatch(one.strip()) for one in {opened + text, text})) for opened, text in pairs]
+        raise UserError(
+            f"The pattern {pattern!r:.80} is not a regular expression: {error}."
+        ) from error
+    return [
+        float(any(compiled.fullmatch(one.strip()) for one in {opened + text, text}))
+        for opened, text in pairs
+    ]
 
 
 def _reasons_then_answers(text: str) -> bool:

@@ -31,7 +31,9 @@ def is_built_in(thing: Any) -> bool:
     """Whether this package defines the function, the class, or the class of the object."""
     if isinstance(thing, functools.partial):
         return is_built_in(thing.func)
-    if inspect.isroutine(thing):  # not its `__module__`, which `functools.wraps` takes from another function
+    if inspect.isroutine(
+        thing
+    ):  # not its `__module__`, which `functools.wraps` takes from another function
         module = getattr(thing, "__globals__", {}).get("__name__", "")
     else:
         module = (thing if inspect.isclass(thing) else type(thing)).__module__

@@ -30,7 +30,9 @@ def unpack(text: str) -> Any:
 def function(fn: str, paths: list[str]) -> Handler:
     sys.path[:] = paths
     call = unpack(fn)
-    loop = asyncio.new_event_loop()  # one for all calls, since clients stay bound to the loop that first used them
+    loop = (
+        asyncio.new_event_loop()
+    )  # one for all calls, since clients stay bound to the loop that first used them
 
     def score(arguments: str) -> Any:
         result = call(**unpack(arguments))
@@ -44,15 +46,29 @@ def comet(model: str, batch_size: int, device: str) -> Handler:
 
     path = Path(model)
     checkpoint = (
-        path if path.is_file() else path / "checkpoints/model.ckpt" if path.is_dir() else library.download_model(model)
+        path
+        if path.is_file()
+        else path / "checkpoints/model.ckpt"
+        if path.is_dir()
+        else library.download_model(model)
     )
     scorer = library.load_from_checkpoint(str(checkpoint))
 
     def score(segments: Segments) -> list[float]:
         if scorer.requires_references() and "ref" not in segments[0]:
-            raise ValueError(f"{model} needs references. Give an answer column, or use a model that does not.")
-        options = {"gpus": int(device == "cuda"), "accelerator": device, "progress_bar": False, "num_workers": 0}
-        return [float(value) for value in scorer.predict(segments, batch_size=batch_size, **options).scores]
+            raise ValueError(
+                f"{model} needs references. Give an answer column, or use a model that does not."
+            )
+        options = {
+            "gpus": int(device == "cuda"),
+            "accelerator": device,
+            "progress_bar": False,
+            "num_workers": 0,
+        }
+        return [
+            float(value)
+            for value in scorer.predict(segments, batch_size=batch_size, **options).scores
+        ]
 
     return score
 
@@ -67,15 +83,22 @@ def metricx(model: str, tokenizer: str, batch_size: int, device: str) -> Handler
 
     def score(segments: Segments) -> list[float]:
         texts = [
-            f"source: {s['src']} candidate: {s['mt']}" + (f" reference: {s['ref']}" if "ref" in s else "")
+            f"source: {s['src']} candidate: {s['mt']}"
+            + (f" reference: {s['ref']}" if "ref" in s else "")
             for s in segments
         ]
-        ids = [row[:-1] for row in codec(texts, max_length=1536, truncation=True)["input_ids"]]  # trained without EOS
+        ids = [
+            row[:-1] for row in codec(texts, max_length=1536, truncation=True)["input_ids"]
+        ]  # trained without EOS
         errors: list[float] = []
         for start in range(0, len(ids), batch_size):
-            batch = codec.pad({"input_ids": ids[start : start + batch_size]}, return_tensors="pt").to(device)
+            batch = codec.pad(
+                {"input_ids": ids[start : start + batch_size]}, return_tensors="pt"
+            ).to(device)
             with torch.inference_mode():
-                logits = network(**batch, decoder_input_ids=torch.zeros_like(batch["input_ids"][:, :1])).logits
+                logits = network(
+                    **batch, decoder_input_ids=torch.zeros_like(batch["input_ids"][:, :1])
+                ).logits
             errors += logits[:, 0, METRICX_SCORE_TOKEN].float().clamp(0, 25).tolist()
         return errors
 
@@ -107,7 +130,9 @@ def serve() -> None:
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(0), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # Nor may a process that it forks answer, or keep the socket open after this one has died.
-    os.register_at_fork(after_in_child=lambda: [os.dup2(0, file.fileno()) for file in (requests, replies)])
+    os.register_at_fork(
+        after_in_child=lambda: [os.dup2(0, file.fileno()) for file in (requests, replies)]
+    )
     own_id = os.getpid()
 
     def send(line: str) -> None:
@@ -115,7 +140,11 @@ def serve() -> None:
             print(line, file=replies, flush=True)
 
     sys.meta_path.insert(0, ImportReporter(lambda: send("")))
-    kinds: dict[str, Callable[..., Handler]] = {"function": function, "comet": comet, "metricx": metricx}
+    kinds: dict[str, Callable[..., Handler]] = {
+        "function": function,
+        "comet": comet,
+        "metricx": metricx,
+    }
     handler: Handler | None = None
     for line in requests:
         message = json.loads(line)

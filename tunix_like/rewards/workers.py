@@ -70,7 +70,9 @@ class _Process:
             resources.enter_context(self._socket)
             self._replies = resources.enter_context(self._socket.makefile("rb"))
             with other_end:
-                watchdog = resources.enter_context(subprocess.Popen(WATCHDOG, stdin=subprocess.PIPE, process_group=0))
+                watchdog = resources.enter_context(
+                    subprocess.Popen(WATCHDOG, stdin=subprocess.PIPE, process_group=0)
+                )
                 _watchdog_inputs.add(watchdog.stdin)
                 worker = subprocess.Popen(
                     # -P keeps this folder's modules from hiding others.
@@ -78,7 +80,8 @@ class _Process:
                     stdin=other_end.fileno(),
                     stdout=self._log,
                     stderr=self._log,
-                    env=os.environ | {"JAX_PLATFORMS": "cpu"},  # a worker must not take the accelerator
+                    env=os.environ
+                    | {"JAX_PLATFORMS": "cpu"},  # a worker must not take the accelerator
                     process_group=watchdog.pid,
                 )
             resources.callback(_kill, worker, watchdog.pid, os.getpid())
@@ -138,7 +141,9 @@ class Worker:
                 self._exchange(self._setup, None)
             except (UserError, OSError) as error:
                 self._stop()
-                raise UserError(f"The reward worker under {self._python} could not start. {error}") from error
+                raise UserError(
+                    f"The reward worker under {self._python} could not start. {error}"
+                ) from error
 
     def ask(self, message: Any, timeout: float | None = None) -> Any:
         """Raises `WorkerLost` if the request takes more than `timeout` seconds, or kills a new process."""
@@ -206,8 +211,12 @@ class Isolated:
         if check_row := functions.row_check_of(self.fn):
             self.check_row = check_row
         self.timeout = _checked_timeout(timeout)
-        self.on_failure = on_failure if on_failure == "worst" else results.as_reward(on_failure, "on_failure")
-        packed = _pack(self.fn, f"The reward {self.__name__}", "Make such an object inside the function.")
+        self.on_failure = (
+            on_failure if on_failure == "worst" else results.as_reward(on_failure, "on_failure")
+        )
+        packed = _pack(
+            self.fn, f"The reward {self.__name__}", "Make such an object inside the function."
+        )
         self._setup = {"kind": "function", "fn": packed, "paths": list(map(str, sys.path))}
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         for _ in range(workers or min(os.cpu_count() or 1, MOST_DEFAULT_WORKERS)):
@@ -221,15 +230,21 @@ class Isolated:
 
     def __call__(self, **columns: Any) -> list[Any]:
         rows = zip(*columns.values(), strict=True)
-        outcomes = self._run([{name: [value] for name, value in zip(columns, row, strict=True)} for row in rows])
+        outcomes = self._run(
+            [{name: [value] for name, value in zip(columns, row, strict=True)} for row in rows]
+        )
         failures = results.Failures(
-            timed_out=[i for i, outcome in enumerate(outcomes) if isinstance(outcome, WorkerTimedOut)],
+            timed_out=[
+                i for i, outcome in enumerate(outcomes) if isinstance(outcome, WorkerTimedOut)
+            ],
             crashed=[i for i, outcome in enumerate(outcomes) if isinstance(outcome, WorkerDied)],
             rank_last=self.on_failure == "worst",
         )
         if failures.indices:
             cause = outcomes[failures.indices[0]]
-            warnings.warn(f"{self.__name__} timed out or died on a completion. {cause}", stacklevel=1)
+            warnings.warn(
+                f"{self.__name__} timed out or died on a completion. {cause}", stacklevel=1
+            )
             stand_in = _lowest_score(outcomes) if failures.rank_last else self.on_failure
             for i in failures.indices:
                 outcomes[i] = stand_in
@@ -253,9 +268,13 @@ class Isolated:
             with contextlib.suppress(queue.Empty):
                 while len(workers) < len(requests):
                     workers.append(self._idle.get_nowait())
-            for done in as_completed([background.in_thread(functools.partial(keep_busy, one)) for one in workers]):
+            for done in as_completed(
+                [background.in_thread(functools.partial(keep_busy, one)) for one in workers]
+            ):
                 done.result()
-        except BaseException:  # a signal, or an error on one completion, does not wait for the others
+        except (
+            BaseException
+        ):  # a signal, or an error on one completion, does not wait for the others
             waiting.clear()
             for worker in workers:
                 worker.retire()
@@ -267,17 +286,27 @@ class Isolated:
         return outcomes
 
     def _score(self, worker: Worker, arguments: dict[str, Any]) -> Any:
-        packed = _pack(arguments, f"One of its columns ({', '.join(arguments)})", "Take only the others, by name.")
+        packed = _pack(
+            arguments,
+            f"One of its columns ({', '.join(arguments)})",
+            "Take only the others, by name.",
+        )
         try:
             result = worker.ask(packed, self.timeout)
         except WorkerLost as loss:
             return loss
-        require(isinstance(result, list) and len(result) == 1, f"For one completion it returned {result!r:.80}.")
+        require(
+            isinstance(result, list) and len(result) == 1,
+            f"For one completion it returned {result!r:.80}.",
+        )
         return result[0]
 
 
 def _checked_timeout(seconds: float) -> float:
-    require(0 < seconds <= threading.TIMEOUT_MAX, f"The timeout must be above 0 and finite, but is {seconds}.")
+    require(
+        0 < seconds <= threading.TIMEOUT_MAX,
+        f"The timeout must be above 0 and finite, but is {seconds}.",
+    )
     return seconds
 
 

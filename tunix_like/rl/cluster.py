@@ -3,14 +3,14 @@
 import enum
 from collections.abc import Mapping
 
-from tunix_like.data.chat import ChatCodec
+from tunix_like.data.chat.codec import ChatCodec
 from tunix_like.devices import hosts, sharding
 from tunix_like.errors import require
 from tunix_like.generate.engine import Engine
 from tunix_like.generate.protocol import RolloutEngine
 from tunix_like.models import placement, score_head
 from tunix_like.models.decoder import Decoder
-from tunix_like.models.folder import Tokenizer
+from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.models.snapshot import Binding, Snapshot
 from tunix_like.rewards.functions import RewardFn
 from tunix_like.training.reference import check_reference, reference_weights
@@ -50,28 +50,49 @@ class RLCluster:
         role_to_mesh: Mapping[Role, sharding.MeshLike] | None = None,
         rollout_engine: RolloutEngine | None = None,
     ) -> None:
-        self.actor, self.tokenizer, self.reference, self.critic = actor, tokenizer, reference, critic
+        self.actor, self.tokenizer, self.reference, self.critic = (
+            actor,
+            tokenizer,
+            reference,
+            critic,
+        )
         self.was_given_critic = critic is not None
         check_reference(actor, reference)
-        require(critic is not actor, "The critic must be a model of its own. Leave it out to use a copy of the actor.")
+        require(
+            critic is not actor,
+            "The critic must be a model of its own. Leave it out to use a copy of the actor.",
+        )
         require(
             critic is None or critic.spec.vocab_size >= actor.spec.vocab_size,
             "The critic reads the actor's tokens, so it needs the same vocabulary.",
         )
         given = dict(role_to_mesh or {})
-        require(set(given) <= set(Role), f"Roles are {', '.join(Role)}, but role_to_mesh has {', '.join(given)}.")
-        models = {Role.ACTOR: actor, Role.REFERENCE: reference, Role.CRITIC: critic, Role.REWARD: reward}
+        require(
+            set(given) <= set(Role),
+            f"Roles are {', '.join(Role)}, but role_to_mesh has {', '.join(given)}.",
+        )
+        models = {
+            Role.ACTOR: actor,
+            Role.REFERENCE: reference,
+            Role.CRITIC: critic,
+            Role.REWARD: reward,
+        }
         self.role_to_mesh = {}
         for role in Role:
             model = models.get(role)
-            mesh = self.role_to_mesh[role] = sharding.make_mesh(given.get(role) or (model or actor).mesh)
+            mesh = self.role_to_mesh[role] = sharding.make_mesh(
+                given.get(role) or (model or actor).mesh
+            )
             if model:
                 placement.move(model, mesh)
         if Role.ROLLOUT not in given:
             self.role_to_mesh[Role.ROLLOUT] = placement.decoding_mesh(actor)
         require(
             not hosts.several()
-            or all(set(mesh.devices.flat) == set(actor.mesh.devices.flat) for mesh in self.role_to_mesh.values()),
+            or all(
+                set(mesh.devices.flat) == set(actor.mesh.devices.flat)
+                for mesh in self.role_to_mesh.values()
+            ),
             "On several hosts, all roles must be on the same devices. Their meshes may differ in shape.",
         )
         self.binding, self.codec = Binding(actor), ChatCodec(tokenizer)
@@ -86,7 +107,9 @@ class RLCluster:
 
     def reference_weights(self) -> Snapshot:
         """Without a `reference`, each call copies the actor's trained weights as they now are."""
-        return self._mover.to(reference_weights(self.binding, self.reference), self.role_to_mesh[Role.REFERENCE])
+        return self._mover.to(
+            reference_weights(self.binding, self.reference), self.role_to_mesh[Role.REFERENCE]
+        )
 
     def share_memory(self, trainer: Trainer) -> None:
         """For a run that samples while it trains: where both use a device, each plans for half of what is free."""

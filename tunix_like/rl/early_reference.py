@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from tunix_like import profiling
+from tunix_like.batching.trie import Sequences
 from tunix_like.devices import hosts
 from tunix_like.generate.protocol import Request, Sample
 from tunix_like.shapes import pad
-from tunix_like.training.trie import Sequences
 
 
 class EarlyReference:
@@ -52,7 +52,9 @@ def _sequences(requests: Sequence[Request], samples: Sequence[Sequence[Sample]])
     ends = starts + [len(sample.tokens) for group in samples for sample in group]
     columns = np.arange(ends.max())
     mask = (columns >= starts[:, None]) & (columns < ends[:, None])
-    token_ids = pad([request.prompt for request in requests], np.int32, len(columns)).repeat(counts, 0)
+    token_ids = pad([request.prompt for request in requests], np.int32, len(columns)).repeat(
+        counts, 0
+    )
     tokens = itertools.chain.from_iterable(sample.tokens for group in samples for sample in group)
     token_ids[mask] = np.fromiter(tokens, np.int32, mask.sum())
     return Sequences(token_ids, mask, np.repeat(np.arange(len(counts)), counts))

@@ -12,14 +12,14 @@ from tunix_like.data.order import row_at
 from tunix_like.data.rows import Row, Rows, as_rows
 from tunix_like.errors import require
 from tunix_like.generate.protocol import derive_seed
+from tunix_like.metrics import Metrics, MetricsBuffer
 from tunix_like.models.decoder import Decoder
-from tunix_like.models.folder import Tokenizer
+from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.rewards.functions import RewardFn
 from tunix_like.rewards.manager import SequenceRewardManager
 from tunix_like.rl import summary
 from tunix_like.rl.cluster import RLCluster
-from tunix_like.rl.rollouts import Draw, RolloutSource, SingleTurn
-from tunix_like.training.metrics import Metrics, Tally
+from tunix_like.rl.rollouts import RolloutInputs, RolloutSource, SingleTurn
 
 Z_95 = 1.959964
 SAMPLES_AT_ONCE = 4096
@@ -38,31 +38,51 @@ def evaluate(
     rollouts: RolloutSource | None = None,
 ) -> Metrics:
     """The mean reward with its 95% interval. If every reward is 0 or 1, also accuracy and pass@k."""
-    ks, config, indexed = sorted(set(pass_at or (1, num_samples))), rollout_config or RolloutConfig(), as_rows(rows)
-    require(1 <= ks[0] <= ks[-1] <= num_samples, f"pass@k needs k between 1 and num_samples, which is {num_samples}.")
+    ks, config, indexed = (
+        sorted(set(pass_at or (1, num_samples))),
+        rollout_config or RolloutConfig(),
+        as_rows(rows),
+    )
     require(
-        num_samples == 1 or config.temperature, "Greedy samples are all alike. Set num_samples to 1, or a temperature."
+        1 <= ks[0] <= ks[-1] <= num_samples,
+        f"pass@k needs k between 1 and num_samples, which is {num_samples}.",
+    )
+    require(
+        num_samples == 1 or config.temperature,
+        "Greedy samples are all alike. Set num_samples to 1, or a temperature.",
     )
     cluster = RLCluster(model, tokenizer)
     manager = SequenceRewardManager(listed(reward_fns), AlgorithmConfig())
     source = (rollouts or SingleTurn()).attached(cluster, config, manager)
     size = max(SAMPLES_AT_ONCE // num_samples, 1)
-    batches = [range(start, min(start + size, len(indexed))) for start in range(0, len(indexed), size)]
+    batches = [
+        range(start, min(start + size, len(indexed))) for start in range(0, len(indexed), size)
+    ]
     for places in batches:
         source.check([row_at(indexed, i) for i in places])
 
-    tally = Tally()
+    metrics_buffer = MetricsBuffer()
     scored = []
     for places in batches:
         some = [row_at(indexed, i) for i in places]
         seeds = [derive_seed(seed, i) for i in places]
-        graphs = source.collect(Draw(some, seeds, num_samples, cluster.rollout_weights(), 0, tally))
-        summary.describe(graphs, tally)
+        graphs = source.collect(
+            RolloutInputs(some, seeds, num_samples, cluster.rollout_weights(), 0, metrics_buffer)
+        )
+        summary.describe(graphs, metrics_buffer)
         scored += [
-            [step.total_reward - step.future for step in graph.steps() if step.total_reward is not None]
+            [
+                step.total_reward - step.future
+                for step in graph.steps()
+                if step.total_reward is not None
+            ]
             for graph in graphs
         ]
-    return {"rows": float(len(indexed))} | tally.reduce() | summarize([rewards for rewards in scored if rewards], ks)
+    return (
+        {"rows": float(len(indexed))}
+        | metrics_buffer.reduce()
+        | summarize([rewards for rewards in scored if rewards], ks)
+    )
 
 
 def summarize(groups: Sequence[Sequence[float]], ks: Sequence[int]) -> Metrics:
@@ -75,9 +95,20 @@ def summarize(groups: Sequence[Sequence[float]], ks: Sequence[int]) -> Metrics:
         return {"reward": mean, "reward_low": mean - reach, "reward_high": mean + reach}
     # Wilson's interval. With several samples a row it errs on the wide side.
     center = (mean + Z_95**2 / (2 * count)) / (1 + Z_95**2 / count)
-    reach = Z_95 * math.sqrt(mean * (1 - mean) / count + (Z_95 / (2 * count)) ** 2) / (1 + Z_95**2 / count)
-    metrics = {"reward": mean, "accuracy": mean, "reward_low": center - reach, "reward_high": center + reach}
-    return metrics | {f"pass@{k}": float(np.mean([_passes(rewards, k) for rewards in groups])) for k in ks}
+    reach = (
+        Z_95
+        * math.sqrt(mean * (1 - mean) / count + (Z_95 / (2 * count)) ** 2)
+        / (1 + Z_95**2 / count)
+    )
+    metrics = {
+        "reward": mean,
+        "accuracy": mean,
+        "reward_low": center - reach,
+        "reward_high": center + reach,
+    }
+    return metrics | {
+        f"pass@{k}": float(np.mean([_passes(rewards, k) for rewards in groups])) for k in ks
+    }
 
 
 def _passes(rewards: Sequence[float], k: int) -> float:

@@ -27,7 +27,8 @@ def checked_advantages(found: Any, batch: RolloutBatch, culprit: str) -> np.ndar
     )
     advantages = np.where(mask, advantages.reshape(len(mask), -1), 0)
     require(
-        np.isfinite(advantages).all(), f"{culprit} returned advantages that are not finite. An unscored reward is NaN."
+        np.isfinite(advantages).all(),
+        f"{culprit} returned advantages that are not finite. An unscored reward is NaN.",
     )
     return advantages
 
@@ -35,7 +36,8 @@ def checked_advantages(found: Any, batch: RolloutBatch, culprit: str) -> np.ndar
 def checked_loss(result: Any, mask: Array, culprit: str) -> Result:
     loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     require(
-        getattr(loss, "shape", None) in ((), mask.shape[:1], mask.shape) and isinstance(metrics, Mapping),
+        getattr(loss, "shape", None) in ((), mask.shape[:1], mask.shape)
+        and isinstance(metrics, Mapping),
         f"{culprit} must give a loss that is a scalar or has shape [B] or [B, T], here {mask.shape}, "
         f"and may give a dict of metrics with it. It gave {getattr(loss, 'shape', type(loss).__name__)}.",
     )
@@ -52,8 +54,13 @@ def objective(
         batch.entropy = outputs["entropy"]
         if batch.old_log_probs is None:
             batch.old_log_probs = jax.lax.stop_gradient(new)
-        values, own = checked_loss(compute_loss(new, batch, inputs[1]), batch.response_mask, compute_loss.__qualname__)
-        metrics = {"entropy": batch.entropy, "sampler_gap": jnp.abs(batch.old_log_probs - batch.sampler_log_probs)}
+        values, own = checked_loss(
+            compute_loss(new, batch, inputs[1]), batch.response_mask, compute_loss.__qualname__
+        )
+        metrics = {
+            "entropy": batch.entropy,
+            "sampler_gap": jnp.abs(batch.old_log_probs - batch.sampler_log_probs),
+        }
         if batch.ref_log_probs is not None:
             metrics["kl"] = policy.kl_k3(new, batch.ref_log_probs)
         return values, metrics | dict(own)

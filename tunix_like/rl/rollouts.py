@@ -11,23 +11,27 @@ from typing import Any, Self
 
 import numpy as np
 
-from tunix_like import background
+from tunix_like import background, interrupts
 from tunix_like.config.rollout import RolloutConfig
-from tunix_like.data.chat import ChatCodec
+from tunix_like.data.chat.codec import ChatCodec
 from tunix_like.data.reasoning import opened_reasoning
-from tunix_like.data.rows import Located
+from tunix_like.data.rows import LocatedRow
 from tunix_like.devices import hosts, simulation
 from tunix_like.errors import require
 from tunix_like.generate.protocol import Request, Sample, check_samples, derive_seed
 from tunix_like.generate.sampler import Completion, Prompter
+from tunix_like.metrics import MetricsBuffer
 from tunix_like.models.snapshot import Snapshot
 from tunix_like.rewards import functions
-from tunix_like.rewards.manager import AbstractRewardManager, BatchRewards, SequenceRewardManager, call_manager
+from tunix_like.rewards.manager import (
+    AbstractRewardManager,
+    BatchRewards,
+    SequenceRewardManager,
+    call_manager,
+)
 from tunix_like.rl import summary
 from tunix_like.rl.cluster import RLCluster
 from tunix_like.rl.graph import Graph, Node
-from tunix_like.training import interrupts
-from tunix_like.training.metrics import Tally
 from tunix_like.training.reward_model import RewardModel
 
 # Reward functions can ask for these as they do for the data's own columns.
@@ -42,18 +46,20 @@ def _opened_reasoning(codec: ChatCodec, last_ids: tuple[int, ...]) -> str:
 
 
 @dataclass(frozen=True)
-class Draw:
+class RolloutInputs:
     """One call for rollouts."""
 
-    rows: Sequence[Located]
+    rows: Sequence[LocatedRow]
     seeds: Sequence[int]  # one a row
     count: int  # samples for each row
     weights: Snapshot
     version: int
-    tally: Tally
+    metrics_buffer: MetricsBuffer
     greedy: bool = False
     # A source that can may call this with the samples, before it decodes and scores them.
-    on_sampled: Callable[[Sequence[Request], Sequence[Sequence[Sample]]], None] = lambda requests, samples: None
+    on_sampled: Callable[[Sequence[Request], Sequence[Sequence[Sample]]], None] = (
+        lambda requests, samples: None
+    )
 
 
 class RolloutSource(abc.ABC):
@@ -63,16 +69,22 @@ class RolloutSource(abc.ABC):
     uses_reference = False  # if it does, the learner sets `reference`
     reference: Snapshot | None = None
 
-    def attached(self, cluster: RLCluster, config: RolloutConfig, rewards: AbstractRewardManager) -> Self:
+    def attached(
+        self, cluster: RLCluster, config: RolloutConfig, rewards: AbstractRewardManager
+    ) -> Self:
         """Returns a copy that samples from this cluster, so that one source can serve many learners and evaluations."""
         source = copy.copy(self)
         source.attach(cluster, config, rewards)
         return source
 
-    def attach(self, cluster: RLCluster, config: RolloutConfig, rewards: AbstractRewardManager) -> None:
+    def attach(
+        self, cluster: RLCluster, config: RolloutConfig, rewards: AbstractRewardManager
+    ) -> None:
         """Sets up the copy that `attached` has made. A subclass makes here whatever its copies must not share."""
         self.cluster, self.rewards = cluster, rewards
-        self.prompter = Prompter(cluster.actor, cluster.codec.using(config.chat_template_kwargs), config)
+        self.prompter = Prompter(
+            cluster.actor, cluster.codec.using(config.chat_template_kwargs), config
+        )
         self._sampling, self._scoring = threading.Lock(), threading.Lock()
 
     @property
@@ -81,7 +93,7 @@ class RolloutSource(abc.ABC):
         return self._sampling.locked() or self._scoring.locked()
 
     @abc.abstractmethod
-    def _sample(self, draw: Draw, config: RolloutConfig) -> list[Graph]: ...
+    def _sample(self, draw: RolloutInputs, config: RolloutConfig) -> list[Graph]: ...
 
     def samples_per_state(self, num_generations: int) -> int:
         return num_generations
@@ -90,13 +102,13 @@ class RolloutSource(abc.ABC):
         """Each setting that changes what is learned. Users' functions and classes are given as they are."""
         return {}
 
-    def check(self, rows: Sequence[Located]) -> None:
+    def check(self, rows: Sequence[LocatedRow]) -> None:
         """Refuses, before they are used, rows that don't suit the model or the reward functions."""
         self._check_columns(rows)
         for fn in self._known_reward_fns:
             functions.check_rows(fn, rows)
 
-    def _check_columns(self, rows: Sequence[Located]) -> None:
+    def _check_columns(self, rows: Sequence[LocatedRow]) -> None:
         columns = {*self.supplied_columns, *(name for row in rows for name in row)}
         for fn in self._known_reward_fns:
             functions.check_columns(fn, columns)
@@ -106,20 +118,24 @@ class RolloutSource(abc.ABC):
         """The functions that are known to get the rows' columns. Another manager may pass other arguments."""
         return self.rewards.reward_fns if isinstance(self.rewards, SequenceRewardManager) else []
 
-    def preview(self, rows: Sequence[Located], seeds: Sequence[int], count: int) -> None:
+    def preview(self, rows: Sequence[LocatedRow], seeds: Sequence[int], count: int) -> None:
         """Is told of this host's share of a coming draw, on another thread, during the update before it."""
         return None
 
-    def collect(self, draw: Draw) -> list[Graph]:
+    def collect(self, draw: RolloutInputs) -> list[Graph]:
         self._check_columns(draw.rows)
-        config = dataclasses.replace(self.prompter.config, temperature=0.0) if draw.greedy else self.prompter.config
-        with self._sampling, draw.tally.phase("rollout"):
+        config = (
+            dataclasses.replace(self.prompter.config, temperature=0.0)
+            if draw.greedy
+            else self.prompter.config
+        )
+        with self._sampling, draw.metrics_buffer.phase("rollout"):
             background.raise_if_stopped()
             self.cluster.rollout_engine.update_weights(draw.weights)
             graphs = self._sample(draw, config)
-        with self._scoring, draw.tally.phase("reward"):
+        with self._scoring, draw.metrics_buffer.phase("reward"):
             background.raise_if_stopped()
-            self._score(graphs, draw.tally)
+            self._score(graphs, draw.metrics_buffer)
         return graphs
 
     def _prefill(self, context_ids: Sequence[int]) -> str:
@@ -133,22 +149,26 @@ class RolloutSource(abc.ABC):
             "prefill": self._prefill(step.context_ids),
         }
 
-    def _score(self, graphs: Sequence[Graph], tally: Tally) -> None:
+    def _score(self, graphs: Sequence[Graph], metrics_buffer: MetricsBuffer) -> None:
         """Adds the reward functions' scores to each step's last turn."""
         if not self.rewards.can_score:
             return
         for share, result in self._scores_by_share(graphs):
             steps = [step for graph in share for step in graph.steps()]
-            for step, reward, token_rewards in zip(steps, result.rewards, result.token_rewards, strict=True):
+            for step, reward, token_rewards in zip(
+                steps, result.rewards, result.token_rewards, strict=True
+            ):
                 if reward is not None:
                     step.reward = (step.reward or 0) + reward
                     step.token_rewards = token_rewards
             if result.rank_last:
                 _rank_last({steps[i] for i in result.rank_last}, share)
             for name, (values, reducer) in result.log_metrics.items():
-                tally.add(summary.manager_metric_name(name), values, reducer)
+                metrics_buffer.add(summary.manager_metric_name(name), values, reducer)
 
-    def _scores_by_share(self, graphs: Sequence[Graph]) -> list[tuple[Sequence[Graph], BatchRewards]]:
+    def _scores_by_share(
+        self, graphs: Sequence[Graph]
+    ) -> list[tuple[Sequence[Graph], BatchRewards]]:
         """Each host scores its share of the rows, unless a reward model needs all hosts to give it the same ones."""
         names = list(dict.fromkeys(name for graph in graphs for name in graph.row))
         if any(isinstance(fn, RewardModel) for fn in self.rewards.reward_fns):
@@ -192,38 +212,51 @@ def _rank_last(failed: set[Node], graphs: Sequence[Graph]) -> None:
 class SingleTurn(RolloutSource):
     """The model answers each row's `prompt` once."""
 
-    def attach(self, cluster: RLCluster, config: RolloutConfig, rewards: AbstractRewardManager) -> None:
+    def attach(
+        self, cluster: RLCluster, config: RolloutConfig, rewards: AbstractRewardManager
+    ) -> None:
         require(rewards.can_score, "Give at least one reward.")
         super().attach(cluster, config, rewards)
-        self._latest_requests: tuple[Any, list[Request]] = (None, [])  # with what they were made from
+        self._latest_requests: tuple[Any, list[Request]] = (
+            None,
+            [],
+        )  # with what they were made from
 
-    def check(self, rows: Sequence[Located]) -> None:
+    def check(self, rows: Sequence[LocatedRow]) -> None:
         self.prompter.encode_rows(rows)
         super().check(rows)
 
-    def preview(self, rows: Sequence[Located], seeds: Sequence[int], count: int) -> None:
+    def preview(self, rows: Sequence[LocatedRow], seeds: Sequence[int], count: int) -> None:
         self._requests(rows, seeds, count)
 
-    def _requests(self, rows: Sequence[Located], seeds: Sequence[int], count: int) -> list[Request]:
+    def _requests(
+        self, rows: Sequence[LocatedRow], seeds: Sequence[int], count: int
+    ) -> list[Request]:
         """The result is kept, so that a draw finds what its preview made."""
         inputs = [(row.get("prompt"), row.get("tools")) for row in rows], seeds, count
         made_from, requests = self._latest_requests
         if made_from != inputs:
-            sample_seeds = [[derive_seed(seed, sample) for sample in range(count)] for seed in seeds]
+            sample_seeds = [
+                [derive_seed(seed, sample) for sample in range(count)] for seed in seeds
+            ]
             requests = list(map(Request, self.prompter.encode_rows(rows), sample_seeds))
             self._latest_requests = inputs, requests
         return requests
 
-    def _sample(self, draw: Draw, config: RolloutConfig) -> list[Graph]:
+    def _sample(self, draw: RolloutInputs, config: RolloutConfig) -> list[Graph]:
         """Each host encodes its share of the prompts, and decodes its share of the samples."""
 
         def requests_for(indices: Sequence[int]) -> list[Request]:
-            return self._requests([draw.rows[i] for i in indices], [draw.seeds[i] for i in indices], draw.count)
+            return self._requests(
+                [draw.rows[i] for i in indices], [draw.seeds[i] for i in indices], draw.count
+            )
 
         requests = hosts.map_batches(requests_for, range(len(draw.rows)))
         groups = check_samples(requests, self.cluster.rollout_engine.generate(requests, config))
         draw.on_sampled(requests, groups)
-        texts = iter(hosts.map_batches(self.prompter.texts, [sample for group in groups for sample in group]))
+        texts = iter(
+            hosts.map_batches(self.prompter.texts, [sample for group in groups for sample in group])
+        )
         graphs = []
         for row, request, seed, group in zip(draw.rows, requests, draw.seeds, groups, strict=True):
             shared: dict[str, Any] = {
@@ -233,6 +266,8 @@ class SingleTurn(RolloutSource):
                 "group": seed,
                 "tree": seed,
             }
-            children = [Node(completion=Completion.of(sample, next(texts)), **shared) for sample in group]
+            children = [
+                Node(completion=Completion.of(sample, next(texts)), **shared) for sample in group
+            ]
             graphs.append(Graph(row=row, children=children))
         return graphs

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from tunix_like.metrics import MetricsBuffer
 from tunix_like.rl.graph import Graph, Node
-from tunix_like.training.metrics import Tally
 
 SAMPLES_LOGGED = 16
 
@@ -34,32 +34,48 @@ def manager_metric_name(name: str) -> str:
 
 def environment_metric_name(name: str) -> str:
     """The name under which an environment's metric is logged."""
-    return f"environment/{name}" if is_own_metric(name) or name.startswith(MANAGER_PREFIXES) else name
+    return (
+        f"environment/{name}" if is_own_metric(name) or name.startswith(MANAGER_PREFIXES) else name
+    )
 
 
-def describe(graphs: Sequence[Graph], tally: Tally) -> None:
+def describe(graphs: Sequence[Graph], metrics_buffer: MetricsBuffer) -> None:
     for graph in graphs:
         steps = graph.steps()
-        rewards = [step.total_reward - step.future for step in steps if step.total_reward is not None]
+        rewards = [
+            step.total_reward - step.future for step in steps if step.total_reward is not None
+        ]
         lengths = [step.length for step in steps]
-        tally.add("reward", rewards)
-        tally.add("reward_std", rewards, np.std)
-        tally.add("unscored", len(steps) - len(rewards), np.sum)
-        tally.add("completion_length", lengths)
-        tally.add("completion_length_max", lengths, np.max)
-        tally.add("prompt_length", [len(node.context_ids) for node in graph.children[:1]])
-        tally.add("truncated_share", [step.completion.finish_reason == "length" for step in steps])
-        tally.add("tokens", lengths, np.sum)
-        tally.add("equal_reward_share", [not informative(group) for group in graph.groups() if len(group) > 1])
-    tally.samples += map(_record, _worth_logging(graphs)[: max(SAMPLES_LOGGED - len(tally.samples), 0)])
+        metrics_buffer.add("reward", rewards)
+        metrics_buffer.add("reward_std", rewards, np.std)
+        metrics_buffer.add("unscored", len(steps) - len(rewards), np.sum)
+        metrics_buffer.add("completion_length", lengths)
+        metrics_buffer.add("completion_length_max", lengths, np.max)
+        metrics_buffer.add("prompt_length", [len(node.context_ids) for node in graph.children[:1]])
+        metrics_buffer.add(
+            "truncated_share", [step.completion.finish_reason == "length" for step in steps]
+        )
+        metrics_buffer.add("tokens", lengths, np.sum)
+        metrics_buffer.add(
+            "equal_reward_share",
+            [not informative(group) for group in graph.groups() if len(group) > 1],
+        )
+    metrics_buffer.samples += map(
+        _record, _worth_logging(graphs)[: max(SAMPLES_LOGGED - len(metrics_buffer.samples), 0)]
+    )
 
 
 def _worth_logging(graphs: Sequence[Graph]) -> list[Node]:
     """The first steps, with the best and the worst of all among them."""
     steps = [step for graph in graphs for step in graph.steps()]
-    rewards = {i: step.total_reward for i, step in enumerate(steps) if step.total_reward is not None}
+    rewards = {
+        i: step.total_reward for i, step in enumerate(steps) if step.total_reward is not None
+    }
     extremes = [pick(rewards, key=rewards.__getitem__) for pick in (min, max) if rewards]
-    return [steps[i] for i in sorted(list(dict.fromkeys([*extremes, *range(len(steps))]))[:SAMPLES_LOGGED])]
+    return [
+        steps[i]
+        for i in sorted(list(dict.fromkeys([*extremes, *range(len(steps))]))[:SAMPLES_LOGGED])
+    ]
 
 
 def informative(group: Sequence[Node]) -> bool:

@@ -1,1 +1,1 @@
-"""Packing, the one training step, and the loop around it."""
+"""One update: gradients and the optimizer."""

@@ -6,15 +6,18 @@ The load is the whole batch's, found by a forward pass. With that fixed, the los
 import numpy as np
 from jaxtyping import Array, Float
 
+from tunix_like.batching.packing import Plan
 from tunix_like.devices import arrays
 from tunix_like.models.snapshot import Snapshot
 from tunix_like.training import passes
-from tunix_like.training.packing import Plan
 
 
 def expert_prices(model: Snapshot, plan: Plan, coefficient: float) -> Float[Array, " e"]:
     """What a token pays for each expert's probability, summed over the layers."""
-    layers, uses = model.spec.expert_layers, np.bincount(plan.index[plan.index >= 0], minlength=plan.pool_size)
+    layers, uses = (
+        model.spec.expert_layers,
+        np.bincount(plan.index[plan.index >= 0], minlength=plan.pool_size),
+    )
     chosen = []
     for micro in (arrays.put(micro, model.mesh, "batch") for micro in plan.micro_batches):
         chosen += [arrays.fetch(one["routing"])[:, 1] for one in passes.states(model, micro)]

@@ -13,10 +13,10 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from tunix_like.batching.packing import Plan
 from tunix_like.devices import arrays, sharding
 from tunix_like.devices.programs import program
 from tunix_like.shapes import bucket
-from tunix_like.training.packing import Plan
 from tunix_like.training.readouts import Outputs
 
 # (outputs as [B, T] arrays, the learner's batch) -> (loss, metrics). A [B, T] metric is averaged over scored tokens.
@@ -38,13 +38,19 @@ class Objective:
 
         def value(pool: Outputs, index: Array, batch: Any) -> tuple[Array, dict[str, Array]]:
             scored = index >= 0
-            total, metrics = loss({name: jnp.where(scored, x[index], 0) for name, x in pool.items()}, batch)
+            total, metrics = loss(
+                {name: jnp.where(scored, x[index], 0) for name, x in pool.items()}, batch
+            )
             if "balance" in pool:
                 metrics = {**metrics, "expert_balance": _average(pool["balance"][index], scored)}
                 total += metrics["expert_balance"]
-            return total, {name: _average(x, scored) for name, x in {**metrics, "loss": total}.items()}
+            return total, {
+                name: _average(x, scored) for name, x in {**metrics, "loss": total}.items()
+            }
 
-        def differentiate(pool: Outputs, index: Array, batch: Any) -> tuple[Outputs, dict[str, Array]]:
+        def differentiate(
+            pool: Outputs, index: Array, batch: Any
+        ) -> tuple[Outputs, dict[str, Array]]:
             return jax.grad(value, has_aux=True)(pool, index, batch)
 
         self.differentiate = program(holds=OUTPUTS)(differentiate)
@@ -66,7 +72,9 @@ class Pool:
         def widen(x: Any, value: int = 0) -> Any:
             if np.shape(x)[:2] != (rows, width):
                 return x
-            return np.pad(x, [(0, 0), (0, padded - width)] + [(0, 0)] * (x.ndim - 2), constant_values=value)
+            return np.pad(
+                x, [(0, 0), (0, padded - width)] + [(0, 0)] * (x.ndim - 2), constant_values=value
+            )
 
         self._objective, self._plan = objective, plan
         self._inputs = arrays.put((widen(plan.index, -1), jax.tree.map(widen, batch)), mesh)
@@ -111,21 +119,33 @@ def _length(chunk: Outputs) -> int:
 
 @program(static=("names", "size"), holds=OUTPUTS)
 def _empty_pools(names: tuple[str, ...], size: int) -> list[Outputs]:
-    return [{name: sharding.constrain(jnp.zeros(size, jnp.float32)) for name in names} for _ in range(2)]
+    return [
+        {name: sharding.constrain(jnp.zeros(size, jnp.float32)) for name in names} for _ in range(2)
+    ]
 
 
 @program(holds=OUTPUTS)
 def _write(pool: Outputs, chunk: Outputs, start: Array) -> Outputs:
-    return {name: sharding.constrain(jax.lax.dynamic_update_slice(x, chunk[name], [start])) for name, x in pool.items()}
+    return {
+        name: sharding.constrain(jax.lax.dynamic_update_slice(x, chunk[name], [start]))
+        for name, x in pool.items()
+    }
 
 
 @program(static=("size",), holds=OUTPUTS)
-def _hand_out(grads: Outputs, handed_out: Outputs, start: Array, size: int, scale: Array) -> tuple[Outputs, Outputs]:
-    piece = {name: sharding.constrain(jax.lax.dynamic_slice(x, [start], [size]), "batch") for name, x in grads.items()}
+def _hand_out(
+    grads: Outputs, handed_out: Outputs, start: Array, size: int, scale: Array
+) -> tuple[Outputs, Outputs]:
+    piece = {
+        name: sharding.constrain(jax.lax.dynamic_slice(x, [start], [size]), "batch")
+        for name, x in grads.items()
+    }
     return {name: scale * x for name, x in piece.items()}, _write(handed_out, piece, start)
 
 
 @program()
 def _differ(true: Outputs, used: Outputs) -> Array:
     # The margin is for a GPU, where a scatter-add may round differently each time. NaN counts as a difference.
-    return ~jnp.array([jnp.abs(x - used[name]).max() <= 1e-6 * jnp.abs(x).max() for name, x in true.items()]).all()
+    return ~jnp.array(
+        [jnp.abs(x - used[name]).max() <= 1e-6 * jnp.abs(x).max() for name, x in true.items()]
+    ).all()

@@ -22,7 +22,9 @@ Tree = dict[str, Weights]
 @functools.cache
 def _adamw(weight_decay: float) -> optax.GradientTransformation:
     """At a rate of 1. The real rate is an argument of the update, so that a new one compiles nothing."""
-    return optax.adamw(1.0, weight_decay=weight_decay, mask=functools.partial(jax.tree.map, lambda w: w.ndim > 1))
+    return optax.adamw(
+        1.0, weight_decay=weight_decay, mask=functools.partial(jax.tree.map, lambda w: w.ndim > 1)
+    )
 
 
 @program(static=("placements",), holds="gradients")
@@ -36,7 +38,9 @@ def zeros_like(tree: Tree) -> Tree:
 
 @program(static=("placements",), holds=arrays.WEIGHTS)
 def in_float32(weights: Weights, placements: tuple) -> Weights:
-    return arrays.constrain_all({name: w.astype(jnp.float32) for name, w in weights.items()}, placements)
+    return arrays.constrain_all(
+        {name: w.astype(jnp.float32) for name, w in weights.items()}, placements
+    )
 
 
 @program()
@@ -50,10 +54,18 @@ def global_norm(tree: Tree) -> float:
 
 @program(static=("rule", "placements"), donate=("weights", "state"))
 def _update(
-    rule: optax.GradientTransformation, placements: tuple, weights: Any, state: Any, grads: Any, scale: Any, rate: Any
+    rule: optax.GradientTransformation,
+    placements: tuple,
+    weights: Any,
+    state: Any,
+    grads: Any,
+    scale: Any,
+    rate: Any,
 ) -> tuple[Any, Any]:
     updates, state = rule.update(optax.tree.scale(scale, grads), state, weights)
-    return arrays.constrain_all((optax.apply_updates(weights, optax.tree.scale(rate, updates)), state), placements)
+    return arrays.constrain_all(
+        (optax.apply_updates(weights, optax.tree.scale(rate, updates)), state), placements
+    )
 
 
 @program(static=("rule", "placements"), holds="optimizer state")
@@ -67,18 +79,29 @@ class Optimizer:
     The user's optimizer may couple weights, as a global norm does, and so gets the whole tree at once.
     """
 
-    def __init__(self, config: TrainingConfig, default_rate: float, weights: Tree, mesh: Mesh) -> None:
+    def __init__(
+        self, config: TrainingConfig, default_rate: float, weights: Tree, mesh: Mesh
+    ) -> None:
         self.config, self._default_rate = config, default_rate
-        require(isinstance(self.rule, optax.GradientTransformation), "optimizer must be an Optax optimizer.")
+        require(
+            isinstance(self.rule, optax.GradientTransformation),
+            "optimizer must be an Optax optimizer.",
+        )
         self.state = [self._initial_state(piece, mesh) for piece in self._pieces(weights)]
 
     @property
     def peak_rate(self) -> float:
-        return self._default_rate if self.config.learning_rate is None else self.config.learning_rate
+        return (
+            self._default_rate if self.config.learning_rate is None else self.config.learning_rate
+        )
 
     @property
     def rule(self) -> optax.GradientTransformation:
-        return _adamw(self.config.weight_decay) if self.config.optimizer is None else self.config.optimizer
+        return (
+            _adamw(self.config.weight_decay)
+            if self.config.optimizer is None
+            else self.config.optimizer
+        )
 
     def _pieces(self, tree: Tree) -> list[Any]:
         return list(tree.values()) if self.config.optimizer is None else [tree]
@@ -89,9 +112,13 @@ class Optimizer:
 
         def placement(path: tuple, leaf: Any) -> Any:
             twins = (like[path[i:]] for i in range(len(path)) if path[i:] in like)
-            return next((twin.sharding for twin in twins if twin.shape == leaf.shape), sharding.named(mesh))
+            return next(
+                (twin.sharding for twin in twins if twin.shape == leaf.shape), sharding.named(mesh)
+            )
 
-        shapes = jax.tree.leaves_with_path(jax.eval_shape(self.rule.init, simulation.shapes_of(weights)))
+        shapes = jax.tree.leaves_with_path(
+            jax.eval_shape(self.rule.init, simulation.shapes_of(weights))
+        )
         return _init(self.rule, tuple(placement(*item) for item in shapes), weights)
 
     def rate(self, step: int, total_steps: int | None) -> float:
@@ -101,19 +128,36 @@ class Optimizer:
             return self.peak_rate * (step + 1) / config.warmup_steps
         if config.schedule == "constant":
             return self.peak_rate
-        require(total_steps, f"The {config.schedule} schedule needs max_steps when you call step() yourself.")
-        done = min((step - config.warmup_steps) / max((total_steps or 0) - config.warmup_steps, 1), 1)
-        return self.peak_rate * (1 - done if config.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2)
+        require(
+            total_steps,
+            f"The {config.schedule} schedule needs max_steps when you call step() yourself.",
+        )
+        done = min(
+            (step - config.warmup_steps) / max((total_steps or 0) - config.warmup_steps, 1), 1
+        )
+        return self.peak_rate * (
+            1 - done if config.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+        )
 
-    def update(self, weights: Tree, grads: Tree, grad_norm: float, rate: float, loss_scale: float = 1) -> Tree:
+    def update(
+        self, weights: Tree, grads: Tree, grad_norm: float, rate: float, loss_scale: float = 1
+    ) -> Tree:
         """The new weights. The old ones are donated. `grads` are `loss_scale` times the gradient."""
         own, most = self.config.optimizer is None, self.config.max_grad_norm
         scale = (most / grad_norm if own and 0 < most < grad_norm else 1) / loss_scale
         updated = []
-        for i, (piece, grad) in enumerate(zip(self._pieces(weights), self._pieces(grads), strict=True)):
+        for i, (piece, grad) in enumerate(
+            zip(self._pieces(weights), self._pieces(grads), strict=True)
+        ):
             placements = arrays.placements_of((piece, self.state[i]))
             piece, self.state[i] = _update(
-                self.rule, placements, piece, self.state[i], grad, np.float32(scale), np.float32(rate if own else 1)
+                self.rule,
+                placements,
+                piece,
+                self.state[i],
+                grad,
+                np.float32(scale),
+                np.float32(rate if own else 1),
             )
             updated.append(piece)
         return dict(zip(weights, updated, strict=True)) if own else updated[0]

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from tunix_like.batching.packing import MicroBatch
 from tunix_like.devices import sharding
 from tunix_like.devices.programs import program
 from tunix_like.kernels import remat
@@ -16,7 +17,6 @@ from tunix_like.models.snapshot import Part, Snapshot, Weights
 from tunix_like.models.spec import ModelSpec
 from tunix_like.models.stream import Stream, through_layers, wiring
 from tunix_like.training import tape
-from tunix_like.training.packing import MicroBatch
 from tunix_like.training.readouts import Outputs, PerMicroBatch, Readout
 
 Runner = Callable[[tape.Stage, Part, Any, Any], Any]
@@ -30,10 +30,16 @@ def _layer(layer: Layer, taken: Stream, inputs: tuple[Packed, Any]) -> Stream:
     return remat.cheap_parts(lambda taken: layer(taken, *inputs)[0])(taken)
 
 
-def _head(ends: Ends, taken: Stream, inputs: tuple[Readout, jax.Array, jax.Array | None]) -> Outputs:
+def _head(
+    ends: Ends, taken: Stream, inputs: tuple[Readout, jax.Array, jax.Array | None]
+) -> Outputs:
     readout, targets, prices = inputs
     outputs = readout(ends, sharding.constrain(taken["x"], "batch"), targets)
-    return outputs if prices is None else outputs | {"balance": (taken["routing"][:, 0] * prices).sum(1)}
+    return (
+        outputs
+        if prices is None
+        else outputs | {"balance": (taken["routing"][:, 0] * prices).sum(1)}
+    )
 
 
 # Programs of their own, so that the head's does not depend on the micro-batch's shape.
@@ -48,8 +54,13 @@ def _pick(stream: Stream, sources: jax.Array) -> Stream:
 @program(donate=("total",))
 def _put_back(total: Stream | None, grads: Stream, sources: jax.Array, tokens: jax.Array) -> Stream:
     def local(total: Stream | None, grads: Stream, sources: jax.Array, tokens: jax.Array) -> Stream:
-        total = total or {name: jnp.zeros((len(tokens), *x.shape[1:]), x.dtype) for name, x in grads.items()}
-        return {name: x.at[sources].add(grads[name], mode="promise_in_bounds") for name, x in total.items()}
+        total = total or {
+            name: jnp.zeros((len(tokens), *x.shape[1:]), x.dtype) for name, x in grads.items()
+        }
+        return {
+            name: x.at[sources].add(grads[name], mode="promise_in_bounds")
+            for name, x in total.items()
+        }
 
     return sharding.per_shard(local, [("batch",)] * 4, ("batch",))(total, grads, sources, tokens)
 
@@ -59,7 +70,9 @@ def _add(first: Any, second: Any) -> Any:
     return jax.tree.map(jnp.add, first, second)
 
 
-def states(model: Snapshot, micro: MicroBatch, run: Runner = tape.run, table: Part | None = None) -> list[Stream]:
+def states(
+    model: Snapshot, micro: MicroBatch, run: Runner = tape.run, table: Part | None = None
+) -> list[Stream]:
     """For each chunk, what the last layer gives at its sources. `table` replaces the part that embeds."""
 
     def call(i: int, taken: Stream, turns: Any) -> Stream:
@@ -79,13 +92,22 @@ def forward(
     expert_prices: jax.Array | None = None,
 ) -> list[Outputs]:
     """The readout of each chunk."""
-    readouts = readout.bind(micro) if isinstance(readout, PerMicroBatch) else [readout] * len(micro.chunks)
+    readouts = (
+        readout.bind(micro) if isinstance(readout, PerMicroBatch) else [readout] * len(micro.chunks)
+    )
     pieces = zip(states(model, micro, run, table), readouts, micro.chunks, strict=True)
-    return [run(_head, model.ends, taken, (one, chunk.targets, expert_prices)) for taken, one, chunk in pieces]
+    return [
+        run(_head, model.ends, taken, (one, chunk.targets, expert_prices))
+        for taken, one, chunk in pieces
+    ]
 
 
 def backward(
-    record: tape.Tape, spec: ModelSpec, micro: MicroBatch, chunks: list[Outputs], total: dict[str, Weights]
+    record: tape.Tape,
+    spec: ModelSpec,
+    micro: MicroBatch,
+    chunks: list[Outputs],
+    total: dict[str, Weights],
 ) -> None:
     """Adds to `total` the gradient of the weights, given that of each chunk's readout."""
     grads: Any = None
@@ -101,6 +123,8 @@ def backward(
         grads = _put_back(grads, pull("ends", dy), chunk.sources, micro.tokens)
     for index in reversed(range(len(spec.layers))):
         takes, gives = wiring(spec, index)
-        for local, grad in pull(f"layers.{index}", {local: grads.pop(name) for local, name in gives.items()}).items():
+        for local, grad in pull(
+            f"layers.{index}", {local: grads.pop(name) for local, name in gives.items()}
+        ).items():
             add(takes[local], grad)
     pull("ends", grads)

@@ -6,16 +6,18 @@ from typing import NamedTuple, Protocol
 
 from jaxtyping import Array, Float, Int
 
+from tunix_like.batching.packing import MicroBatch
 from tunix_like.devices import sharding
 from tunix_like.kernels.head import token_log_probs
 from tunix_like.models.decoder import Ends
-from tunix_like.training.packing import MicroBatch
 
 Outputs = dict[str, Array]
 
 
 class Readout(Protocol):
-    def __call__(self, ends: Ends, x: Float[Array, "pairs d"], targets: Int[Array, " pairs"]) -> Outputs:
+    def __call__(
+        self, ends: Ends, x: Float[Array, "pairs d"], targets: Int[Array, " pairs"]
+    ) -> Outputs:
         """Float32 arrays with one value for each pair."""
 
 

@@ -7,17 +7,17 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Float
 
+from tunix_like.batching.packing import MicroBatch
+from tunix_like.batching.planner import Planner
+from tunix_like.batching.trie import Sequences
 from tunix_like.config.training import TrainingConfig
 from tunix_like.devices import hosts, sharding
 from tunix_like.errors import OutOfMemory, require
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.snapshot import Binding, Snapshot
 from tunix_like.training import scoring
-from tunix_like.training.packing import MicroBatch
-from tunix_like.training.planner import Planner
 from tunix_like.training.readouts import LogProbs
 from tunix_like.training.trainer import Trainer
-from tunix_like.training.trie import Sequences
 
 
 def check_reference(trained: Decoder, reference: Decoder | None) -> None:
@@ -34,7 +34,11 @@ def check_reference(trained: Decoder, reference: Decoder | None) -> None:
 def reference_weights(trained: Binding, reference: Decoder | None) -> Snapshot:
     """Without a `reference`, a copy of the trained weights as they now are. Frozen base weights are shared."""
     check_reference(trained.model, reference)
-    return trained.snapshot().frozen_copy() if reference is None else Binding(reference).for_inference()
+    return (
+        trained.snapshot().frozen_copy()
+        if reference is None
+        else Binding(reference).for_inference()
+    )
 
 
 class Reference:
@@ -43,9 +47,13 @@ class Reference:
         self._totals: dict[bytes, float] = {}
 
     def log_probs(self, sequences: Sequences, temperature: float = 1.0) -> Float[np.ndarray, "b t"]:
-        return scoring.score(self.weights, self.planner, sequences, LogProbs(temperature))["log_probs"]
+        return scoring.score(self.weights, self.planner, sequences, LogProbs(temperature))[
+            "log_probs"
+        ]
 
-    def log_probs_for(self, trainer: Trainer, sequences: Sequences, temperature: float) -> Float[np.ndarray, "b t"]:
+    def log_probs_for(
+        self, trainer: Trainer, sequences: Sequences, temperature: float
+    ) -> Float[np.ndarray, "b t"]:
         """As `log_probs`, for sequences that `trainer` is about to train on. They are packed once for both."""
         model, chunks = self.weights, []
         if model.mesh != trainer.mesh or model.spec != trainer.binding.model.spec:
@@ -63,8 +71,12 @@ class Reference:
     def totals(self, sequences: Sequences) -> Float[np.ndarray, " b"]:
         """Each row's summed log-probs. A row is computed once, however many epochs it comes in."""
         keys = [
-            hashlib.blake2b(ids[: scored[-1] + 1].tobytes() + scored.tobytes(), digest_size=16).digest()
-            for ids, scored in zip(sequences.token_ids, map(np.flatnonzero, sequences.mask), strict=True)
+            hashlib.blake2b(
+                ids[: scored[-1] + 1].tobytes() + scored.tobytes(), digest_size=16
+            ).digest()
+            for ids, scored in zip(
+                sequences.token_ids, map(np.flatnonzero, sequences.mask), strict=True
+            )
         ]
         new = np.array([key not in self._totals for key in keys])
         if new.any():

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from tunix_like.batching.planner import Planner
+from tunix_like.batching.trie import Sequences
 from tunix_like.config.training import TrainingConfig
-from tunix_like.data.chat import ChatCodec, Prompt
-from tunix_like.data.examples import Dropped, Example, Examples
+from tunix_like.data.chat.codec import ChatCodec, Prompt
+from tunix_like.data.chat.examples import Dropped, Example, Examples
 from tunix_like.data.rows import Row
 from tunix_like.errors import require
-from tunix_like.models import folder as files
 from tunix_like.models.decoder import Decoder
+from tunix_like.models.hf import folder as files
 from tunix_like.models.snapshot import Binding, Snapshot
 from tunix_like.training import scoring
-from tunix_like.training.planner import Planner
 from tunix_like.training.readouts import Scores
-from tunix_like.training.trie import Sequences
 
 
 def to_be_scored(model: Decoder, codec: ChatCodec, row: Row, answered: Example) -> Example:
@@ -36,7 +36,10 @@ class RewardModel:
     __name__ = "reward_model"
 
     def __init__(self, model: Decoder, tokenizer: files.Tokenizer | None = None) -> None:
-        require(model.ends.score is not None, "A reward model must be a sequence classifier, such as `reward` trains.")
+        require(
+            model.ends.score is not None,
+            "A reward model must be a sequence classifier, such as `reward` trains.",
+        )
         self._binding = Binding(model)
         self.planner = Planner(TrainingConfig())
         self.options = {"model": model.source.name}
@@ -59,18 +62,26 @@ class RewardModel:
         for i, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
             # A thought that the actor's template opened is not in the messages, and would pass for the answer.
             opened = prefill[i] if prefill and not isinstance(prompt, str) else ""
-            row = {"prompt": prompt, "completion": opened + completion, "tools": tools[i] if tools else None}
+            row = {
+                "prompt": prompt,
+                "completion": opened + completion,
+                "tools": tools[i] if tools else None,
+            }
             try:
                 answered = self._examples.answer(row, "completion")
             except Dropped:
                 continue
             if not scored or prompt != prompts[scored[-1]]:
                 groups.append([])
-            groups[-1].append(to_be_scored(self._binding.model, self._examples.codec, row, answered))
+            groups[-1].append(
+                to_be_scored(self._binding.model, self._examples.codec, row, answered)
+            )
             scored.append(i)
 
         scores: dict[int, float] = {}
         if scored:
-            read = scoring.score(self._binding.for_inference(), self.planner, Sequences.of(groups), Scores())
+            read = scoring.score(
+                self._binding.for_inference(), self.planner, Sequences.of(groups), Scores()
+            )
             scores = dict(zip(scored, read["scores"].sum(1).tolist(), strict=True))
         return [scores.get(i) for i in range(len(completions))]

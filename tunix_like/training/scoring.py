@@ -5,27 +5,31 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tunix_like.batching.packing import MicroBatch, Plan
+from tunix_like.batching.planner import Planner
+from tunix_like.batching.trie import Sequences
 from tunix_like.config.training import TrainingConfig
-from tunix_like.data.examples import Example
+from tunix_like.data.chat.examples import Example
 from tunix_like.devices import arrays, sharding
 from tunix_like.errors import require
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.snapshot import Binding, Snapshot
 from tunix_like.training import passes
-from tunix_like.training.packing import MicroBatch, Plan
-from tunix_like.training.planner import Planner
 from tunix_like.training.readouts import LogProbs, Outputs, Readout
-from tunix_like.training.trie import Sequences
 
 ROWS_AT_ONCE = 1024
 
 
-def score(model: Snapshot, planner: Planner, sequences: Sequences, readout: Readout) -> dict[str, np.ndarray]:
+def score(
+    model: Snapshot, planner: Planner, sequences: Sequences, readout: Readout
+) -> dict[str, np.ndarray]:
     """Each output of the readout as a `[B, T]` array, which is zero where nothing was scored."""
 
     def run(plan: Plan) -> dict[str, np.ndarray]:
         with sharding.using(model.mesh):
-            chunks = [chunk for micro in plan.micro_batches for chunk in launch(model, micro, readout)]
+            chunks = [
+                chunk for micro in plan.micro_batches for chunk in launch(model, micro, readout)
+            ]
             return collect(plan, chunks)
 
     return planner.run(model, planner.plan(model, sequences), run)
@@ -39,11 +43,18 @@ def launch(model: Snapshot, micro: MicroBatch, readout: Readout) -> list[Outputs
 def collect(plan: Plan, chunks: list[Outputs]) -> dict[str, np.ndarray]:
     """Waits for the outputs of all of a plan's chunks, and lays them out as `[B, T]` arrays."""
     fetched = arrays.fetch(chunks)
-    pools = {name: np.concatenate([chunk[name] for chunk in fetched]) for name in (fetched[0] if fetched else ())}
-    return collections.defaultdict(lambda: np.zeros(plan.index.shape, np.float32), plan.unpack(pools))
+    pools = {
+        name: np.concatenate([chunk[name] for chunk in fetched])
+        for name in (fetched[0] if fetched else ())
+    }
+    return collections.defaultdict(
+        lambda: np.zeros(plan.index.shape, np.float32), plan.unpack(pools)
+    )
 
 
-def log_probs(model: Decoder, sequences: Sequence[Sequence[int]], *, temperature: float = 1.0) -> list[np.ndarray]:
+def log_probs(
+    model: Decoder, sequences: Sequence[Sequence[int]], *, temperature: float = 1.0
+) -> list[np.ndarray]:
     """For each sequence of ids, the log-prob of every token but the first, given those before it."""
     model.require_language_head()
     require(temperature > 0, f"temperature must be above 0, but is {temperature}.")

@@ -42,7 +42,11 @@ def _assignments(source: str) -> Assignments:
     for name, value in pairs:
         written[name].append(ast.unparse(value))
     unrepeatable: set[str] = set()
-    while more := {name for name, value in pairs if name not in unrepeatable and _is_unrepeatable(value, unrepeatable)}:
+    while more := {
+        name
+        for name, value in pairs
+        if name not in unrepeatable and _is_unrepeatable(value, unrepeatable)
+    }:
         unrepeatable |= more
     return Assignments(dict(written), unrepeatable)
 
@@ -59,15 +63,27 @@ def _targets_and_values(tree: ast.AST) -> Iterator[tuple[str, ast.expr]]:
 
 
 def _name(node: ast.AST) -> str:
-    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+    return (
+        node.id
+        if isinstance(node, ast.Name)
+        else node.attr
+        if isinstance(node, ast.Attribute)
+        else ""
+    )
 
 
 def _is_unrepeatable(value: ast.expr, known: set[str]) -> bool:
     nodes = list(ast.walk(value))
     names = set(map(_name, nodes))
     calls = [node for node in nodes if isinstance(node, ast.Call)]
-    texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
-    reads_place_or_key = bool(names & {"environ", "getenv"}) and any(map(PLACE_OR_KEY.search, texts))
+    texts = [
+        node.value
+        for node in nodes
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    ]
+    reads_place_or_key = bool(names & {"environ", "getenv"}) and any(
+        map(PLACE_OR_KEY.search, texts)
+    )
     return (
         bool(names & known)
         or reads_place_or_key

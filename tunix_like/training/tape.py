@@ -37,7 +37,9 @@ class _Pullback:
 
 
 @program(static=("stage", "recompute"))
-def _forward(stage: Stage, recompute: bool, part: Part, x: Any, inputs: Any) -> tuple[Any, _Pullback]:
+def _forward(
+    stage: Stage, recompute: bool, part: Part, x: Any, inputs: Any
+) -> tuple[Any, _Pullback]:
     def apply(trained: Weights, x: Any) -> Any:
         return stage(replace(part, trained=trained).module(), x, inputs)
 
@@ -49,12 +51,19 @@ def _forward(stage: Stage, recompute: bool, part: Part, x: Any, inputs: Any) -> 
 
 
 @program(donate=("total",))
-def _backward(pullback: _Pullback, arguments: tuple[Part, Any, Any], dy: Any, total: Weights) -> tuple[Any, Weights]:
+def _backward(
+    pullback: _Pullback, arguments: tuple[Part, Any, Any], dy: Any, total: Weights
+) -> tuple[Any, Weights]:
     given = jax.tree.leaves(arguments)
-    leaves = [value if i is None else given[i] for value, i in zip(pullback.values, pullback.arguments, strict=True)]
+    leaves = [
+        value if i is None else given[i]
+        for value, i in zip(pullback.values, pullback.arguments, strict=True)
+    ]
     grads, dx = jax.tree.unflatten(pullback.structure, leaves)(dy)
     summed = {name: total[name] + grads[name].astype(jnp.float32) for name in total}
-    return dx, {name: constrain(x, *arguments[0].blueprint.axes[name]) for name, x in summed.items()}
+    return dx, {
+        name: constrain(x, *arguments[0].blueprint.axes[name]) for name, x in summed.items()
+    }
 
 
 class Tape:

@@ -11,18 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from tunix_like import digests, interrupts
+from tunix_like.batching import budget
+from tunix_like.batching.packing import MicroBatch, Plan
+from tunix_like.batching.planner import Planner
+from tunix_like.batching.trie import Sequences
 from tunix_like.config.training import TrainingConfig
 from tunix_like.devices import arrays, memory, sharding, simulation
 from tunix_like.errors import require
 from tunix_like.models.snapshot import Binding
-from tunix_like.training import balance, budget, digests, interrupts, passes, scoring, tape
+from tunix_like.training import balance, passes, scoring, tape
 from tunix_like.training.loss_scale import LossScale
 from tunix_like.training.objective import Objective, Pool
 from tunix_like.training.optimizer import Optimizer, Tree, global_norm, in_float32, zeros_like
-from tunix_like.training.packing import MicroBatch, Plan
-from tunix_like.training.planner import Planner
 from tunix_like.training.readouts import Readout
-from tunix_like.training.trie import Sequences
 
 
 class Trainer:
@@ -31,7 +33,8 @@ class Trainer:
     def __init__(self, binding: Binding, config: TrainingConfig, default_rate: float) -> None:
         self.binding, self.config, self.mesh = binding, config, binding.model.mesh
         require(
-            not config.expert_balance or binding.model.spec.expert_layers, "expert_balance needs a model with experts."
+            not config.expert_balance or binding.model.spec.expert_layers,
+            "expert_balance needs a model with experts.",
         )
         self.planner, self.scoring_planner = Planner(config, training=True), Planner(config)
         self.memory_share = 1.0  # less where sampling goes on beside training
@@ -46,29 +49,45 @@ class Trainer:
         self._check_room()
         with sharding.using(self.mesh):
             parts = self.binding.snapshot().trained
-            while parts:  # a part at a time, so that its narrow copy is freed before the next is widened
+            while (
+                parts
+            ):  # a part at a time, so that its narrow copy is freed before the next is widened
                 name, weights = parts.popitem()
-                if narrow := {key: value for key, value in weights.items() if value.dtype != jnp.float32}:
+                if narrow := {
+                    key: value for key, value in weights.items() if value.dtype != jnp.float32
+                }:
                     self.binding.assign({name: in_float32(narrow, arrays.placements_of(narrow))})
-            return Optimizer(self.config, self.default_rate, self.binding.snapshot().trained, self.mesh)
+            return Optimizer(
+                self.config, self.default_rate, self.binding.snapshot().trained, self.mesh
+            )
 
     def _check_room(self) -> None:
         model = self.binding.snapshot()
         weights = jax.tree.leaves(model.trained)
-        held, count = memory.device_bytes(weights), sum(memory.device_bytes(w) // w.dtype.itemsize for w in weights)
+        held, count = (
+            memory.device_bytes(weights),
+            sum(memory.device_bytes(w) // w.dtype.itemsize for w in weights),
+        )
         state = (
-            jax.tree.leaves(jax.eval_shape(self.config.optimizer.init, simulation.shapes_of(model.trained)))
+            jax.tree.leaves(
+                jax.eval_shape(self.config.optimizer.init, simulation.shapes_of(model.trained))
+            )
             if isinstance(self.config.optimizer, optax.GradientTransformation)
             else weights * 2
         )
         needs = {
             "float32 weights": 4 * count - held,
-            "optimizer state": 4 * count * sum(x.size for x in state) / sum(w.size for w in weights),
+            "optimizer state": 4
+            * count
+            * sum(x.size for x in state)
+            / sum(w.size for w in weights),
             "gradients": 4 * count,
             "weights in the compute type": model.compute_dtype.itemsize % 4 * count,
         }
         memory.require_room(
-            self.mesh, needs, "Use LoRA (--lora.rank 16), a quantised base (--lora.base_bits 4), or more devices."
+            self.mesh,
+            needs,
+            "Use LoRA (--lora.rank 16), a quantised base (--lora.base_bits 4), or more devices.",
         )
 
     def arrays(self) -> dict[str, Any]:
@@ -102,7 +121,11 @@ class Trainer:
 
     def plan(self, sequences: Sequences) -> Plan:
         ahead, self._planned_ahead = self._planned_ahead, None
-        return ahead if ahead and ahead.sequences.has_rows_of(sequences) else self._pack(sequences, lambda micro: None)
+        return (
+            ahead
+            if ahead and ahead.sequences.has_rows_of(sequences)
+            else self._pack(sequences, lambda micro: None)
+        )
 
     def plan_ahead(self, sequences: Sequences, launch: Callable[[MicroBatch], None]) -> Plan:
         """Packs a batch for another model to score first. The next call of `plan` reuses the result."""
@@ -126,17 +149,23 @@ class Trainer:
         with sharding.using(self.mesh):
             return self._pool.outputs()
 
-    def step(self, plan: Plan, readout: Readout, objective: Objective, batch: Any, rate: float) -> dict[str, float]:
+    def step(
+        self, plan: Plan, readout: Readout, objective: Objective, batch: Any, rate: float
+    ) -> dict[str, float]:
         """One update. With a gradient that is not finite, the weights and the optimizer stay as they are."""
         grads, metrics = self.planner.run(
-            self.binding.for_inference(), plan, lambda plan: self._gradients_in_range(plan, readout, objective, batch)
+            self.binding.for_inference(),
+            plan,
+            lambda plan: self._gradients_in_range(plan, readout, objective, batch),
         )
         if math.isfinite(metrics["grad_norm"]):
             self._skipped_in_a_row = 0
             with interrupts.held(), sharding.using(self.mesh):
                 self.updates += 1
                 weights = self.binding.snapshot().trained
-                updated = self.optimizer.update(weights, grads, metrics["grad_norm"], rate, self._scale)
+                updated = self.optimizer.update(
+                    weights, grads, metrics["grad_norm"], rate, self._scale
+                )
                 self.binding.assign(jax.block_until_ready(updated))
             if self.loss_scale:
                 metrics["loss_scale"] = self.loss_scale.value
@@ -144,7 +173,11 @@ class Trainer:
         else:
             self.skipped_steps += 1
             self._skipped_in_a_row += 1
-        overflow = ' If the model overflows float16, use compute_dtype="float32".' if self.loss_scale else ""
+        overflow = (
+            ' If the model overflows float16, use compute_dtype="float32".'
+            if self.loss_scale
+            else ""
+        )
         require(
             self._skipped_in_a_row < self.config.max_skipped_steps,
             f"The gradient was not finite in {self._skipped_in_a_row} updates in a row (the last loss was "
@@ -186,18 +219,29 @@ class Trainer:
         with sharding.using(self.mesh):
             pool, weight = Pool(objective, plan, batch, self.mesh), self.config.expert_balance
             self._pool = pool
-            prices = balance.expert_prices(self.binding.for_inference(), plan, weight) if weight else None
+            prices = (
+                balance.expert_prices(self.binding.for_inference(), plan, weight)
+                if weight
+                else None
+            )
             if self._couples_rows and len(plan.micro_batches) > 1:
                 self._fill(pool, plan, readout, prices)
             grads = self._accumulate(pool, plan, readout, prices)
             metrics, changed = pool.finish()
-            if changed and len(plan.micro_batches) > 1 and not self._couples_rows and math.isfinite(metrics["loss"]):
+            if (
+                changed
+                and len(plan.micro_batches) > 1
+                and not self._couples_rows
+                and math.isfinite(metrics["loss"])
+            ):
                 self._couples_rows = True
                 del grads
                 grads = self._accumulate(pool, plan, readout, prices)
         return grads, metrics
 
-    def evaluate(self, sequences: Sequences, readout: Readout, objective: Objective, batch: Any) -> dict[str, float]:
+    def evaluate(
+        self, sequences: Sequences, readout: Readout, objective: Objective, batch: Any
+    ) -> dict[str, float]:
         def run(plan: Plan) -> dict[str, float]:
             with sharding.using(self.mesh):
                 pool = Pool(objective, plan, batch, self.mesh)
@@ -207,14 +251,21 @@ class Trainer:
         model = self.binding.for_inference()
         return self.scoring_planner.run(model, self.scoring_planner.plan(model, sequences), run)
 
-    def _fill(self, pool: Pool, plan: Plan, readout: Readout, prices: jax.Array | None = None) -> None:
+    def _fill(
+        self, pool: Pool, plan: Plan, readout: Readout, prices: jax.Array | None = None
+    ) -> None:
         model, start = self.binding.for_inference(), 0
         for micro in plan.micro_batches:
             start = pool.store(
-                start, passes.forward(model, arrays.put(micro, self.mesh, "batch"), readout, expert_prices=prices)
+                start,
+                passes.forward(
+                    model, arrays.put(micro, self.mesh, "batch"), readout, expert_prices=prices
+                ),
             )
 
-    def _accumulate(self, pool: Pool, plan: Plan, readout: Readout, prices: jax.Array | None = None) -> Tree:
+    def _accumulate(
+        self, pool: Pool, plan: Plan, readout: Readout, prices: jax.Array | None = None
+    ) -> Tree:
         exact, model = self.binding.snapshot(), self.binding.for_inference()
         total, start = zeros_like(exact.trained), 0
         for micro in plan.micro_batches:
@@ -223,6 +274,8 @@ class Trainer:
             # The embedding is read in float32, so that a frequent token's many gradients are summed in float32.
             chunks = passes.forward(model, placed, readout, record.run, exact.ends, prices)
             end = pool.store(start, chunks)
-            passes.backward(record, model.spec, placed, pool.gradients(start, chunks, self._scale), total)
+            passes.backward(
+                record, model.spec, placed, pool.gradients(start, chunks, self._scale), total
+            )
             start = end
         return total

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, get_args
 
 from tunix_like.errors import require
-from tunix_like.kernels.rule import Rule
+from tunix_like.kernels.attention_options import AttentionOptions
 from tunix_like.models.rope import Rope
 from tunix_like.models.spec import Activation, AttentionSpec, LayerSpec, MLPSpec, ModelSpec
 
@@ -16,13 +16,18 @@ def only(config: Config, key: str, *supported: Any, file: str = "config.json") -
     """Refuses a setting that would change the model in a way that is not implemented."""
     value = config.get(key, supported[0])
     require(
-        value in supported, f"{key}={value!r} in {file} is not supported. Supported: {', '.join(map(repr, supported))}."
+        value in supported,
+        f"{key}={value!r} in {file} is not supported. Supported: {', '.join(map(repr, supported))}.",
     )
 
 
 def llama_like(config: Config) -> Config:
     """The config of a Llama, Mistral or Qwen model, less Gemma's settings, which transformers ignores there."""
-    return {key: value for key, value in config.items() if key not in ("attn_logit_softcapping", "hidden_activation")}
+    return {
+        key: value
+        for key, value in config.items()
+        if key not in ("attn_logit_softcapping", "hidden_activation")
+    }
 
 
 def whole_heads_rotate(config: Config) -> None:
@@ -39,23 +44,32 @@ def layer_kinds(config: Config) -> list[str]:
     return config.get("layer_types") or [every] * config["num_hidden_layers"]
 
 
-def attention(config: Config, kind: str, scale: float | None = None, **settings: Any) -> AttentionSpec:
+def attention(
+    config: Config, kind: str, scale: float | None = None, **settings: Any
+) -> AttentionSpec:
     only({"layer_types": kind}, "layer_types", "full_attention", "sliding_attention")
     only(config, "attention_dropout", 0.0)
     only(config, "is_causal", True)
     only(config, "use_bidirectional_attention", None, False, "vision")
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    biases: dict[str, Any] = dict.fromkeys(("qkv_bias", "out_bias"), config.get("attention_bias", False))
+    biases: dict[str, Any] = dict.fromkeys(
+        ("qkv_bias", "out_bias"), config.get("attention_bias", False)
+    )
     window = config.get("sliding_window") if kind == "sliding_attention" else None
     require(
-        window or kind == "full_attention", "layer_types in config.json has sliding_attention, but no sliding_window."
+        window or kind == "full_attention",
+        "layer_types in config.json has sliding_attention, but no sliding_window.",
     )
     return AttentionSpec(
         heads=config["num_attention_heads"],
         kv_heads=config["num_key_value_heads"],
         head_dim=head_dim,
-        rule=Rule(scale or head_dim**-0.5, window, config.get("attn_logit_softcapping")),
-        rope=Rope.from_config(config["rope_parameters"].get(kind, config["rope_parameters"]), head_dim),
+        options=AttentionOptions(
+            scale or head_dim**-0.5, window, config.get("attn_logit_softcapping")
+        ),
+        rope=Rope.from_config(
+            config["rope_parameters"].get(kind, config["rope_parameters"]), head_dim
+        ),
         **biases | settings,
     )
 
@@ -78,9 +92,12 @@ def model(config: Config, layers: Sequence[LayerSpec], **settings: Any) -> Model
     )
 
 
-def dense_layers(config: Config, mlp_bias: bool = False, **attention_settings: Any) -> list[LayerSpec]:
+def dense_layers(
+    config: Config, mlp_bias: bool = False, **attention_settings: Any
+) -> list[LayerSpec]:
     only(config, "per_layer_config", None, {})
     feed_forward = mlp(config, bias=mlp_bias)
     return [
-        LayerSpec(mixer=attention(config, kind, **attention_settings), mlp=feed_forward) for kind in layer_kinds(config)
+        LayerSpec(mixer=attention(config, kind, **attention_settings), mlp=feed_forward)
+        for kind in layer_kinds(config)
     ]

@@ -21,20 +21,30 @@ def _gemma(config: Config, layers: list[LayerSpec], **settings: Any) -> ModelSpe
     whole_heads_rotate(config)
     scale, cap = config["hidden_size"] ** 0.5, config["final_logit_softcapping"]
     return model(
-        config, layers, norms_after=True, embedding_scale=scale, logit_cap=cap, overflows_float16=True, **settings
+        config,
+        layers,
+        norms_after=True,
+        embedding_scale=scale,
+        logit_cap=cap,
+        overflows_float16=True,
+        **settings,
     )
 
 
 @register_family("gemma2")
 def gemma2(config: Config) -> ModelSpec:
-    return _gemma(config, dense_layers(config, scale=config["query_pre_attn_scalar"] ** -0.5), norm_offset=1.0)
+    return _gemma(
+        config, dense_layers(config, scale=config["query_pre_attn_scalar"] ** -0.5), norm_offset=1.0
+    )
 
 
 @register_family("gemma3_text")
 def gemma3(config: Config) -> ModelSpec:
     only(config, "attn_logit_softcapping", None)
     return _gemma(
-        config, dense_layers(config, scale=config["query_pre_attn_scalar"] ** -0.5, qk_norm=True), norm_offset=1.0
+        config,
+        dense_layers(config, scale=config["query_pre_attn_scalar"] ** -0.5, qk_norm=True),
+        norm_offset=1.0,
     )
 
 
@@ -53,17 +63,33 @@ def gemma4(config: Config) -> ModelSpec:
     only(config, "attn_logit_softcapping", None)
     if config["hidden_size_per_layer_input"]:
         only(config, "vocab_size_per_layer_input", config["vocab_size"])
-    changes = {int(index): changed for index, changed in (config.get("per_layer_config") or {}).items()}
-    others = {key for changed in changes.values() for key in changed} - {"head_dim", "num_key_value_heads"}
-    require(not others, f"per_layer_config in config.json changes {sorted(others)}, which is not supported.")
+    changes = {
+        int(index): changed for index, changed in (config.get("per_layer_config") or {}).items()
+    }
+    others = {key for changed in changes.values() for key in changed} - {
+        "head_dim",
+        "num_key_value_heads",
+    }
+    require(
+        not others,
+        f"per_layer_config in config.json changes {sorted(others)}, which is not supported.",
+    )
     kinds, layers, lenders = layer_kinds(config), [], {}
     for i, kind in enumerate(kinds):
         borrows = i >= len(kinds) - config["num_kv_shared_layers"]
         if not borrows:
             lenders[kind] = i
-        mixer = attention(config | changes.get(i, {}), kind, 1.0, qk_norm=True, value_norm=True, borrows=borrows)
-        width = config["intermediate_size"] * (2 if borrows and config["use_double_wide_mlp"] else 1)
-        layers.append(LayerSpec(mixer=mixer, mlp=mlp(config, width=width), lender=lenders[kind] if borrows else None))
+        mixer = attention(
+            config | changes.get(i, {}), kind, 1.0, qk_norm=True, value_norm=True, borrows=borrows
+        )
+        width = config["intermediate_size"] * (
+            2 if borrows and config["use_double_wide_mlp"] else 1
+        )
+        layers.append(
+            LayerSpec(
+                mixer=mixer, mlp=mlp(config, width=width), lender=lenders[kind] if borrows else None
+            )
+        )
     settings = {"layer_input_dim": config["hidden_size_per_layer_input"] or 0, "layer_scales": True}
     # The published checkpoints also hold keys and values for the layers that borrow theirs.
     return _gemma(config, layers, unused_weights=r"self_attn\.[kv]_(proj|norm)\.", **settings)

@@ -1,6 +1,13 @@
 """Llama 2 and 3, Mistral, and models that share their architecture, such as SmolLM2."""
 
-from tunix_like.models.families.common import Config, dense_layers, llama_like, model, only, whole_heads_rotate
+from tunix_like.models.families.common import (
+    Config,
+    dense_layers,
+    llama_like,
+    model,
+    only,
+    whole_heads_rotate,
+)
 from tunix_like.models.spec import ModelSpec
 from tunix_like.registry import register_family
 

@@ -64,9 +64,14 @@ def qwen3_5(config: Config) -> ModelSpec:
         conv_width=config["linear_conv_kernel_dim"],
     )
     mixers = [
-        delta if kind == "linear_attention" else attention(config, kind, qk_norm=True, output_gate=True)
+        delta
+        if kind == "linear_attention"
+        else attention(config, kind, qk_norm=True, output_gate=True)
         for kind in layer_kinds(config)
     ]
     return model(
-        config, [LayerSpec(mixer=mixer, mlp=mlp(config)) for mixer in mixers], norm_offset=1.0, unused_weights=r"^mtp\."
+        config,
+        [LayerSpec(mixer=mixer, mlp=mlp(config)) for mixer in mixers],
+        norm_offset=1.0,
+        unused_weights=r"^mtp\.",
     )

@@ -1,0 +1,145 @@
+import json
+
+import numpy as np
+import pytest
+
+from tests import tiny
+from tunix_like.batching import packing
+from tunix_like.batching.budget import Budget
+from tunix_like.batching.shape_book import Shape, ShapeBook
+from tunix_like.batching.trie import Sequences
+from tunix_like.shapes import pad
+
+
+@pytest.fixture(scope="module")
+def spec():
+    return tiny.load()[0].spec
+
+
+def pack(sequences, budget, shards, spec):
+    book, setting = ShapeBook(), (budget, spec, "cpu")
+    return packing.pack(
+        sequences,
+        budget,
+        shards,
+        lambda need: book.shape(need, *setting),
+        lambda pairs: book.chunks(pairs, *setting),
+    )
+
+
+def random_forest(rng):
+    """Rows that extend, repeat or branch from earlier ones, with gaps in their masks and some with none."""
+    rows, groups = [], []
+    for group in range(rng.integers(1, 7)):
+        family = [[]]
+        for _ in range(rng.integers(1, 9)):
+            parent = family[rng.integers(len(family))]
+            family.append(
+                parent[: rng.integers(len(parent) + 1)]
+                + rng.integers(3, size=rng.integers(2, 30)).tolist()
+            )
+        rows += family[1:] + family[-1:]
+        groups += [group] * len(family)
+    masks = [
+        (rng.random(len(row)) < rng.choice([0, 0.3, 1])) & (np.arange(len(row)) > 0) for row in rows
+    ]
+    order = rng.permutation(len(rows))
+    return Sequences(pad(rows, np.int32)[order], pad(masks, bool)[order], np.array(groups)[order])
+
+
+def seen_in_view(layout, shard, shards):
+    """For each token, the tokens that it attends to."""
+    positions, homes = (
+        x.reshape(shards, -1)[shard] for x in (layout.positions, layout.structure.home)
+    )
+    view = np.split(layout.structure.token, shards)[shard]
+    for token in np.flatnonzero(homes >= 0):
+        row, column = divmod(homes[token], view.shape[1])
+        assert view[row, column] == token and positions[token] == column
+        assert (np.nonzero(view == token)[1] == column).all()
+        yield token, view[row, : column + 1]
+
+
+def seen_in_forest(layout, shard, shards):
+    positions, ends = (x.reshape(shards, -1)[shard] for x in layout.structure)
+    for token in range(len(ends)):
+        seen = np.flatnonzero(ends[: token + 1] > token)
+        assert positions[seen].tolist() == list(range(len(seen)))
+        yield token, seen
+
+
+def unpack(plan, shards, seen):
+    """For each place in the pool, the context and target that the model would really see."""
+    pool = []
+    for micro in plan.micro_batches:
+        contexts = []
+        for shard, tokens in enumerate(micro.tokens.reshape(shards, -1)):
+            found = {
+                token: tuple(tokens[keys]) for token, keys in seen(micro.layout, shard, shards)
+            }
+            real = [
+                context for context in found.values() if context != (0,) or seen is seen_in_view
+            ]  # not padding
+            assert len(set(real)) == len(real), "a token is computed twice"
+            contexts.append(found)
+        for chunk in micro.chunks:
+            size = len(chunk.sources) // shards
+            pool += [
+                (contexts[i // size].get(source), target)
+                for i, (source, target) in enumerate(zip(*chunk, strict=True))
+            ]
+    return pool
+
+
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("flat", [False, True])
+def test_every_scored_token_sees_exactly_its_own_context(seed, flat, spec):
+    rng = np.random.default_rng(seed)
+    sequences, shards, limit = (
+        random_forest(rng),
+        int(rng.choice([1, 2, 8])),
+        int(rng.choice([1, 60, 1000])),
+    )
+    plan = pack(
+        sequences,
+        Budget(min(limit, 100), limit, int(rng.choice([16, 64])), flat=flat),
+        shards,
+        spec,
+    )
+    pool = unpack(plan, shards, seen_in_forest if flat else seen_in_view)
+    assert len(pool) == plan.pool_size
+    np.testing.assert_array_equal(plan.index >= 0, sequences.mask)
+    for row, column in zip(*np.nonzero(sequences.mask), strict=True):
+        ids = sequences.token_ids[row]
+        assert pool[plan.index[row, column]] == (tuple(ids[:column]), ids[column])
+
+
+def group(prompt, completions, length):
+    token_ids = np.array([[0] * prompt + [i + 1] * length for i in range(completions)], np.int32)
+    return Sequences(token_ids, token_ids > 0, np.zeros(completions, int))
+
+
+def real_tokens(plan):
+    return [int((micro.layout.structure.home >= 0).sum()) for micro in plan.micro_batches]
+
+
+def test_a_shared_prompt_is_paid_for_once(spec):
+    assert real_tokens(pack(group(100, 8, 11), Budget(64, 1000, 64), 1, spec)) == [100 + 8 * 10]
+
+
+def test_a_group_that_does_not_fit_is_split_and_repeats_its_prompt(spec):
+    assert real_tokens(pack(group(100, 8, 11), Budget(140, 140, 64), 1, spec)) == [140, 140]
+
+
+def test_a_tighter_shape_is_compiled_once_padding_has_cost_as_much_and_that_survives_a_checkpoint(
+    spec,
+):
+    book, budget, sizes = ShapeBook(), Budget(1024, 1024, 64, flat=True), []
+    for tokens in [128, 256, 512, 1024] + [700] * 30_000:
+        book = ShapeBook(json.loads(json.dumps(book.state()))) if len(sizes) % 1000 == 0 else book
+        sizes.append(book.shape(Shape(tokens, 0, 0), budget, spec, "cpu").tokens)
+    # A token is 2 layers * 32 * 3 * (64 + 64) multiplications, and the fifth shape is priced at 4e11 of them.
+    assert sizes[:4] == [128, 256, 512, 1024] and sizes[4:] == [1024] * 30_000
+    for _ in range(21_000):
+        sizes.append(book.shape(Shape(700, 0, 0), budget, spec, "cpu").tokens)
+    assert sizes.index(704) - 3 == -(-4e11 // (24_576 * (1024 - 704))) and sizes[-1] == 704

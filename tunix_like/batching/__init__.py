@@ -1,0 +1,1 @@
+"""Turns sequences into micro-batches: the trie, packing, padded shapes and the memory budget."""

@@ -1,0 +1,1 @@
+"""Loads and exports Hugging Face folders."""

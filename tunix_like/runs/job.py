@@ -1,0 +1,138 @@
+"""Decides whether a checkpoint holds what a command describes, so that the run may go on from it."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tunix_like.config.training import TrainingConfig
+from tunix_like.errors import UserError
+from tunix_like.runs.settings import as_json
+
+# Settings that change how fast a job runs, when it stops or what it shows, but not what it learns at each step.
+FREE_TO_CHANGE = {
+    *("output_dir", "checkpoint_dir", "checkpoint_every", "eval_every", "allow_changes"),
+    *("keep_best", "patience", "best_metric"),
+    *(
+        "micro_batch_tokens",
+        "recompute",
+        "decode_batch_size",
+        "max_skipped_steps",
+        "max_prompt_length",
+    ),
+    *("compute_dtype", "failed_kernels"),
+    *("progress", "profile", "wandb_project", "algo_variant"),
+    "model",  # which is known by its weights, wherever they lie
+}
+# The checkpoint's arrays mean nothing once one of these, or a setting of LoRA, has changed.
+FIXED = ("learner", "starting weights", "critic", "trained tokens")
+# These are stored as digests, which would tell a reader nothing.
+DIGESTED = {
+    "starting weights": "the starting weights are other ones",
+    "reference": "the reference is another one",
+    "teacher": "the teacher is another one",
+    "critic": "the critic starts from other weights",
+    "reward models": "a reward model has other weights",
+    "reward options": "the options of a reward have changed",
+    "chat template": "the chat template has changed",
+    "tokenizer": "the tokenizer has changed",
+    "model config": "the model's config.json has changed",
+    "rollouts.target": "the target is another one",
+    "optimizer": "the optimizer has changed",
+}
+CHANGES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str
+    text: str
+
+    @property
+    def can_be_allowed(self) -> bool:
+        return self.name not in FIXED and not self.name.startswith("lora.")
+
+
+class Job:
+    """All that decides what a run learns, apart from its rows.
+
+    Args:
+        settings: Values that JSON can hold, by name.
+        digest_code: Gives the digests of the user's code, and of the values that it reads, as they are at the call.
+    """
+
+    def __init__(
+        self, settings: Mapping[str, Any], digest_code: Callable[[], dict[str, int]]
+    ) -> None:
+        self.settings = {
+            name: value for name, value in settings.items() if name not in FREE_TO_CHANGE
+        }
+        self._digest_code = digest_code
+        self._code = digest_code()
+
+    def state(self) -> dict[str, Any]:
+        """A value that has changed while the run went on, such as a cache or a counter, is no part of the job."""
+        now = self._digest_code()
+        steady = {path: digest for path, digest in self._code.items() if now.get(path) == digest}
+        return {"job": self.settings, "code": steady}
+
+    def changes(self, state: Mapping[str, Any]) -> list[Change]:
+        """How this job differs from the one that saved `state`. What that one did not record is not compared."""
+        found = []
+        for name, old in state["job"].items():
+            new = self.settings.get(name)
+            if (
+                new != old
+                and name not in FREE_TO_CHANGE
+                and self._has_mattered(name, old, new, state)
+            ):
+                text = DIGESTED.get(name, f"{name} was {old!r:.80} and is {new!r:.80}")
+                if name in ("max_steps", "num_epochs"):
+                    text += f", which changes the rates of the {self.settings['schedule']} schedule"
+                found.append(Change(name, text))
+        for path, digest in state.get("code", {}).items():
+            root, *inner = path.split(" > ")
+            if self._code.get(path) != digest and not any(change.name == root for change in found):
+                place = f" ({inner[-1]})" if inner and not inner[-1].isdigit() else ""
+                found.append(Change(root, f"the code or a value of the {root} has changed{place}"))
+        return found
+
+    def has_decayed(self, steps: int) -> bool:
+        """Whether the rates of that many steps depend on the length of the run."""
+        return self.settings["schedule"] != "constant" and steps > self.settings["warmup_steps"] + 1
+
+    def _has_mattered(self, name: str, old: Any, new: Any, state: Mapping[str, Any]) -> bool:
+        """Whether the steps that were taken would have differed under the new value."""
+        if name in ("max_steps", "num_epochs"):
+            decides = name == "max_steps" or not self.settings["max_steps"]
+            return decides and self.has_decayed(state["step"])
+        if name == "max_length" and "longest_sequence" in state:
+            longest = state["longest_sequence"]
+            if new is not None and (old is None or new < old):
+                return longest > new
+            return longest >= old or state["dropped_rows"] > 0
+        return True
+
+
+def refuse(changes: list[Change], config: TrainingConfig) -> None:
+    """Raises an error that says what changed and what to do, unless the user allows the changes."""
+    fixed = [change for change in changes if not change.can_be_allowed]
+    if not changes or (config.allow_changes and not fixed):
+        return
+    folders = "output_dir and checkpoint_dir" if config.checkpoint_dir else "output_dir"
+    remedy = f"To start afresh, give another {folders}."
+    if not fixed:
+        remedy += " To go on from what was learned all the same, add --allow_changes (allow_changes=True)."
+    elif any(change.name == "starting weights" for change in fixed):
+        remedy += " To go on, load the first model again, with the compute_dtype that it had."
+    place = config.checkpoint_dir or config.output_dir
+    raise UserError(f"{place} holds another job: {summary(fixed or changes)}. {remedy}")
+
+
+def summary(changes: list[Change]) -> str:
+    more = f"; and {len(changes) - CHANGES_SHOWN} more" if len(changes) > CHANGES_SHOWN else ""
+    return "; ".join(change.text for change in changes[:CHANGES_SHOWN]) + more
+
+
+def crc(value: Any) -> int:
+    return zlib.crc32(as_json(value).encode())
