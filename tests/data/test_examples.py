@@ -45,7 +45,7 @@ def codec(loaded):
 @pytest.mark.parametrize("name", templates.MODELS)
 def test_every_template_trains_each_answer_with_one_end_token_and_nothing_else(shared, name):
     codec, end = templates.codec(shared, name), templates.MODELS[name][2]
-    messages = [{"role": "system", "content": "LOGICAL_AXIS_RULES"}, *chat("Q1", "A1", "Q2", "A2")]
+    messages = [{"role": "system", "content": "RULES"}, *chat("Q1", "A1", "Q2", "A2")]
     texts = shown(codec, {"messages": messages})
     thought = "<think>\n\n</think>\n\n" if name.startswith("Qwen3-") else ""
     expected = [
@@ -53,7 +53,7 @@ def test_every_template_trains_each_answer_with_one_end_token_and_nothing_else(s
     ]
     assert trained(texts) == expected
     assert len(texts) == (2 if name.startswith("Qwen3") else 1)
-    assert all(text.count("LOGICAL_AXIS_RULES") == 1 for text in texts)
+    assert all(text.count("RULES") == 1 for text in texts)
     whole = codec.tokenizer.apply_chat_template(
         messages[1:], tokenize=False, date_string="26 Jul 2024"
     )

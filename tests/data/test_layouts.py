@@ -251,7 +251,8 @@ def test_a_prompt_beside_whole_conversations_is_neither_lost_nor_repeated(load, 
         ),
         (
             {
-                "chosen": "Human: Hi\n\nAssistant: Good\n\nHuman: And now?\n\nAssistant: A\n\nAssistant: B",
+                "chosen": "Human: Hi\n\nAssistant: Good\n\nHuman: And now?\n\nAssistant: A"
+                "\n\nAssistant: B",
                 "rejected": "Human: Hi\n\nAssistant: Good\n\nHuman: And now?\n\nAssistant: A",
             },
             {

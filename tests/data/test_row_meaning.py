@@ -50,13 +50,13 @@ def test_formatted_prompts_stay_strings_beside_any_system_cell(codec):
     [
         "[INST] <<SYS>>\nRULES\n<</SYS>>\n\nQ [/INST]",
         "<bos><start_of_turn>user\nRULES\n\nQ<end_of_turn>\n<start_of_turn>model\n",
-        "LOGICAL_AXIS_RULES<\uff5cUser\uff5c>Q<\uff5cAssistant\uff5c><think>\n",
-        "LOGICAL_AXIS_RULES\n\n### Instruction:\nQ\n\n### Response:\n",
-        "LOGICAL_AXIS_RULES USER: Q ASSISTANT:",
+        "RULES<\uff5cUser\uff5c>Q<\uff5cAssistant\uff5c><think>\n",
+        "RULES\n\n### Instruction:\nQ\n\n### Response:\n",
+        "RULES USER: Q ASSISTANT:",
     ],
 )
 def test_a_formatted_prompt_must_hold_the_context_of_its_row(prompt):
-    assert standardize({"system": "LOGICAL_AXIS_RULES", "prompt": prompt})["prompt"] == prompt
+    assert standardize({"system": "RULES", "prompt": prompt})["prompt"] == prompt
     for name, value in [("system", "Be kind."), ("tools", TOOLS), ("history", [["Hi", "Hello"]])]:
         with pytest.raises(tl.UserError, match=f"already formatted.*'{name}'"):
             standardize({name: value, "prompt": prompt})
@@ -95,7 +95,7 @@ def test_a_tools_column_of_prose_is_named_and_can_be_left_out(tmp_path):
         {"messages": TWO_TURNS, "loss_mask": [0, 0, 0, 1]},
         {
             "messages": TWO_TURNS,
-            "system": "LOGICAL_AXIS_RULES",
+            "system": "RULES",
             "train": "[false, false, false, true]",
         },
         *({"messages": TWO_TURNS[:3], name: "A2"} for name in ("response", "output", "completion")),

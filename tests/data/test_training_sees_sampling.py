@@ -1,5 +1,8 @@
-"""Random conversations under every template: a trained turn follows the prompt that transformers renders for it, and
-is the answer with one end token."""
+"""Random conversations under every template.
+
+A trained turn follows the prompt that transformers renders for it, and is the answer with one end
+token.
+"""
 
 import collections
 import json
@@ -45,7 +48,7 @@ REFUSALS = {
 
 @pytest.fixture(scope="module")
 def merging_tokenizers(shared):
-    """A byte-level BPE and a SentencePiece model, whose tokens can reach across the end of a prompt."""
+    """A byte-level BPE and a SentencePiece model, whose tokens can span the end of a prompt."""
     folders = {
         "bpe": files.locate(tiny.SMOLLM2, files.SMALL_FILES),
         "sentencepiece": shared / "hf/Mistral-7B-Instruct-v0.3",
@@ -101,11 +104,7 @@ def random_answer(rng, name, reasons, calls=0):
 
 def random_row(rng, name):
     """A row, and the reasoning and content of each of the assistant's messages by index."""
-    messages = (
-        [{"role": "system", "content": "LOGICAL_AXIS_RULES " + text(rng)}]
-        if rng.random() < 0.5
-        else []
-    )
+    messages = [{"role": "system", "content": "RULES " + text(rng)}] if rng.random() < 0.5 else []
     has_tools = rng.random() < 0.4
     reasons = rng.random() < 0.5
     answers = {}
@@ -167,7 +166,8 @@ def check_answer(tokenizer, prompt, answer, message, reasoning, content):
         assert words == squeezed(reasoning + content)
         assert content.strip() in written and reasoning.strip() in written
 
-    # Together with what the prompt opened, the turn has one closed thought at most, which holds just the reasoning.
+    # Together with what the prompt opened, the turn has one closed thought at most, which
+    # holds just the reasoning.
     tail = tokenizer.backend_tokenizer.decode(prompt[-40:], skip_special_tokens=False)
     opened = re.search(r"<think>\s*$", tail)
     pieces = THOUGHT_MARKERS.split((opened[0] if opened else "") + written)
@@ -218,7 +218,7 @@ def test_a_trained_turn_is_the_answer_after_the_prompt_that_sampling_renders(
             continue
         outcomes["trained"] += 1
 
-        # The model's own template is the reference, unless the row has something for which it has no place.
+        # The model's own template is the reference, unless it has no place for a part of the row.
         lacks_system = (
             name in ("gemma-2-2b-it", "Mistral-7B-Instruct-v0.3")
             and messages[0]["role"] == "system"
@@ -234,7 +234,8 @@ def test_a_trained_turn_is_the_answer_after_the_prompt_that_sampling_renders(
             trained_tokens += len(answer)
         assert sum(example.trained.sum() for example in examples) == trained_tokens
 
-        # As one of a pair, as a labelled answer and for a reward model, the last turn has the same tokens.
+        # As one of a pair, as a labelled answer and for a reward model, the last turn has the
+        # same tokens.
         last = {"prompt": messages[:-1], "tools": tools, "completion": messages[-1:], "label": True}
         others = [maker.labelled(last)[0][0], maker.answer(last, "completion")]
         others.append(maker.pair(last | {"chosen": messages[-1:], "rejected": "No."})[0])

@@ -19,7 +19,7 @@ from tunix_like.models.hf import folder as files
 from tunix_like.models.hf.chat_fallbacks import exported_template
 from tunix_like.models.hf.chat_template import MARK, turn_end_ids
 
-SYSTEM = {"role": "system", "content": "LOGICAL_AXIS_RULES"}
+SYSTEM = {"role": "system", "content": "RULES"}
 DEEPSEEK_BOS, DEEPSEEK_END, DEEPSEEK_USER, DEEPSEEK_ASSISTANT = templates.DEEPSEEK[0]
 R1_PROMPT = f"{DEEPSEEK_BOS}{DEEPSEEK_USER}Q{DEEPSEEK_ASSISTANT}<think>\n"
 CALL = {
@@ -48,8 +48,8 @@ def test_mistrals_system_text_is_where_sampling_puts_it(shared, name, space):
     assert shown(
         templates.codec(shared, name), {"messages": [SYSTEM, *chat("Q1", "A1", "Q2", "A2")]}
     ) == [
-        f"<s>[INST]{space}LOGICAL_AXIS_RULES\n\nQ1[/INST]⟦{space}A1</s>⟧",
-        f"<s>[INST]{space}Q1[/INST]{space}A1</s>[INST]{space}LOGICAL_AXIS_RULES\n\nQ2[/INST]⟦{space}A2</s>⟧",
+        f"<s>[INST]{space}RULES\n\nQ1[/INST]⟦{space}A1</s>⟧",
+        f"<s>[INST]{space}Q1[/INST]{space}A1</s>[INST]{space}RULES\n\nQ2[/INST]⟦{space}A2</s>⟧",
     ]
 
 
@@ -151,7 +151,7 @@ def test_the_rest_of_a_begun_answer_follows_the_prompt_that_sampling_continues(s
     (example,) = Examples(codec, 1000).supervised({"prompt": prompt, "completion": "4."})
     assert example.ids[~example.trained].tolist() == codec.encode_prompt(prompt)
     text = codec.decode(example.ids, keep_control=True)
-    assert "LOGICAL_AXIS_RULES" in text and text.count("<think>") <= 1
+    assert "RULES" in text and text.count("<think>") <= 1
     assert re.search(re.escape(begun) + r"\n?4\." + re.escape(templates.ALL[name][2]) + "$", text)
 
 
@@ -210,8 +210,10 @@ def test_the_exported_template_renders_tools_as_they_are_trained(tokenizer, tmp_
     expected = (
         "<|im_start|>system\nRULES\n\nYou can call these tools:\n<tools>\n"
         '{"type": "function", "function": {"name": "é"}}'
-        '\n</tools>\nTo call one, write:\n<tool_call>\n{"name": ..., "arguments": {...}}\n</tool_call><|im_end|>\n'
-        f"<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n⟦Wait.\n{call}\n{call}<|im_end|>⟧\n<|im_start|>user\n"
+        "\n</tools>\nTo call one, write:\n<tool_call>\n"
+        '{"name": ..., "arguments": {...}}\n</tool_call><|im_end|>\n'
+        f"<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
+        f"⟦Wait.\n{call}\n{call}<|im_end|>⟧\n<|im_start|>user\n"
         "<tool_response>\nR1\n</tool_response>\n<tool_response>\nR2\n</tool_response><|im_end|>\n"
         "<|im_start|>assistant\n⟦A<|im_end|>⟧"
     )
@@ -243,7 +245,7 @@ def test_a_later_system_message_that_the_template_would_lose_opens_the_next_user
 ):
     messages = [SYSTEM, *chat("Q1", "A1"), {"role": "system", "content": "MORE"}, *chat("Q2", "A2")]
     text = shown(templates.codec(shared, name), {"messages": messages})[-1]
-    assert "LOGICAL_AXIS_RULES" in text and "MORE\n\nQ2" in text
+    assert "RULES" in text and "MORE\n\nQ2" in text
 
 
 def test_openais_call_ids_train_under_mistrals_template(shared):
@@ -393,7 +395,8 @@ def test_a_sample_keeps_the_markers_between_thought_and_answer(shared, loaded):
     sample = tl.Sample(ids, [0.0] * len(ids), "stop")
     prompter = Prompter(loaded[0], codec, tl.RolloutConfig())
     assert prompter.texts([sample]) == [prompter.complete(sample).text] == [text]
-    # Given back as an answer, the text has the tokens that were sampled. In other places the markers are text.
+    # Given back as an answer, the text has the tokens that were sampled. In other places
+    # the markers are text.
     example = Examples(codec, 1000).answer(
         {"prompt": chat("<channel|>"), "completion": text}, "completion"
     )
