@@ -6,7 +6,7 @@ import sentencepiece
 import tunix_like as tl
 from tests import templates, tiny
 from tunix_like.data.chat.codec import ChatCodec
-from tunix_like.data.chat.escapes import CLOSE, OPEN
+from tunix_like.data.chat.sentinels import CLOSE, OPEN
 from tunix_like.models.hf import folder as files
 from tunix_like.models.hf.chat_template import turn_end_ids
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tunix_like as tl
-from tunix_like.data.cells import literal_of
+from tunix_like.data.readers.literals import literal_of
 
 
 @pytest.mark.parametrize(

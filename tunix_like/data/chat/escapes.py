@@ -1,77 +1,61 @@
 """Keeps the text of a control token from becoming that token when it stands in a message.
 
-Before the chat template sees a message, each such text is replaced by an escape. After rendering, the escapes are
-encoded as the ordinary text that they stand for.
+Before the chat template sees a message, each such text is replaced by an escape. After rendering,
+the escapes are tokenized as the ordinary text that they stand for.
 """
 
 import functools
 import json
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tunix_like.data.chat.turns import DISGUISE, TRACER
-from tunix_like.data.reasoning import REASONING_MARKERS
+from tunix_like.data.chat.control_tokens import THOUGHT_MARKERS, TemplateTokens
+from tunix_like.data.chat.sentinels import CLOSE, OPEN, SENTINELS
 from tunix_like.errors import UserError
-from tunix_like.models.hf.chat_fallbacks import probe_call, probe_tool
-from tunix_like.models.hf.chat_template import MARK, QUESTION, ChatTemplate, any_of
+from tunix_like.models.hf.chat_template import any_of
+from tunix_like.models.hf.folder import Tokenizer
 
-# Unicode sets these code points aside for a program's internal use. Between them stands an escaped token's number.
-OPEN, CLOSE = "\ufdd0", "\ufdd1"
-ESCAPED = re.compile(f"{OPEN}([0-9]+){CLOSE}")
-INTERNAL = (OPEN, MARK, TRACER, DISGUISE)
+if TYPE_CHECKING:
+    import tokenizers
 
-# Models' makers ship special tokens that start or end a text, or stand for media, and that no template mentions.
-STRUCTURAL = re.compile(
-    r"(begin|start|end).?of.?(text|sentence|turn|image)|\b(bos|eos|eot|eom)(_id)?\b|\bim_(start|end)\b|^</?s>$"
-    r"|python_tag|\b(vision|image|video|audio)_(start|end|pad)\b"
-)
-# A tokenizer names these, but they mean nothing to a chat model, so a user may have given them a meaning.
-FREE_ROLES = ("sep_token", "cls_token", "mask_token")
+ESCAPE = re.compile(f"{OPEN}([0-9]+){CLOSE}")
 
 
 class Encoding(NamedTuple):
+    """The token ids of a text, and for each token the offset in the text at which it ends."""
+
     ids: list[int]
-    ends: list[int]  # for each token, the offset in the text at which it ends
+    ends: list[int]
 
 
 class Escapes:
-    """A template's control tokens, and the escapes for them.
+    """Escapes control tokens in text, and tokenizes text that holds such escapes.
 
-    A control token is a special token that the template writes, that has a role such as padding, or that starts or
-    ends a text. Other special tokens, such as those that a user added, are words like any other.
+    Each attribute is a pattern for `escape`. It matches what must be escaped in one kind of text.
+
+    Attributes:
+        in_plain_text: Matches only our own sentinels. Such text may use any token.
+        in_reasoned_answer: Also matches the control tokens, except for the markers of a thought.
+        in_message: Matches the sentinels and all control tokens.
+        in_untrusted_text: Also matches every special token and tag. It is for tools' results.
     """
 
-    def __init__(self, template: ChatTemplate) -> None:
-        self._tokenizer = tokenizer = template.tokenizer
-        added = tokenizer.added_tokens_decoder
-        self._added = {i: token.content for i, token in added.items()}
-        special = {token.content for token in added.values() if token.special}
-        written = _template_text(template)
-        with_role = [
-            text for role, text in tokenizer.special_tokens_map.items() if role not in FREE_ROLES
-        ]
-        self.control = {
-            text
-            for text in special
-            if text in written or text in with_role or STRUCTURAL.search(text)
-        }
-        self.control.update(template.end_tokens)
-        self.markers = {marker for pair in REASONING_MARKERS for marker in pair}
-        # Tags such as <tool_call> steer the template, but are not special: the model's own turns may hold them.
-        tags = {
-            text for text in self._added.values() if text.startswith(("<", "[")) and text in written
-        }
+    def __init__(self, tokenizer: Tokenizer, tokens: TemplateTokens) -> None:
+        self._tokenizer = tokenizer
+        added_tokens = tokenizer.added_tokens_decoder
+        self._added_texts = {token_id: token.content for token_id, token in added_tokens.items()}
+        # An escape holds the index of its text in this list.
+        self._escapable = sorted({*tokens.control, *tokens.special, *tokens.tags, *SENTINELS})
+        self._index_of = {text: index for index, text in enumerate(self._escapable)}
 
-        self._texts = sorted({*self.control, *special, *tags, *INTERNAL})
-        self._numbers = {text: number for number, text in enumerate(self._texts)}
-        self.in_plain_text = any_of(INTERNAL)
-        self.in_message = _with_internal(self.control)
-        self.in_reasoned_answer = _with_internal(self.control - self.markers)
-        self.in_foreign_text = any_of(self._texts)
+        self.in_plain_text = any_of(SENTINELS)
+        self.in_reasoned_answer = any_of([*(tokens.control - THOUGHT_MARKERS), *SENTINELS])
+        self.in_message = any_of([*tokens.control, *SENTINELS])
+        self.in_untrusted_text = any_of(self._escapable)
 
-    def escape(self, value: Any, pattern: re.Pattern[str]) -> Any:
-        """A copy of a string, list or mapping in which all that `pattern` matches is escaped."""
+    def escape(self, value: object, pattern: re.Pattern[str]) -> Any:
+        """Returns a copy of a string, list or mapping with all that `pattern` matches escaped."""
         if isinstance(value, str):
             return pattern.sub(self._escape_of, value)
         if isinstance(value, Mapping):
@@ -83,68 +67,78 @@ class Escapes:
         return value
 
     def _escape_of(self, match: re.Match[str]) -> str:
-        return f"{OPEN}{self._numbers[match[0]]}{CLOSE}"
+        return f"{OPEN}{self._index_of[match[0]]}{CLOSE}"
 
     def encode(self, text: str) -> Encoding:
-        """The tokens of a rendered text."""
+        """Tokenizes a rendered text. An escape gives the ordinary tokens of what it stands for."""
         encoded = self._tokenizer(
             encodable(text), add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
-        ids, spans = encoded["input_ids"], encoded["offset_mapping"]
+        ids = encoded["input_ids"]
+        spans = encoded["offset_mapping"]
+        ends = [end for _, end in spans]
         if OPEN not in text:
-            return Encoding(ids, [end for _, end in spans])
+            return Encoding(ids, ends)
 
-        # Each stretch between added tokens that holds an escape is encoded again, with its text put back.
-        boundaries = [
-            i
-            for i, token in enumerate(ids)
-            if self._added.get(token) == text[slice(*spans[i])].strip()
-        ]
+        # A tokenizer splits its text at added tokens, and encodes each segment between them on its
+        # own. So only the segments that hold an escape have to be encoded again.
         result = Encoding([], [])
-        first_token = 0
-        offset = 0
-        for boundary in [*boundaries, len(ids)]:
-            stretch = text[offset : spans[boundary][0]] if boundary < len(ids) else text[offset:]
-            if OPEN in stretch:
-                restored, origins = self._restore(stretch)
-                plain = self._without_added_tokens.encode(restored, add_special_tokens=False)
-                result.ids.extend(plain.ids)
-                result.ends.extend(offset + origins[end] for _, end in plain.offsets)
+
+        def add_segment(tokens: slice, start: int, end: int) -> None:
+            if OPEN in text[start:end]:
+                segment = self._encode_unescaped(text[start:end])
+                result.ids.extend(segment.ids)
+                result.ends.extend(start + token_end for token_end in segment.ends)
             else:
-                result.ids.extend(ids[first_token:boundary])
-                result.ends.extend(end for _, end in spans[first_token:boundary])
-            if boundary < len(ids):
-                first_token = boundary + 1
-                offset = spans[boundary][1]
-                result.ids.append(ids[boundary])
-                result.ends.append(offset)
+                result.ids.extend(ids[tokens])
+                result.ends.extend(ends[tokens])
+
+        first_token = 0
+        segment_start = 0
+        for index, (token_id, (token_start, token_end)) in enumerate(zip(ids, spans, strict=True)):
+            is_added_token = self._added_texts.get(token_id) == text[token_start:token_end].strip()
+            if is_added_token:
+                add_segment(slice(first_token, index), segment_start, token_start)
+                result.ids.append(token_id)
+                result.ends.append(token_end)
+                first_token = index + 1
+                segment_start = token_end
+        add_segment(slice(first_token, len(ids)), segment_start, len(text))
         return result
 
-    def _restore(self, text: str) -> tuple[str, list[int]]:
-        """`text` without escapes, and for each offset in the result the offset that it came from."""
+    def _encode_unescaped(self, text: str) -> Encoding:
+        """Tokenizes `text` with its escapes undone, and without recognising any added token."""
+        unescaped, source_offsets = self._unescape(text)
+        encoded = self._plain_tokenizer.encode(unescaped, add_special_tokens=False)
+        return Encoding(encoded.ids, [source_offsets[end] for _, end in encoded.offsets])
+
+    def _unescape(self, text: str) -> tuple[str, list[int]]:
+        """Returns `text` without escapes, and for each offset in that the offset in `text`."""
         pieces = []
-        origins = [0]
-        offset = 0
-        for match in ESCAPED.finditer(text):
-            original = self._texts[int(match[1])]
-            pieces += [text[offset : match.start()], original]
-            origins += [*range(offset + 1, match.start() + 1), *[match.end()] * len(original)]
-            offset = match.end()
-        return "".join(pieces) + text[offset:], [*origins, *range(offset + 1, len(text) + 1)]
+        source_offsets = [0]
+        position = 0
+        for escape in ESCAPE.finditer(text):
+            pieces.append(text[position : escape.start()])
+            source_offsets.extend(range(position + 1, escape.start() + 1))
+            original = self._escapable[int(escape[1])]
+            pieces.append(original)
+            source_offsets.extend([escape.end()] * len(original))
+            position = escape.end()
+        pieces.append(text[position:])
+        source_offsets.extend(range(position + 1, len(text) + 1))
+        return "".join(pieces), source_offsets
 
     @functools.cached_property
-    def _without_added_tokens(self) -> Any:
-        core = self._tokenizer.backend_tokenizer
-        settings = json.loads(core.to_str()) | {
-            "added_tokens": [],
-            "truncation": None,
-            "padding": None,
-        }
-        return type(core).from_str(json.dumps(settings))
+    def _plain_tokenizer(self) -> "tokenizers.Tokenizer":
+        """A copy of the tokenizer that has no added tokens."""
+        backend = self._tokenizer.backend_tokenizer
+        settings = json.loads(backend.to_str())
+        settings.update(added_tokens=[], truncation=None, padding=None)
+        return type(backend).from_str(json.dumps(settings))
 
 
 def encodable(text: str) -> str:
-    """Returns `text`, or refuses it if no tokenizer would take it."""
+    """Returns `text`, or raises `UserError` if no tokenizer would take it."""
     try:
         text.encode()
     except UnicodeError as error:
@@ -152,21 +146,3 @@ def encodable(text: str) -> str:
             "The text holds half of a surrogate pair, as when an emoji was cut in two."
         ) from error
     return text
-
-
-def _with_internal(texts: Iterable[str]) -> re.Pattern[str]:
-    return any_of([*texts, *INTERNAL])
-
-
-def _template_text(template: ChatTemplate) -> str:
-    """The template's source, and samples of its output, since it may put a token together from parts."""
-    system = {"role": "system", "content": "?"}
-    answer = {"role": "assistant", "content": "?"}
-    call = {"role": "assistant", "content": "", "tool_calls": [probe_call("probe", "?")]}
-    result = {"role": "tool", "name": "probe", "tool_call_id": "call00000", "content": "?"}
-    chat = template.probe([system, QUESTION, answer, QUESTION], add_generation_prompt=True)
-    return (
-        template.source
-        + chat
-        + template.probe([QUESTION, call, result, answer], [probe_tool("probe")])
-    )

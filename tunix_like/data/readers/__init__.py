@@ -1,1 +1,1 @@
-"""Turns files into rows."""
+"""Parses files into records with random access, and serves those as rows."""
