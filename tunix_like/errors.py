@@ -1,26 +1,35 @@
-"""The one exception type for mistakes that the caller can correct."""
+"""`UserError`, the exception for mistakes that the caller can correct, and its special cases."""
 
 import contextlib
 import re
 from collections.abc import Iterator
 
-# Control characters but for the tab and the line feed, marks that reorder text, and lone surrogates.
-UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+UNPRINTABLE = re.compile(
+    "["
+    "\x00-\x08\x0b-\x1f\x7f-\x9f"  # control characters, but for the tab and the line feed
+    "\u202a-\u202e\u2066-\u2069"  # marks that reorder text
+    "\ud800-\udfff"  # lone surrogates
+    "]"
+)
+# What JAX's errors say when another host has gone, and when a fused kernel has failed.
 LOST_HOST = re.compile(
     r"Gloo \w+|coordination service|remote process exited|ncclRemoteError", re.IGNORECASE
 )
+FAILED_KERNEL = re.compile("cudnn|mosaic|pallas|vmem", re.IGNORECASE)
+# How much of the first line of such an error is quoted.
+QUOTED_LENGTH = 300
 
 
 def printable(text: str) -> str:
-    """Spells out the characters of users' data that a terminal would take for commands."""
-    return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Returns `text` with escapes for the characters that a terminal would take for commands."""
+    return UNPRINTABLE.sub(lambda match: ascii(match[0]).strip("'"), text)
 
 
 class UserError(ValueError):
-    """Bad input or settings. The message says what was wrong, where, and what to do."""
+    """The input or the settings are bad. The message says what was wrong, where, and what to do."""
 
     def __str__(self) -> str:
-        return printable(super().__str__())
+        return printable(super().__str__())  # a message may quote the user's data
 
 
 class OutOfMemory(UserError):
@@ -28,7 +37,11 @@ class OutOfMemory(UserError):
 
 
 class SequenceTooLong(UserError):
-    """One sequence alone needs more memory than a device has. One of `fitting` tokens would not."""
+    """One sequence alone needs more memory than a device has.
+
+    Attributes:
+        fitting: A length, in tokens, that would fit.
+    """
 
     def __init__(self, message: str, fitting: int = 0) -> None:
         super().__init__(message)
@@ -36,7 +49,7 @@ class SequenceTooLong(UserError):
 
 
 class HostLost(UserError):
-    """Another process of the job has ended, so nothing that needs all of them can be done any more."""
+    """Another process of the job has ended, so nothing that needs all of them can be done."""
 
 
 def require(condition: object, message: str) -> None:
@@ -47,28 +60,39 @@ def require(condition: object, message: str) -> None:
 
 @contextlib.contextmanager
 def explaining_device_failures() -> Iterator[None]:
-    """Says which setting gets round a failed kernel or a full device, and when another host is gone."""
+    """Turns a lost host, a full device or a failed kernel into a `UserError` with a remedy."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:
-        text = str(error).strip().partition("\n")[0][:300]
-        if LOST_HOST.search(str(error)):
-            raise HostLost(
-                "Another host of this job has stopped or can't be reached. Its own output may say why. "
-                "Start all hosts again to go on from the latest checkpoint."
-            ) from error
-        if "RESOURCE_EXHAUSTED" in str(error) and "vmem" not in str(error).lower():
-            raise OutOfMemory(
-                f"The device ran out of memory ({text}). Lower micro_batch_tokens or decode_batch_size, and see that "
-                "no other program uses the device. `--dry_run` shows what takes the memory."
-            ) from error
-        if re.search(
-            "cudnn|mosaic|pallas|vmem", f"{type(error).__module__} {error}", re.IGNORECASE
-        ):
-            raise UserError(
-                f'A fused attention kernel failed ({text}). Load the model with attention="plain" (--attention plain). '
-                "`tunix-like check` prints what a bug report needs."
-            ) from error
-        raise
+        explanation = _explain_device_failure(error)
+        if explanation is None:
+            raise
+        raise explanation from error
+
+
+def _explain_device_failure(error: Exception) -> UserError | None:
+    """Returns the error to raise in place of `error`, or None if it is not a known failure."""
+    message = str(error)
+    first_line, _, _ = message.strip().partition("\n")
+    quote = first_line[:QUOTED_LENGTH]
+    if LOST_HOST.search(message):
+        return HostLost(
+            "Another host of this job has stopped or can't be reached. Its own output may say why. "
+            "Start all hosts again to go on from the latest checkpoint."
+        )
+    # VMEM is a TPU kernel's scratch memory, which a smaller batch would not free.
+    if "RESOURCE_EXHAUSTED" in message and "vmem" not in message.lower():
+        return OutOfMemory(
+            f"The device ran out of memory ({quote}). Lower micro_batch_tokens or "
+            "decode_batch_size, and see that no other program uses the device. "
+            "`--dry_run` shows what takes the memory."
+        )
+    if FAILED_KERNEL.search(f"{type(error).__module__} {message}"):
+        return UserError(
+            f"A fused attention kernel failed ({quote}). "
+            'Load the model with attention="plain" (--attention plain). '
+            "`tunix-like check` prints what a bug report needs."
+        )
+    return None

@@ -1,4 +1,8 @@
-"""Where the time goes. Phases are always marked, so XProf and Nsight show them, and `profile` adds them up."""
+"""Measures where the time goes.
+
+Phases such as "rollout" and "update" are always marked, so that XProf and Nsight show them.
+`profile` records a block, and adds up its phases, its compilations and the devices' busy time.
+"""
 
 import collections
 import contextlib
@@ -15,163 +19,226 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jax
 
 from tunix_like.errors import require
 
-Span = tuple[float, float]  # in the seconds of `time.time`, as JAX reports its compilations
+# The name of the trace event that spans the profiled block. Its start ties the trace's clock to
+# that of `time.time`.
+BLOCK_EVENT = "profile"
 
-MARK = "profile"
-_recording: list["Profile"] = []
-_phase = contextvars.ContextVar("phase", default="setup")
+_active_profiles: list["Profile"] = []  # there is at most one
+_current_phase = contextvars.ContextVar("phase", default="setup")
+
+
+class Span(NamedTuple):
+    """An interval in the seconds of `time.time`, the clock on which JAX reports compilations."""
+
+    start: float
+    end: float
 
 
 def current_phase() -> str:
-    return _phase.get()
+    """Returns the name of the innermost `phase` on this thread, or "setup" outside any."""
+    return _current_phase.get()
 
 
 @contextlib.contextmanager
 def phase(name: str, record: Callable[[float], None] = lambda seconds: None) -> Iterator[None]:
-    """Marks a block, and gives its seconds to `record`."""
-    began, clock = time.time(), time.perf_counter()
-    token = _phase.set(name)
+    """Marks a block as the phase `name`. If the block succeeds, `record` gets its seconds."""
+    start_time = time.time()
+    start_counter = time.perf_counter()
+    token = _current_phase.set(name)
     try:
         with jax.profiler.TraceAnnotation(name):
             yield
     finally:
-        _phase.reset(token)
-    record(time.perf_counter() - clock)
-    for active in _recording:
-        active.spans[name].append((began, time.time()))
-        active.threads[name].add(threading.get_ident())
+        _current_phase.reset(token)
+    record(time.perf_counter() - start_counter)
+    for active in _active_profiles:
+        active.add_phase(name, Span(start_time, time.time()))
 
 
 @dataclass(frozen=True)
 class Summary:
-    """In seconds, with `wall = device + host + unaccounted`."""
+    """The totals of a profile. Times are in seconds, and `wall = device + host + unaccounted`.
+
+    Attributes:
+        wall: The length of the block.
+        device: The time in which some device was running an operation.
+        host: The time within a phase or a compilation in which every device was idle.
+        unaccounted: The rest.
+        phases: The time of each phase without its compilations, which are under "compile". Phases
+            on different threads may overlap.
+        peak_memory: The most bytes in use on any device since the process began. On a CPU, it is
+            the peak of the whole process.
+    """
 
     wall: float
-    device: float  # some device was running an operation
-    host: float  # within a phase, with every device idle
+    device: float
+    host: float
     unaccounted: float
-    phases: dict[
-        str, float
-    ]  # each without the compilation in it; those on different threads may overlap
-    peak_memory: (
-        int  # bytes on the fullest device since the process began; on a CPU, of the process
-    )
+    phases: dict[str, float]
+    peak_memory: int
 
     def __str__(self) -> str:
-        def lines(times: dict[str, float]) -> str:
-            return "".join(
-                f"{name:13}{time:9.3f} s {time / self.wall:5.0%}\n" for name, time in times.items()
-            )
+        totals = {
+            "wall": self.wall,
+            "device": self.device,
+            "host": self.host,
+            "unaccounted": self.unaccounted,
+        }
+        memory = f"{'peak memory':13}{self.peak_memory / 2**30:9.2f} GiB"
+        return "\n".join([*self._table(totals), "", *self._table(self.phases), "", memory])
 
-        totals = {name: getattr(self, name) for name in ("wall", "device", "host", "unaccounted")}
-        return f"{lines(totals)}\n{lines(self.phases)}\n{'peak memory':13}{self.peak_memory / 2**30:9.2f} GiB"
+    def _table(self, times: dict[str, float]) -> list[str]:
+        """Returns a line for each time, with its share of the wall time."""
+        return [
+            f"{name:13}{seconds:9.3f} s {seconds / self.wall:5.0%}"
+            for name, seconds in times.items()
+        ]
 
 
 class Profile:
-    """What `profile` recorded. Read it after the block."""
+    """What `profile` recorded. Call `summary` or `export_trace` after the block has ended."""
 
     def __init__(self) -> None:
-        self.spans: dict[str, list[Span]] = collections.defaultdict(list)
-        self.threads: dict[str, set[int]] = collections.defaultdict(set)  # that each phase ran on
-        self.compiling: dict[int, list[Span]] = collections.defaultdict(list)  # by thread
-        self.began = self.ended = self.peak_memory = 0.0
-        self.scratch = tempfile.TemporaryDirectory()
+        self.start_time = 0.0
+        self.end_time = 0.0
+        self.peak_memory = 0
+        self.trace_dir = tempfile.TemporaryDirectory()
+        self._spans_by_phase: dict[str, list[Span]] = collections.defaultdict(list)
+        self._threads_by_phase: dict[str, set[int]] = collections.defaultdict(set)
+        self._compilations_by_thread: dict[int, list[Span]] = collections.defaultdict(list)
+
+    def add_phase(self, name: str, span: Span) -> None:
+        """Records a phase that ran on the calling thread."""
+        self._spans_by_phase[name].append(span)
+        self._threads_by_phase[name].add(threading.get_ident())
+
+    def add_compilation(self, span: Span) -> None:
+        """Records a compilation that ran on the calling thread."""
+        self._spans_by_phase["compile"].append(span)
+        self._compilations_by_thread[threading.get_ident()].append(span)
 
     def summary(self) -> Summary:
-        busy, compiling = self._device_spans(), self.spans["compile"]
-        wall, device = self.ended - self.began, self._covered(busy)
-        accounted = self._covered(busy + [span for spans in self.spans.values() for span in spans])
-        phases = {}
-        for name, threads in self.threads.items():
-            own_compiling = [span for thread in threads for span in self.compiling[thread]]
-            phases[name] = self._covered(self.spans[name] + own_compiling) - self._covered(
-                own_compiling
-            )
-        phases["compile"] = self._covered(compiling)
+        """Returns how the block's time divides among the devices, the host and the phases."""
+        device_spans = self._device_spans()
+        phase_spans = [span for spans in self._spans_by_phase.values() for span in spans]
+        wall = self.end_time - self.start_time
+        device = self._seconds_covered(device_spans)
+        accounted = self._seconds_covered(device_spans + phase_spans)
+
+        phases = {name: self._seconds_without_compiling(name) for name in self._threads_by_phase}
+        phases["compile"] = self._seconds_covered(self._spans_by_phase["compile"])
         return Summary(
-            wall, device, accounted - device, wall - accounted, phases, int(self.peak_memory)
+            wall=wall,
+            device=device,
+            host=accounted - device,
+            unaccounted=wall - accounted,
+            phases=phases,
+            peak_memory=self.peak_memory,
         )
 
     def export_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes a file that https://ui.perfetto.dev opens."""
-        trace = json.loads(gzip.decompress(self._file("*.trace.json.gz").read_bytes()))
+        compressed = self._trace_file("*.trace.json.gz").read_bytes()
+        trace = json.loads(gzip.decompress(compressed))
         trace.pop("metadata", None)  # as JAX does for Perfetto
         Path(path).expanduser().write_text(json.dumps(trace))
 
-    def _file(self, pattern: str) -> Path:
-        require(self.ended, "Read a profile after its `with` block has ended.")
-        return next(Path(self.scratch.name).rglob(pattern))
+    def _trace_file(self, pattern: str) -> Path:
+        require(self.end_time > 0, "Read a profile after its `with` block has ended.")
+        return next(Path(self.trace_dir.name).rglob(pattern))
+
+    def _seconds_without_compiling(self, phase_name: str) -> float:
+        """Returns the time of a phase, less that of the compilations on its own threads."""
+        compilations: list[Span] = []
+        for thread in self._threads_by_phase[phase_name]:
+            compilations += self._compilations_by_thread[thread]
+        with_compilations = self._seconds_covered(self._spans_by_phase[phase_name] + compilations)
+        return with_compilations - self._seconds_covered(compilations)
+
+    def _seconds_covered(self, spans: Iterable[Span]) -> float:
+        """Returns the time within the block that lies in at least one of the spans."""
+        covered_until = self.start_time
+        lengths = []
+        for span in sorted(spans):
+            start = max(span.start, covered_until)
+            end = min(span.end, self.end_time)
+            lengths.append(max(end - start, 0))
+            covered_until = max(covered_until, span.end)
+        return math.fsum(lengths)
 
     def _device_spans(self) -> list[Span]:
-        origin, spans = 0.0, []
-        programs: dict[Any, list[float]] = collections.defaultdict(list)
-        for plane in jax.profiler.ProfileData.from_file(str(self._file("*.xplane.pb"))).planes:
+        """Returns the spans in which a device was running an operation, from JAX's trace."""
+        trace = jax.profiler.ProfileData.from_file(str(self._trace_file("*.xplane.pb")))
+        is_cpu = jax.default_backend() == "cpu"
+        block_start_ns = 0.0
+        spans_ns = []
+        # A CPU's operations run on the host's threads, where some show only their start and their
+        # end. So there, each run of a program counts from its first event to its last.
+        cpu_times_by_run: dict[object, list[float]] = collections.defaultdict(list)
+        for plane in trace.planes:
+            is_accelerator = plane.name.startswith("/device:")
             for line in plane.lines:
-                # A GPU has a line a stream, and a TPU one for its operations. A CPU's run on the host's threads,
-                # where some show only their start and their end, so there a program counts from first to last.
-                operations = plane.name.startswith("/device:") and line.name.startswith(
-                    ("Stream", "XLA Ops")
-                )
+                # A GPU has a line for each stream, and a TPU has one for its operations.
+                has_operations = is_accelerator and line.name.startswith(("Stream", "XLA Ops"))
                 for event in line.events:
-                    if event.name == MARK:
-                        origin = event.start_ns
-                    elif operations:
-                        spans.append((event.start_ns, event.end_ns))
-                    elif jax.default_backend() == "cpu" and "hlo_op" in (
-                        stats := dict(event.stats)
-                    ):
-                        programs[stats["run_id"]] += event.start_ns, event.end_ns
-        spans += [(min(times), max(times)) for times in programs.values()]
-        return [
-            (self.began + (start - origin) / 1e9, self.began + (end - origin) / 1e9)
-            for start, end in spans
-        ]
+                    if event.name == BLOCK_EVENT:
+                        block_start_ns = event.start_ns
+                    elif has_operations:
+                        spans_ns.append((event.start_ns, event.end_ns))
+                    elif is_cpu:
+                        stats = dict(event.stats)
+                        if "hlo_op" in stats:
+                            cpu_times_by_run[stats["run_id"]] += [event.start_ns, event.end_ns]
+        spans_ns += [(min(times), max(times)) for times in cpu_times_by_run.values()]
 
-    def _covered(self, spans: Iterable[Span]) -> float:
-        """The time within the block that lies in at least one span."""
-        reached, pieces = self.began, []
-        for start, end in sorted(spans):
-            pieces.append(max(min(end, self.ended) - max(start, reached), 0))
-            reached = max(reached, end)
-        return math.fsum(pieces)
+        def to_seconds(trace_time_ns: float) -> float:
+            return self.start_time + (trace_time_ns - block_start_ns) / 1e9
+
+        return [Span(to_seconds(start), to_seconds(end)) for start, end in spans_ns]
 
 
 @contextlib.contextmanager
 def profile() -> Iterator[Profile]:
     """Records the block's phases, compilations and device operations, on every thread."""
-    require(not _recording, "A profile is already being recorded.")
-    result, options = Profile(), jax.profiler.ProfileOptions()
-    options.python_tracer_level = 0  # it would slow the host several times over
+    require(not _active_profiles, "A profile is already being recorded.")
+    recording = Profile()
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # tracing Python would slow the host several times over
 
-    def on_event(event: str, start_time: float, end_time: float, **_: Any) -> None:
+    def on_event(event: str, start_time: float, end_time: float, **_: object) -> None:
         if event.startswith("/jax/core/compile/"):
-            result.spans["compile"].append((start_time, end_time))
-            result.compiling[threading.get_ident()].append((start_time, end_time))
+            recording.add_compilation(Span(start_time, end_time))
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(jax.profiler.trace(result.scratch.name, profiler_options=options))
+        stack.enter_context(jax.profiler.trace(recording.trace_dir.name, profiler_options=options))
         jax.monitoring.register_event_time_span_listener(on_event)
         stack.callback(jax.monitoring.unregister_event_time_span_listener, on_event)
-        _recording.append(result)
-        stack.callback(_recording.clear)
-        with jax.profiler.TraceAnnotation(MARK):
-            result.began = time.time()
-            yield result
-            for array in jax.live_arrays():  # what was launched in the block belongs to it
-                with contextlib.suppress(RuntimeError):  # another thread may have donated it
-                    array.block_until_ready()
-            result.ended, result.peak_memory = time.time(), _peak_memory()
+        _active_profiles.append(recording)
+        stack.callback(_active_profiles.clear)
+        with jax.profiler.TraceAnnotation(BLOCK_EVENT):
+            recording.start_time = time.time()
+            yield recording
+            _wait_for_devices()  # work that the block launched belongs to it
+            recording.end_time = time.time()
+            recording.peak_memory = _peak_memory()
+
+
+def _wait_for_devices() -> None:
+    for array in jax.live_arrays():
+        with contextlib.suppress(RuntimeError):  # another thread may have donated it
+            array.block_until_ready()
 
 
 def _peak_memory() -> int:
-    if all(found := [device.memory_stats() for device in jax.local_devices()]):
-        return max(stats["peak_bytes_in_use"] for stats in found)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    """Returns the peak bytes of the fullest device, or of the process if devices don't say."""
+    device_stats = [device.memory_stats() for device in jax.local_devices()]
+    if all(device_stats):
+        return max(stats["peak_bytes_in_use"] for stats in device_stats)
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
