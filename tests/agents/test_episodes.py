@@ -37,7 +37,7 @@ def watched(loaded, rollouts, kind=tl.GRPOLearner, config=None, rewards=(), **op
 
 def test_a_model_learns_to_use_what_the_environment_told_it(loaded):
     class Secret:
-        """The secret is in no prompt. It comes in the reply to the first turn, and decides the right second one."""
+        """Only the reply to the first turn tells the secret, which decides the right second one."""
 
         def reset(self, row):
             self.secret, self.told = row["secret"], False

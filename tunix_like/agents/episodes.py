@@ -1,11 +1,11 @@
-"""Multi-turn episodes with an environment."""
+"""Multi-turn rollouts, in which the model and an environment take turns."""
 
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from tunix_like.background import OneThread
 from tunix_like.config.rollout import RolloutConfig
@@ -21,37 +21,81 @@ from tunix_like.rl import summary
 from tunix_like.rl.graph import Graph, Node
 from tunix_like.rl.rollouts import SUPPLIED_COLUMNS, RolloutInputs, RolloutSource
 
+Result = TypeVar("Result")
+
 
 @dataclass(kw_only=True)
 class Reply:
-    """What an environment gives back for a turn. `messages` are the user's or a tool's; a string is the user's."""
+    """What an environment gives back for one of the model's turns.
+
+    Attributes:
+        messages: What the user or a tool says next. A string is one message from the user.
+        reward: The reward for this turn, or None for none.
+        done: Whether the episode is over.
+        metrics: Numbers to log, each of which is summed over the episode.
+    """
 
     messages: Sequence[Message] | str = ()
     reward: float | None = None
     done: bool = False
-    metrics: Mapping[str, float] = field(default_factory=dict)  # each is summed over an episode
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 class Environment(Protocol):
-    """One episode's world. Either method may be async. An attribute `tools`, if there is one, holds schemas."""
+    """What the model talks to during one episode. Either method may be async.
+
+    An environment may also have an attribute `tools`, with JSON schemas for the chat template.
+    """
 
     def reset(self, row: Row) -> Sequence[Message] | str | Awaitable[Sequence[Message] | str]:
-        """The messages that the episode opens with."""
+        """Returns the messages that the episode opens with."""
 
     def step(self, text: str) -> Reply | Awaitable[Reply]:
-        """Takes the model's turn: its text with any control tokens, but without the one that ends it."""
+        """Replies to the model's turn. `text` keeps its control tokens, but for the closing one."""
+
+
+class _CheckedEnvironment:
+    """Calls a user's environment, checks what it returns, and names it in any error.
+
+    Its plain methods all run on the thread that made it, so they may block, and may use objects
+    that belong to a thread.
+    """
+
+    def __init__(self, environment: Environment, thread: OneThread) -> None:
+        has_reset = callable(getattr(environment, "reset", None))
+        if not (has_reset and callable(getattr(environment, "step", None))):
+            raise UserError(
+                "An environment needs reset and step, "
+                f"but make_environment gave {results.brief(environment)}."
+            )
+        self.name = type(environment).__name__
+        self._environment = environment
+        self._thread = thread
+
+    async def reset(self, row: Row) -> list[dict[str, Any]]:
+        messages = await _call_on(self._thread, self._environment.reset, row)
+        return _checked_messages(messages, f"{self.name}.reset")
+
+    async def step(self, text: str) -> Reply:
+        reply = await _call_on(self._thread, self._environment.step, text)
+        return _checked_reply(reply, f"{self.name}.step")
+
+    def tool_schemas(self) -> Sequence[Mapping[str, Any]] | None:
+        with user_code.blaming(f"{self.name}.tools"):
+            return user_code.well_formed(getattr(self._environment, "tools", None))
 
 
 class Episodes(RolloutSource):
-    """Runs `num_generations` episodes for each row, all at once. An episode is learned from as one sequence.
+    """Runs `num_generations` episodes for each row, all at once.
 
-    Its reward is the sum of the environment's and of the reward functions', which see the last turn as the completion
-    and the whole conversation as `transcript`.
+    An episode is learned from as one sequence. Its reward is the sum of the environment's rewards
+    and of the reward functions'. Those see the last turn as the completion, and the whole
+    conversation as `transcript`.
 
     Args:
-        make_environment: Called once for each episode. A class will do.
-        max_turns: Of the model.
-        max_total_tokens: Of the whole sequence. A turn that passes it is cut there.
+        make_environment: Makes the environment of one episode. A class will do.
+        max_turns: The most turns that the model takes in an episode.
+        max_total_tokens: The most tokens of a whole episode. A turn that passes it is cut there.
     """
 
     supplied_columns = (*SUPPLIED_COLUMNS, "transcript")
@@ -67,11 +111,9 @@ class Episodes(RolloutSource):
             "max_turns must be at least 1, and max_total_tokens at least 2.",
         )
         require(not hosts.several(), "Episodes run on one host only.")
-        self.make_environment, self.max_turns, self.max_total_tokens = (
-            make_environment,
-            max_turns,
-            max_total_tokens,
-        )
+        self.make_environment = make_environment
+        self.max_turns = max_turns
+        self.max_total_tokens = max_total_tokens
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -81,150 +123,149 @@ class Episodes(RolloutSource):
         }
 
     @property
-    def _limit(self) -> int:
+    def _token_limit(self) -> int:
         return min(self.max_total_tokens, self.prompter.spec.max_positions)
 
     def _columns(self, step: Node) -> dict[str, Any]:
-        said = [
-            [{"role": "assistant", "content": turn.probe}, *turn.response] for turn in step.turns
-        ]
-        return super()._columns(step) | {
-            "transcript": [*step.turns[0].context, *(one for turn in said for one in turn)]
-        }
-
-    def _sample(self, draw: RolloutInputs, config: RolloutConfig) -> list[Graph]:
-        async def everything(generate: Generate) -> list[Graph]:
-            return await _together(
-                [
-                    self._group(row, seed, draw, generate)
-                    for row, seed in zip(draw.rows, draw.seeds, strict=True)
-                ]
-            )
-
-        # Each episode has a row of the cache, which it extends from turn to turn.
-        demand = [(self._limit, 1)] * (len(draw.rows) * draw.count)
-        return serve(self.cluster.rollout_engine, config, demand, everything)
-
-    async def _group(
-        self, row: LocatedRow, seed: int, draw: RolloutInputs, generate: Generate
-    ) -> Graph:
-        async def episode(index: int) -> Node:
-            with contextlib.closing(OneThread()) as thread:
-                return await self._episode(row, seed, index, draw, generate, thread)
-
-        with blaming(row.where):
-            firsts = await _together([episode(index) for index in range(draw.count)])
-        return Graph(row=row, children=firsts)
-
-    async def _new_environment(self, thread: OneThread) -> Any:
-        environment = await _call(thread, self.make_environment)
-        if not all(callable(getattr(environment, method, None)) for method in ("reset", "step")):
-            raise UserError(
-                f"An environment needs reset and step, but make_environment gave {results.brief(environment)}."
-            )
-        return environment
+        transcript = list(step.turns[0].context)
+        for turn in step.turns:
+            transcript.append({"role": "assistant", "content": turn.probe})
+            transcript.extend(turn.response)
+        return super()._columns(step) | {"transcript": transcript}
 
     def _text_for_environment(self, context_ids: Sequence[int], tokens: list[int]) -> str:
+        """Returns the text of a turn, as the environment's `step` gets it."""
         return self.prompter.codec.decode(self.prompter.without_end(tokens), keep_control=True)
 
-    async def _episode(
+    def _sample(self, inputs: RolloutInputs, config: RolloutConfig) -> list[Graph]:
+        async def run_all_groups(generate: Generate) -> list[Graph]:
+            groups = [
+                self._run_group(row, seed, inputs, generate)
+                for row, seed in zip(inputs.rows, inputs.seeds, strict=True)
+            ]
+            return await _gather_or_cancel(groups)
+
+        # Each episode takes one sequence of the KV cache, which it extends from turn to turn.
+        num_episodes = len(inputs.rows) * inputs.count
+        demand = [(self._token_limit, 1)] * num_episodes
+        return serve(self.cluster.rollout_engine, config, demand, run_all_groups)
+
+    async def _run_group(
+        self, row: LocatedRow, seed: int, inputs: RolloutInputs, generate: Generate
+    ) -> Graph:
+        """Runs all the episodes of one row side by side, each with a thread for its environment."""
+
+        async def run_in_new_environment(index: int) -> Node:
+            with contextlib.closing(OneThread()) as thread:
+                users_environment = await _call_on(thread, self.make_environment)
+                environment = _CheckedEnvironment(users_environment, thread)
+                return await self._run_episode(environment, row, seed, index, inputs, generate)
+
+        with blaming(row.where):
+            episodes = [run_in_new_environment(index) for index in range(inputs.count)]
+            first_turns = await _gather_or_cancel(episodes)
+        return Graph(row=row, children=first_turns)
+
+    async def _run_episode(
         self,
+        environment: _CheckedEnvironment,
         row: LocatedRow,
         seed: int,
         index: int,
-        draw: RolloutInputs,
+        inputs: RolloutInputs,
         generate: Generate,
-        thread: OneThread,
     ) -> Node:
-        environment = await self._new_environment(thread)
-        name = type(environment).__name__
-        history = _messages(await _call(thread, environment.reset, row), f"{name}.reset")
-        with user_code.blaming(f"{name}.tools"):
-            tools = user_code.well_formed(getattr(environment, "tools", None))
-        ids = self.prompter.encode(history, tools)
+        """Runs the row's episode number `index`, and returns its first turn.
+
+        Each later turn is the only child of the turn before it.
+        """
+        history = await environment.reset(row)
+        context_ids = self.prompter.encode(history, environment.tool_schemas())
         require(
-            len(ids) < self._limit,
-            f"The episode opens with {len(ids)} tokens, and max_total_tokens is {self._limit}.",
+            len(context_ids) < self._token_limit,
+            f"The episode opens with {len(context_ids)} tokens, "
+            f"and max_total_tokens is {self._token_limit}.",
         )
+
         turns: list[Node] = []
         metrics: dict[str, float] = {}
-        while True:
-            (sample,) = await generate(Request(ids, [derive_seed(seed, index, len(turns))]))
-            completion = self.prompter.complete(_within(sample, self._limit - len(ids)))
-            text = self._text_for_environment(ids, completion.tokens)
-            reply = _checked_reply(await _call(thread, environment.step, text), f"{name}.step")
-            node = Node(
+        while len(context_ids) < self._token_limit:
+            turn_seed = derive_seed(seed, index, len(turns))
+            (sample,) = await generate(Request(context_ids, [turn_seed]))
+            sample = _truncated(sample, self._token_limit - len(context_ids))
+            completion = self.prompter.complete(sample)
+            text = self._text_for_environment(context_ids, completion.tokens)
+            reply = await environment.step(text)
+
+            turn = Node(
                 context=history,
-                context_ids=ids,
+                context_ids=context_ids,
                 completion=completion,
-                version=draw.version,
+                version=inputs.version,
                 group=seed,
                 tree=seed,
                 response=reply.messages,
                 reward=reply.reward,
             )
             if turns:
-                node.previous = turns[-1]
-                turns[-1].children = [node]
-            turns.append(node)
-            for metric, value in reply.metrics.items():
-                metrics[metric] = metrics.get(metric, 0) + value
+                turn.previous = turns[-1]
+                turns[-1].children = [turn]
+            turns.append(turn)
+            for name, value in reply.metrics.items():
+                metrics[name] = metrics.get(name, 0) + value
             if reply.done or len(turns) == self.max_turns:
                 break
+
             require(
-                node.response, f"{name}.step must reply with a message, unless the episode is done."
+                turn.response,
+                f"{environment.name}.step must reply with a message, unless the episode is done.",
             )
-            history = [*history, {"role": "assistant", "content": completion.text}, *node.response]
-            ids = [
-                *ids,
-                *completion.tokens,
-                *self.prompter.codec.encode_reply(completion.tokens, node.response),
-            ]
-            if len(ids) >= self._limit:
-                break
-        draw.metrics_buffer.add_all(
+            history = [*history, {"role": "assistant", "content": completion.text}, *turn.response]
+            # The ids are extended, and not encoded anew, so that training sees what was sampled.
+            reply_ids = self.prompter.codec.encode_reply(completion.tokens, turn.response)
+            context_ids = [*context_ids, *completion.tokens, *reply_ids]
+
+        inputs.metrics_buffer.add_all(
             {"turns": len(turns), "unfinished_share": not reply.done, **metrics}
         )
         return turns[0]
 
 
-def _within(sample: Sample, room: int) -> Sample:
-    if len(sample.tokens) <= room:
+def _truncated(sample: Sample, max_tokens: int) -> Sample:
+    if len(sample.tokens) <= max_tokens:
         return sample
     return dataclasses.replace(
         sample,
-        tokens=sample.tokens[:room],
-        log_probs=sample.log_probs[:room],
+        tokens=sample.tokens[:max_tokens],
+        log_probs=sample.log_probs[:max_tokens],
         finish_reason="length",
     )
 
 
-def _messages(given: Any, culprit: str) -> list[dict[str, Any]]:
-    """The result shares nothing with what was given, which the environment may go on to edit."""
+def _checked_messages(messages: object, culprit: str) -> list[dict[str, Any]]:
+    """Returns an environment's text or messages as new messages, which it can't go on to edit."""
+    if isinstance(messages, str):
+        return user_code.well_formed([{"role": "user", "content": messages}])
     with blaming(culprit):
-        messages = (
-            [{"role": "user", "content": given}]
-            if isinstance(given, str)
-            else conversation(given, "messages")
-        )
-    return user_code.well_formed(messages)
+        checked = conversation(messages, "messages")
+    return user_code.well_formed(checked)
 
 
-def _checked_reply(reply: Any, culprit: str) -> Reply:
+def _checked_reply(reply: object, culprit: str) -> Reply:
     if not isinstance(reply, Reply):
         raise UserError(f"{culprit} must return a Reply, not {results.brief(reply)}.")
     with user_code.blaming(f"The `done` that {culprit} gave"):
         done = bool(reply.done)
     return Reply(
-        messages=[] if reply.messages is None else _messages(reply.messages, culprit),
+        messages=[] if reply.messages is None else _checked_messages(reply.messages, culprit),
         reward=results.as_reward(reply.reward, culprit),
         done=done,
         metrics={} if reply.metrics is None else _checked_metrics(reply.metrics, culprit),
     )
 
 
-def _checked_metrics(metrics: Any, culprit: str) -> dict[str, float]:
-    """A metric whose value is None is left out."""
+def _checked_metrics(metrics: object, culprit: str) -> dict[str, float]:
+    """Returns an environment's metrics by their logged names, without those that are None."""
     if not isinstance(metrics, Mapping):
         raise UserError(f"{culprit} must give a dict as its metrics, not {results.brief(metrics)}.")
     checked = {}
@@ -234,18 +275,21 @@ def _checked_metrics(metrics: Any, culprit: str) -> dict[str, float]:
         number = results.as_number(value)
         if number is None or not isinstance(name, str):
             raise UserError(
-                f"{culprit} gave the metric {results.brief(name)}: {results.brief(value)}. Give a name and a number."
+                f"{culprit} gave the metric {results.brief(name)}: {results.brief(value)}. "
+                "Give a name and a number."
             )
-        checked[summary.environment_metric_name(user_code.well_formed(name))] = number
+        logged_name = summary.environment_metric_name(user_code.well_formed(name))
+        checked[logged_name] = number
     return checked
 
 
-async def _call(thread: OneThread, fn: Callable[..., Any], *arguments: Any) -> Any:
+async def _call_on(thread: OneThread, fn: Callable[..., object], *arguments: object) -> Any:
+    """Calls a user's function. If it is not async, it runs on `thread`."""
     return await user_code.call_async(user_code.qualified_name(fn), fn, *arguments, thread=thread)
 
 
-async def _together(coroutines: list[Any]) -> list[Any]:
-    """If one fails, the rest are cancelled."""
+async def _gather_or_cancel(coroutines: Sequence[Coroutine[Any, Any, Result]]) -> list[Result]:
+    """Runs the coroutines side by side, and returns their results. A failure cancels the rest."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         return await asyncio.gather(*tasks)
