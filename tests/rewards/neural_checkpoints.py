@@ -1,4 +1,4 @@
-"""Run by the interpreter that has unbabel-comet: writes small random checkpoints, and scores with them directly."""
+"""Writes small random checkpoints, and scores with them. Run it where unbabel-comet is."""
 
 import json
 import sys

@@ -45,7 +45,7 @@ def test_an_interpreter_without_the_package_is_a_clear_error():
 
 
 class CountingWorker:
-    """Stands in for a metric's process: a segment scores the number of words that it shares with its reference."""
+    """A fake metric's process: a segment scores the words that it shares with its reference."""
 
     def __init__(self, *args, **options):
         pass

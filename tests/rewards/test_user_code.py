@@ -230,7 +230,7 @@ def test_exit_is_an_error_on_the_main_thread_and_in_a_file_that_is_being_importe
 
 
 class Tensor:
-    """Like a torch tensor in bfloat16, or one that has a gradient, it refuses to become a NumPy array."""
+    """Like a torch tensor in bfloat16 or with a gradient, it refuses to become a NumPy array."""
 
     def __init__(self, values):
         self.values = values

@@ -1,118 +1,170 @@
-"""Decides whether two SymPy expressions are the same answer. It is math-verify's judgement, made stricter."""
+"""Decides whether two SymPy expressions are the same answer, more strictly than math-verify does.
 
-from typing import Any
+SymPy and math-verify are imported inside the functions, because they are slow to import and only
+the `math` scorer's workers need them.
+"""
 
-# math-verify takes a difference below 10^-DIGITS for zero.
-DIGITS = 200
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import sympy
+
+# math-verify takes a difference below 10^-NUMERIC_PRECISION for zero.
+NUMERIC_PRECISION = 200
+# Two constants are evaluated to this many significant digits, and must agree in the leading ones.
+EVALUATED_DIGITS = 30
+COMPARED_DIGITS = 20
 
 
-def is_equivalent(gold: Any, given: Any, has_set_braces: bool = False) -> bool:
-    """Whether `given` is the answer `gold`.
+def is_equivalent(gold: sympy.Basic, given: sympy.Basic, has_set_braces: bool = False) -> bool:
+    r"""Returns whether `given` is the same answer as `gold`.
 
     Args:
         gold: The right answer.
         given: The completion's result.
-        has_set_braces: Whether either was written in `\\{ \\}`. The parser reads `\\{1, 2\\}` and `1, 2` alike, though
-            only the second may stand for the pair `(1, 2)`.
+        has_set_braces: Whether either was written in `\{ \}`. The parser reads `\{1, 2\}` and
+            `1, 2` alike, though only the second may stand for the pair `(1, 2)`.
     """
     import math_verify
     import sympy
 
-    if (
-        _is_ordered(gold)
-        or _is_ordered(given)
-        or _names_several_unknowns(gold) != _names_several_unknowns(given)
-    ):
-        if (
-            has_set_braces
-            and (_is_ordered(gold) or _is_ordered(given))
-            and (_is_list(gold) or _is_list(given))
-        ):
-            return False
-        if not _names_several_unknowns(given) or _is_ordered(gold):
-            gold, given = _in_order(gold), _in_order(given)
-    if isinstance(gold, sympy.Expr) and isinstance(given, sympy.Expr):
-        gold, given = _with_imaginary_unit(gold), _with_imaginary_unit(given)
-    if not math_verify.verify(gold, given, numeric_precision=DIGITS, allow_set_relation_comp=True):
+    either_is_tuple = _is_tuple(gold) or _is_tuple(given)
+    either_is_list = _is_list(gold) or _is_list(given)
+    if has_set_braces and either_is_tuple and either_is_list:
         return False
-    return not _are_different_numbers(gold, given) and not _are_different_unsolvable_equations(
-        gold, given
+
+    if _order_matters(gold, given):
+        gold = _as_tuple(gold)
+        given = _as_tuple(given)
+    if isinstance(gold, sympy.Expr) and isinstance(given, sympy.Expr):
+        gold = _with_imaginary_unit(gold)
+        given = _with_imaginary_unit(given)
+
+    is_verified = math_verify.verify(
+        gold, given, numeric_precision=NUMERIC_PRECISION, allow_set_relation_comp=True
     )
+    if not is_verified or _are_different_constants(gold, given):
+        return False
+    return not _are_different_unsolvable_equations(gold, given)
 
 
-def _is_list(expression: Any) -> bool:
+def _is_list(expression: sympy.Basic) -> bool:
+    """Returns whether the expression is a list such as `1, 2`, which the parser reads as a set."""
     import sympy
 
     return isinstance(expression, sympy.FiniteSet)
 
 
-def _is_ordered(expression: Any) -> bool:
-    """The parser reads the pair `(1, 2)` as an interval."""
+def _is_tuple(expression: sympy.Basic) -> bool:
+    """Returns whether the expression is a tuple. The parser reads `(1, 2)` as an interval."""
     import sympy
 
     return isinstance(expression, sympy.Tuple | sympy.Interval)
 
 
-def _names_several_unknowns(expression: Any) -> bool:
-    """Whether it is like `x = 1, y = 2`."""
+def _names_several_unknowns(expression: sympy.Basic) -> bool:
+    """Returns whether the expression is a list like `x = 1, y = 2`."""
     if not _is_list(expression) or not all(member.is_Equality for member in expression.args):
         return False
-    return len({member.lhs for member in expression.args}) == len(expression.args) > 1
+    unknowns = {equation.lhs for equation in expression.args}
+    return len(unknowns) > 1 and len(unknowns) == len(expression.args)
 
 
-def _in_order(expression: Any) -> Any:
-    """Returns a list as a tuple: in the order of its unknowns if it names them, and otherwise as it was written."""
+def _order_matters(gold: sympy.Basic, given: sympy.Basic) -> bool:
+    """Returns whether lists must be compared item by item, and not as sets."""
+    if _is_tuple(gold):
+        return True
+    if _names_several_unknowns(given):
+        return False  # its names already say which value is which
+    return _is_tuple(given) or _names_several_unknowns(gold)
+
+
+def _as_tuple(expression: sympy.Basic) -> sympy.Basic:
+    """Turns a list into a tuple, and returns anything else as it is.
+
+    The items are in the order of their unknowns if they name them, and otherwise as written.
+    """
     import sympy
 
     if _names_several_unknowns(expression):
         return sympy.Tuple(*sorted(expression.args, key=lambda equation: str(equation.lhs)))
-    return (
-        sympy.Tuple(*getattr(expression, "_unsorted_args", expression.args))
-        if _is_list(expression)
-        else expression
-    )
+    if _is_list(expression):
+        # SymPy sorts a set, but the parser's subclass also keeps the order that it read.
+        return sympy.Tuple(*getattr(expression, "_unsorted_args", expression.args))
+    return expression
 
 
-def _with_imaginary_unit(expression: Any) -> Any:
+def _with_imaginary_unit(expression: sympy.Expr) -> sympy.Expr:
+    """Reads `i` as the imaginary unit, in an expression such as `2 + 3i` with no other letter."""
     import sympy
 
-    if [symbol.name for symbol in expression.free_symbols] != ["i"] or expression.is_Symbol:
+    letters = [symbol.name for symbol in expression.free_symbols]
+    if letters != ["i"] or expression.is_Symbol:
         return expression
     with sympy.evaluate(False):
         return expression.xreplace(dict.fromkeys(expression.free_symbols, sympy.I))
 
 
-def _are_different_numbers(gold: Any, given: Any) -> bool:
-    """Compares leading digits, which tell apart values of any smallness. Percentages have a rule of their own."""
+def without_unknown(expression: sympy.Basic) -> sympy.Basic:
+    """Returns the right side of an equation like `x = 5`, and anything else as it is."""
     import sympy
 
-    values = [
-        one.rhs if isinstance(one, sympy.Eq) and one.lhs.is_Symbol else one for one in (gold, given)
-    ]
-    if not all(
-        isinstance(one, sympy.Expr) and one.is_number and not one.has(sympy.UnevaluatedExpr)
-        for one in values
-    ):
+    if isinstance(expression, sympy.Eq) and expression.lhs.is_Symbol:
+        return expression.rhs
+    return expression
+
+
+def _is_constant(expression: sympy.Basic) -> bool:
+    """Returns whether the expression is a number, but no percentage, which has its own rule."""
+    import sympy
+
+    if not isinstance(expression, sympy.Expr) or not expression.is_number:
+        return False
+    return not expression.has(sympy.UnevaluatedExpr)  # the parser's form of a percent sign
+
+
+def _are_different_constants(gold: sympy.Basic, given: sympy.Basic) -> bool:
+    """Returns whether both are numbers whose leading digits differ, however small they are."""
+    import sympy
+
+    gold = without_unknown(gold)
+    given = without_unknown(given)
+    if not (_is_constant(gold) and _is_constant(given)):
         return False
     try:
-        first, second = (value.evalf(30, strict=True) for value in values)
-    except sympy.PrecisionExhausted:  # one of them is zero in disguise
+        gold_value = gold.evalf(EVALUATED_DIGITS, strict=True)
+        given_value = given.evalf(EVALUATED_DIGITS, strict=True)
+    except sympy.PrecisionExhausted:  # one of them is a sum that cancels to zero
         return False
-    return bool((abs(first - second) * 10**20 - abs(first)).is_positive)
+    excess = abs(gold_value - given_value) * 10**COMPARED_DIGITS - abs(gold_value)
+    return bool(excess.is_positive)
 
 
-def _are_different_unsolvable_equations(gold: Any, given: Any) -> bool:
-    """math-verify compares real solutions, and so takes `x^2 + 1 = 0` for `x^2 + 2 = 0`."""
+def _is_scalar_equation(expression: sympy.Basic) -> bool:
     import sympy
 
-    if not all(
-        isinstance(one, sympy.Eq) and all(isinstance(side, sympy.Expr) for side in one.args)
-        for one in (gold, given)
-    ):
+    if not isinstance(expression, sympy.Eq):
+        return False
+    return all(isinstance(side, sympy.Expr) for side in expression.args)
+
+
+def _are_different_unsolvable_equations(gold: sympy.Basic, given: sympy.Basic) -> bool:
+    """Returns whether the two are different equations, and the gold has no solution.
+
+    math-verify compares real solutions, and so takes `x^2 + 1 = 0` for `x^2 + 2 = 0`.
+    """
+    import sympy
+
+    if not (_is_scalar_equation(gold) and _is_scalar_equation(given)):
         return False
     if gold.lhs == given.lhs and gold.lhs.is_Symbol:
         return False
-    first, second = gold.lhs - gold.rhs, given.lhs - given.rhs
-    if sympy.simplify(first - second) == 0 or sympy.simplify(first / second).is_number:
+    gold_residual = gold.lhs - gold.rhs
+    given_residual = given.lhs - given.rhs
+    if sympy.simplify(gold_residual - given_residual) == 0:
         return False
-    return not sympy.solve(first)
+    if sympy.simplify(gold_residual / given_residual).is_number:
+        return False  # one is a multiple of the other
+    return not sympy.solve(gold_residual)

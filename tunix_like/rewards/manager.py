@@ -1,4 +1,4 @@
-"""Reward managers, which turn several reward functions into one reward a completion."""
+"""Reward managers, which combine several reward functions into one reward for each completion."""
 
 import abc
 import math
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 
 from tunix_like.config.rl import AlgorithmConfig
 from tunix_like.data.chat.codec import Prompt
@@ -15,190 +16,312 @@ from tunix_like.errors import UserError, require
 from tunix_like.registry import register_reward_manager
 from tunix_like.rewards import functions, results, user_code
 from tunix_like.rewards.functions import RewardFn
+from tunix_like.rewards.results import TokenRewards
 
-# name: (values, reducer). The reducer gets the values of a whole step or evaluation, and is not called on none.
-LogMetrics = dict[str, tuple[Any, Callable[[np.ndarray], Any]]]
+# A reducer gets a metric's values of a whole step or evaluation. It is not called without any.
+Reducer = Callable[[np.ndarray], Any]
+# Each metric's name, with its values for one batch and its reducer.
+LogMetrics = dict[str, tuple[Any, Reducer]]
+ScoreMatrix = Float[np.ndarray, "completions functions"]
+# Each reward function's name, with its score of each completion, or None where it gave none.
+ScoreLists = dict[str, list[float | None]]
 
 
 class AbstractRewardManager(abc.ABC):
+    """The base class of reward managers. A subclass defines `__call__`.
+
+    Args:
+        reward_fns: Reward functions, or names that `scorer` takes.
+        algo_config: The algorithm's config, which may have fields for the manager.
+    """
+
     def __init__(self, reward_fns: Sequence[RewardFn | str], algo_config: AlgorithmConfig) -> None:
         self.reward_fns = [functions.scorer(fn) for fn in reward_fns]
         self.algo_config = algo_config
 
     @property
     def can_score(self) -> bool:
-        """A manager of your own may score without any function."""
+        """Whether the manager gives rewards. A user's own may do so without any function."""
         return bool(self.reward_fns) or type(self) is not SequenceRewardManager
 
     @abc.abstractmethod
     def __call__(
         self, prompts: Sequence[Prompt], completions: Sequence[str], **kwargs: Any
     ) -> dict[str, Any]:
-        """Returns "rewards", one a completion and NaN where there is none, and "log_metrics".
+        """Scores a batch of completions. `kwargs` holds the other columns.
 
-        It may add "token_rewards": for each completion None, or the part of its reward that each token earned.
+        Returns:
+            A dict with these entries, of which only the first is required:
+
+            - "rewards": Each completion's reward, or NaN or None if it is unscored.
+            - "log_metrics": For each metric's name, a pair of its values and their reducer.
+            - "token_rewards": For each completion None, or the part of its reward that each of its
+              tokens earned.
+            - "scores": For each reward function's name, its unweighted score of each completion,
+              or NaN or None where it gave none.
         """
 
     def _prepare_log_metrics(
         self,
         prompts: Sequence[Prompt],
         completions: Sequence[str],
-        rewards: Float[np.ndarray, "completions functions"],
+        rewards: ScoreMatrix | Sequence[ArrayLike | Sequence[float | None]],
         sum_rewards: Float[np.ndarray, " completions"],
     ) -> LogMetrics:
-        """The mean of each function's unweighted scores."""
-        return {
-            f"rewards/{name}": (scores[~np.isnan(scores)], np.mean)
-            for name, scores in zip(self._function_names(), rewards.T, strict=False)
-        }
+        """Returns the metrics to log: the mean of each function's unweighted scores.
+
+        Args:
+            prompts: The prompt of each completion.
+            completions: The texts that were scored.
+            rewards: The unweighted scores, with NaN (or in a list, None) where there is none. An
+                array is [completions, functions]. A list or tuple is the other way round: it holds
+                one list or array for each function. The type alone says which is meant.
+            sum_rewards: Each completion's total reward.
+        """
+        names = self._function_names()
+        scores_by_function = _scores_by_function(rewards, len(completions), len(names))
+        metrics: LogMetrics = {}
+        # A user's manager may add terms of its own, which have no name and are not logged.
+        for name, scores in zip(names, scores_by_function, strict=False):
+            metrics[f"rewards/{name}"] = (scores[~np.isnan(scores)], np.mean)
+        return metrics
 
     def _function_names(self) -> list[str]:
-        """A name that is taken already gets its function's number."""
+        """Returns a unique name for each function. A repeated name gets its function's number."""
         names: list[str] = []
-        for number, fn in enumerate(self.reward_fns, 1):
+        for number, fn in enumerate(self.reward_fns, start=1):
             name = functions.name_of(fn)
-            names.append(f"{name}_{number}" if name in names else name)
+            while name in names:
+                name = f"{name}_{number}"
+            names.append(name)
         return names
+
+
+def _scores_by_function(
+    rewards: ScoreMatrix | Sequence[object], num_completions: int, num_functions: int
+) -> Float[np.ndarray, "functions completions"]:
+    """Brings both forms of the `rewards` of `_prepare_log_metrics` into one.
+
+    The form is never guessed from the shape, which says nothing when the two numbers are equal.
+    """
+    if isinstance(rewards, Sequence):
+        scores = []
+        for number, values in enumerate(rewards, start=1):
+            culprit = f"Reward function {number}, in the list given to _prepare_log_metrics,"
+            scores.append(results.as_rewards(values, num_completions, culprit))
+        return np.array(scores, np.float64)  # None becomes NaN
+
+    shape = tuple(rewards.shape)
+    if num_functions != num_completions and shape == (num_functions, num_completions):
+        raise UserError(
+            "_prepare_log_metrics takes an array of shape [completions, functions], but got one of "
+            f"shape {shape}. Transpose it, or give a list with each function's scores."
+        )
+    return rewards.T
 
 
 @register_reward_manager("sequence-level")
 class SequenceRewardManager(AbstractRewardManager):
-    """The weighted sum of the functions that scored a completion. It is unscored only if none of them did."""
+    """Rewards a completion with the weighted sum of the scores that the functions gave it.
+
+    The weights are `algo_config.reward_weights`. A completion is unscored only if no function
+    scored it.
+    """
 
     def __init__(self, reward_fns: Sequence[RewardFn | str], algo_config: AlgorithmConfig) -> None:
         super().__init__(reward_fns, algo_config)
-        count, weights = len(self.reward_fns), algo_config.reward_weights
-        self.weights = np.ones(count) if weights is None else np.asarray(weights, np.float64)
+        num_functions = len(self.reward_fns)
+        if algo_config.reward_weights is None:
+            self.weights = np.ones(num_functions)
+        else:
+            self.weights = np.asarray(algo_config.reward_weights, np.float64)
         require(
-            len(self.weights) == count,
-            f"There are {len(self.weights)} reward_weights for {count} reward functions.",
+            len(self.weights) == num_functions,
+            f"There are {len(self.weights)} reward_weights for {num_functions} reward functions.",
         )
 
     def __call__(
         self, prompts: Sequence[Prompt], completions: Sequence[str], **kwargs: Any
     ) -> dict[str, Any]:
-        all_scores = functions.score(
-            self.reward_fns, {**kwargs, "prompts": prompts, "completions": completions}
-        )
-        unweighted = np.stack([scores.totals for scores in all_scores], 1)
+        """Returns all the entries that the base class lists, and "rank_last" for `BatchRewards`."""
+        columns = {**kwargs, "prompts": prompts, "completions": completions}
+        all_scores = functions.call_all(self.reward_fns, columns)
+        scores_by_name = dict(zip(self._function_names(), all_scores, strict=True))
+
+        # Both are [completions, functions].
+        unweighted = np.stack([scores.totals for scores in all_scores], axis=1)
         weighted = unweighted * self.weights
-        token_rewards: list[Any] = [None] * len(completions)
-        rank_last: set[int] = set()
-        for weight, column, scores in zip(self.weights, weighted.T, all_scores, strict=True):
-            for i, values in scores.tokens.items():
-                token_rewards[i] = weight * values + (
-                    0 if token_rewards[i] is None else token_rewards[i]
-                )
-            if scores.failures and scores.failures.rank_last and weight:
-                # Under a negative weight, the lowest score would be the best.
-                failed = scores.failures.indices
-                column[failed] = np.nanmin(np.delete(column, failed), initial=0)
-                rank_last.update(failed)
-        total = np.where(np.isnan(weighted).all(1), np.nan, np.nansum(weighted, 1))
-        metrics = self._counts(all_scores) | self._prepare_log_metrics(
-            prompts, completions, unweighted, total.copy()
-        )
+        rank_last = self._lower_failures(weighted, all_scores)
+        is_unscored = np.isnan(weighted).all(axis=1)
+        rewards = np.where(is_unscored, np.nan, np.nansum(weighted, axis=1))
+
+        log_metrics = _failure_counts(scores_by_name)
+        # A subclass may edit what it is given here.
+        log_metrics |= self._prepare_log_metrics(prompts, completions, unweighted, rewards.copy())
         return {
-            "rewards": total,
-            "token_rewards": token_rewards,
-            "log_metrics": metrics,
-            "rank_last": sorted(rank_last),
+            "rewards": rewards,
+            "token_rewards": self._weighted_token_rewards(all_scores, len(completions)),
+            "log_metrics": log_metrics,
+            "rank_last": rank_last,
+            "scores": _unweighted_scores(scores_by_name),
         }
 
-    def _counts(self, all_scores: Sequence[results.Scores]) -> LogMetrics:
-        """How many completions each function left unscored, or did not finish."""
-        counts: LogMetrics = {}
-        for name, scores in zip(self._function_names(), all_scores, strict=True):
-            counts[f"unscored/{name}"] = np.isnan(scores.totals), np.sum
-            if scores.failures:
-                counts[f"timed_out/{name}"] = len(scores.failures.timed_out), np.sum
-                counts[f"crashed/{name}"] = len(scores.failures.crashed), np.sum
-        return counts
+    def _lower_failures(
+        self, weighted: ScoreMatrix, all_scores: Sequence[results.Scores]
+    ) -> list[int]:
+        """Gives each completion that hung or crashed its function's lowest weighted score, or 0.
+
+        `Isolated` gave it the lowest unweighted score, which a negative weight would make the best.
+
+        Returns:
+            The indices of the completions whose entries in `weighted` were replaced.
+        """
+        lowered: set[int] = set()
+        for function_index, scores in enumerate(all_scores):
+            failures = scores.failures
+            if failures is None or not failures.rank_last or self.weights[function_index] == 0:
+                continue
+            finished_scores = np.delete(weighted[:, function_index], failures.indices)
+            weighted[failures.indices, function_index] = np.nanmin(finished_scores, initial=0)
+            lowered.update(failures.indices)
+        return sorted(lowered)
+
+    def _weighted_token_rewards(
+        self, all_scores: Sequence[results.Scores], num_completions: int
+    ) -> list[TokenRewards | None]:
+        """Returns each completion's weighted sum of rewards for tokens, or None if it got none."""
+        sums: dict[int, TokenRewards] = {}
+        for weight, scores in zip(self.weights, all_scores, strict=True):
+            for index, token_rewards in scores.token_rewards.items():
+                sums[index] = sums.get(index, 0) + weight * token_rewards
+        return [sums.get(index) for index in range(num_completions)]
+
+
+def _failure_counts(scores_by_name: Mapping[str, results.Scores]) -> LogMetrics:
+    """Returns metrics of how many completions each function left unscored, or did not finish."""
+    counts: LogMetrics = {}
+    for name, scores in scores_by_name.items():
+        counts[f"unscored/{name}"] = (np.isnan(scores.totals), np.sum)
+        if scores.failures is not None:
+            counts[f"timed_out/{name}"] = (len(scores.failures.timed_out), np.sum)
+            counts[f"crashed/{name}"] = (len(scores.failures.crashed), np.sum)
+    return counts
+
+
+def _unweighted_scores(scores_by_name: Mapping[str, results.Scores]) -> ScoreLists:
+    lists: ScoreLists = {}
+    for name, scores in scores_by_name.items():
+        lists[name] = [None if math.isnan(total) else total for total in scores.totals.tolist()]
+    return lists
 
 
 @dataclass
 class BatchRewards:
-    """What a reward manager returned for a batch of completions, after it was checked."""
+    """What a reward manager returned for a batch of completions, after it was checked.
+
+    Attributes:
+        rewards: Each completion's reward, or None if it is unscored.
+        token_rewards: For each completion None, or the part of its reward that each token earned.
+        log_metrics: For each metric's name, its values and their reducer.
+        rank_last: The indices of the completions whose scoring hung or crashed, which must do no
+            better than their siblings.
+        scores: For each reward function, in order and by its logged name, its unweighted score of
+            each completion, or None where it gave none. It is empty if the manager reports none.
+    """
 
     rewards: list[float | None]
-    token_rewards: list[np.ndarray | None]
+    token_rewards: list[TokenRewards | None]
     log_metrics: LogMetrics = field(default_factory=dict)
-    rank_last: Sequence[int] = ()  # the completions that must do no better than their siblings
+    rank_last: Sequence[int] = ()
+    scores: ScoreLists = field(default_factory=dict)
 
 
-def call_manager(manager: AbstractRewardManager, columns: Mapping[str, Any]) -> BatchRewards:
-    """Calls a manager, which may be a user's, with `prompts`, `completions`, `completion_ids` and other columns."""
+def call_manager(manager: AbstractRewardManager, columns: functions.Columns) -> BatchRewards:
+    """Calls a manager, which may be a user's, and checks what it returns.
+
+    Args:
+        manager: The reward manager. A user's gets copies of the columns.
+        columns: `prompts`, `completions`, `completion_ids`, and any others.
+    """
     culprit = f"The reward manager {type(manager).__name__}"
     if user_code.is_built_in(manager):
         result = manager(**columns)
     else:
-        own = functions.copied_columns(columns)
-        result = user_code.call(
-            culprit, lambda: manager(own.pop("prompts"), own.pop("completions"), **own)
-        )
+        # The first two are passed by position, since a user may have named them differently.
+        copies = functions.copied_columns(columns)
+        prompts = copies.pop("prompts")
+        completions = copies.pop("completions")
+        result = user_code.call(culprit, lambda: manager(prompts, completions, **copies))
     require(
         isinstance(result, dict) and "rewards" in result,
         f"{culprit} must return a dict with 'rewards'.",
     )
 
     lengths = [len(ids) for ids in columns["completion_ids"]]
-    rewards = results.as_list(result["rewards"], len(lengths), culprit)
     return BatchRewards(
-        rewards=[
-            None if _is_nan(reward) else results.as_reward(reward, culprit) for reward in rewards
-        ],
+        rewards=results.as_rewards(result["rewards"], len(lengths), culprit),
         token_rewards=_checked_token_rewards(result.get("token_rewards"), lengths, culprit),
         log_metrics=_checked_log_metrics(result.get("log_metrics") or {}, culprit),
         rank_last=result.get("rank_last", ()),
+        scores=_checked_scores(result.get("scores"), len(lengths), culprit),
     )
 
 
-def _is_nan(value: Any) -> bool:
-    number = results.as_number(value)
-    return number is not None and math.isnan(number)
-
-
 def _checked_token_rewards(
-    given: Any, lengths: Sequence[int], culprit: str
-) -> list[np.ndarray | None]:
-    checked: list[np.ndarray | None] = [None] * len(lengths)
-    if given is None:
+    token_rewards: object, lengths: Sequence[int], culprit: str
+) -> list[TokenRewards | None]:
+    checked: list[TokenRewards | None] = [None] * len(lengths)
+    if token_rewards is None:
         return checked
-    for i, value in enumerate(
-        results.as_list(given, len(lengths), f"{culprit}, in 'token_rewards',")
-    ):
+    values = results.as_list(token_rewards, len(lengths), f"{culprit}, in 'token_rewards',")
+    for index, value in enumerate(values):
         if value is None:
             continue
-        checked[i] = results.as_token_rewards(value, lengths[i])
-        if checked[i] is None:
+        checked[index] = results.as_token_rewards(value, lengths[index])
+        if checked[index] is None:
             raise UserError(
-                f"{culprit} gave completion {i + 1} the token_rewards {results.brief(value)}. "
-                f"Give a finite number for each of its {lengths[i]} tokens, or None."
+                f"{culprit} gave completion {index + 1} the token_rewards {results.brief(value)}. "
+                f"Give a finite number for each of its {lengths[index]} tokens, or None."
             )
     return checked
 
 
-def _checked_log_metrics(given: Any, culprit: str) -> LogMetrics:
-    if not isinstance(given, Mapping):
-        raise UserError(f"{culprit} must give a dict as 'log_metrics', not {results.brief(given)}.")
+def _checked_scores(scores: object, count: int, culprit: str) -> ScoreLists:
+    if scores is None:
+        return {}
+    if not isinstance(scores, Mapping) or not all(isinstance(name, str) for name in scores):
+        raise UserError(
+            f"{culprit} must give as 'scores' a dict from each reward function's name to its "
+            f"scores, not {results.brief(scores)}."
+        )
+    checked = {}
+    for name, values in scores.items():
+        entry_culprit = f"{culprit}, in its scores of {name!r},"
+        checked[user_code.well_formed(name)] = results.as_rewards(values, count, entry_culprit)
+    return checked
+
+
+def _checked_log_metrics(log_metrics: object, culprit: str) -> LogMetrics:
+    if not isinstance(log_metrics, Mapping):
+        raise UserError(
+            f"{culprit} must give a dict as 'log_metrics', not {results.brief(log_metrics)}."
+        )
     checked: LogMetrics = {}
-    for name, entry in given.items():
+    for name, entry in log_metrics.items():
         is_pair = isinstance(entry, tuple | list) and len(entry) == 2 and callable(entry[1])
         if not (isinstance(name, str) and is_pair):
             raise UserError(
-                f"{culprit} must log each name with (values, reducer), but {name!r} has {results.brief(entry)}."
+                f"{culprit} must log each name with (values, reducer), "
+                f"but {name!r} has {results.brief(entry)}."
             )
         values, reducer = entry
-        checked[user_code.well_formed(name)] = _checked_metric(
-            values, reducer, f"{culprit}, in its metric {name!r},"
-        )
+        metric_culprit = f"{culprit}, in its metric {name!r},"
+        checked[user_code.well_formed(name)] = _checked_metric(values, reducer, metric_culprit)
     return checked
 
 
-def _checked_metric(
-    values: Any, reducer: Callable[[np.ndarray], Any], culprit: str
-) -> tuple[np.ndarray, Any]:
-    """The reducer runs after the update, where a failure would lose the step, so it is tried once beforehand."""
+def _checked_metric(values: object, reducer: Reducer, culprit: str) -> tuple[np.ndarray, Reducer]:
+    """Returns a metric's values as an array, and a reducer whose failure names `culprit`."""
 
     def reduce(all_values: np.ndarray) -> float:
         with user_code.blaming(culprit):
@@ -206,6 +329,7 @@ def _checked_metric(
 
     with user_code.blaming(culprit):
         array = np.atleast_1d(results.as_plain(values))
-    if len(array):
+    # The reducer runs after the update, where a failure would lose the step. So it is tried now.
+    if len(array) > 0:
         reduce(array)
     return array, reduce

@@ -1,4 +1,8 @@
-"""Checks the rewards and metrics that users' code returns, and turns them into plain numbers."""
+"""Checks the rewards that users' code returns, and turns them into plain numbers.
+
+In this module, `culprit` names that code at the start of an error message, as in "The reward
+function polite".
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,19 +10,26 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from tunix_like.errors import UserError
+
+TokenRewards = Float[np.ndarray, " tokens"]
 
 
 @dataclass
 class Failures:
-    """The completions, by index, that a function in worker processes did not finish."""
+    """The completions, by index, that a function in worker processes did not finish.
+
+    Attributes:
+        timed_out: Those that ran out of time.
+        crashed: Those whose worker died.
+        rank_last: Whether they must do no better than the completions that were finished.
+    """
 
     timed_out: list[int] = field(default_factory=list)
     crashed: list[int] = field(default_factory=list)
-    rank_last: bool = (
-        False  # whether they must do no better than the completions that were finished
-    )
+    rank_last: bool = False
 
     @property
     def indices(self) -> list[int]:
@@ -26,100 +37,122 @@ class Failures:
 
 
 class ScoresWithFailures(list[Any]):
-    """A reward function's list of scores, in which some may stand in for completions that it did not finish."""
+    """A reward function's list of scores, with stand-ins for the completions in `failures`."""
 
-    def __init__(self, scores: Sequence[Any], failures: Failures) -> None:
+    def __init__(self, scores: Sequence[object], failures: Failures) -> None:
         super().__init__(scores)
         self.failures = failures
 
 
 @dataclass
 class Scores:
-    """What one reward function gave a batch of completions."""
+    """What one reward function gave a batch of completions.
 
-    totals: np.ndarray  # one for each completion, and NaN where it is unscored
-    tokens: dict[int, np.ndarray]  # by index, for the completions that got a reward for each token
+    Attributes:
+        totals: Each completion's score, or NaN if it is unscored. Rewards for tokens are summed.
+        token_rewards: By index, the rewards of the completions that got one for each token.
+        failures: The completions that were not finished, if the function ran in workers.
+    """
+
+    totals: Float[np.ndarray, " completions"]
+    token_rewards: dict[int, TokenRewards]
     failures: Failures | None = None
 
 
-def brief(value: Any) -> str:
-    """The start of a value's repr on one line, for a message."""
+def brief(value: object) -> str:
+    """Returns the start of a value's repr on one line, for an error message."""
     return " ".join(repr(value).split())[:80]
 
 
-def as_plain(value: Any) -> Any:
-    """Turns an array or a scalar of NumPy, JAX, torch or pandas, of any dtype, into Python's lists and numbers."""
+def as_plain(value: object) -> Any:
+    """Turns an array or a scalar of NumPy, JAX, torch or pandas into Python's lists and numbers."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def as_number(value: Any) -> float | None:
+def as_number(value: object) -> float | None:
     """Returns the value as a float, or None if it is not a single real number."""
-    value = as_plain(value)
-    if not hasattr(value, "__float__"):
+    plain = as_plain(value)
+    if not hasattr(plain, "__float__"):  # `float` would also parse a text
         return None
     try:
-        return float(value)
+        return float(plain)
     except (TypeError, ValueError, OverflowError):
         return None
 
 
-def _as_finite(value: Any) -> float | None:
+def _as_finite(value: object) -> float | None:
     number = as_number(value)
-    return number if number is not None and math.isfinite(number) else None
+    if number is None or not math.isfinite(number):
+        return None
+    return number
 
 
-def as_reward(value: Any, culprit: str) -> float | None:
-    """Checks a single reward, for which None means that there is none."""
+def as_reward(value: object, culprit: str) -> float | None:
+    """Returns a single reward as a float, or None for None. Anything else is refused."""
+    if value is None:
+        return None
     reward = _as_finite(value)
-    if reward is None and value is not None:
+    if reward is None:
         raise UserError(f"{culprit} gave the reward {brief(value)}. Give a finite number, or None.")
     return reward
 
 
-def as_list(result: Any, count: int, culprit: str) -> Sequence[Any]:
-    """Checks that there is a value for each of `count` completions."""
+def as_list(result: object, count: int, culprit: str) -> Sequence[Any]:
+    """Returns `result` as a list or tuple, which must have a value for each of `count` items."""
     values = as_plain(result)
     is_list = isinstance(values, list | tuple)
     if not is_list or len(values) != count:
-        found = len(values) if is_list else brief(result)
+        returned = len(values) if is_list else brief(result)
         raise UserError(
-            f"{culprit} must return {count} values, one a completion, but returned {found}."
+            f"{culprit} must return {count} values, one a completion, but returned {returned}."
         )
     return values
 
 
-def as_token_rewards(value: Any, length: int | None) -> np.ndarray | None:
+def as_rewards(result: object, count: int, culprit: str) -> list[float | None]:
+    """Returns a manager's number for each of `count` completions, with None for None and NaN."""
+    rewards: list[float | None] = []
+    for value in as_list(result, count, culprit):
+        number = as_number(value)
+        is_nan = number is not None and math.isnan(number)
+        rewards.append(None if is_nan else as_reward(value, culprit))
+    return rewards
+
+
+def as_token_rewards(value: object, length: int | None) -> TokenRewards | None:
     """Returns the value as an array, or None if it is not a list of `length` finite numbers."""
     values = as_plain(value)
     if not isinstance(values, list | tuple) or len(values) != length:
         return None
-    if not {float}.issuperset(map(type, values)):
-        values = [as_number(one) for one in values]
+    # A list of plain floats is the common case, and needs no call for each token.
+    all_are_floats = set(map(type, values)) <= {float}
+    if not all_are_floats:
+        values = [as_number(token_value) for token_value in values]
     rewards = np.array(values, np.float64)  # None becomes NaN
     return rewards if np.isfinite(rewards).all() else None
 
 
 def as_scores(
-    result: Any, count: int, completion_ids: Sequence[Sequence[int]] | None, culprit: str
+    result: object, count: int, completion_ids: Sequence[Sequence[int]] | None, culprit: str
 ) -> Scores:
     """Checks what a reward function returned for `count` completions."""
-    scores = Scores(
-        np.full(count, np.nan),
-        {},
-        result.failures if isinstance(result, ScoresWithFailures) else None,
-    )
-    for i, value in enumerate(as_list(result, count, culprit)):
+    totals = np.full(count, np.nan)
+    token_rewards: dict[int, TokenRewards] = {}
+    for index, value in enumerate(as_list(result, count, culprit)):
         if value is None:
             continue
-        if (number := _as_finite(value)) is not None:
-            scores.totals[i] = number
+        number = _as_finite(value)
+        if number is not None:
+            totals[index] = number
             continue
-        token_rewards = as_token_rewards(value, len(completion_ids[i]) if completion_ids else None)
-        if token_rewards is None:
+        length = len(completion_ids[index]) if completion_ids else None
+        rewards = as_token_rewards(value, length)
+        if rewards is None:
             raise UserError(
-                f"{culprit} returned {brief(value)} for completion {i + 1}. Return a finite number, "
-                "one for each of its completion_ids, or None to leave it unscored."
+                f"{culprit} returned {brief(value)} for completion {index + 1}. Return a finite "
+                "number, one for each of its completion_ids, or None to leave it unscored."
             )
-        scores.totals[i] = token_rewards.sum()
-        scores.tokens[i] = token_rewards
-    return scores
+        totals[index] = rewards.sum()
+        token_rewards[index] = rewards
+    failures = result.failures if isinstance(result, ScoresWithFailures) else None
+    return Scores(totals, token_rewards, failures)
