@@ -1,68 +1,82 @@
-"""Collects values over a step or an evaluation."""
+"""Collects the metrics of one training step or one evaluation, and reduces each to a number."""
 
 import collections
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tunix_like import profiling
 from tunix_like.errors import require
 
 Metrics = dict[str, float]
+Reducer = Callable[[np.ndarray], SupportsFloat]
 
 
 class MetricsBuffer:
-    """What a step or an evaluation found: values by name, each with the function that reduces them to one number."""
+    """Holds the values of each metric, with the function that reduces them to one number.
+
+    Attributes:
+        samples: The rollouts to write to samples.jsonl.
+        dropped: For each row that was dropped, where it is in the data and why it was dropped.
+        rows_used: The number of rows that were not dropped.
+    """
 
     def __init__(self) -> None:
         self._values: dict[str, list[np.ndarray]] = collections.defaultdict(list)
-        self._reducers: dict[str, Callable[[np.ndarray], Any]] = {}
+        self._reducers: dict[str, Reducer] = {}
         self.samples: list[dict[str, Any]] = []
-        self.dropped: list[str] = []  # a place and a reason for each row that was dropped
+        self.dropped: list[str] = []
         self.rows_used = 0
 
-    def add(self, name: str, values: Any, reducer: Callable[[np.ndarray], Any] = np.mean) -> None:
-        known, values = self._values[name], np.atleast_1d(values)
+    def add(self, name: str, values: ArrayLike, reducer: Reducer = np.mean) -> None:
+        """Adds one value or several. `reducer` will get all the metric's values, concatenated."""
+        array = np.atleast_1d(values)
+        earlier = self._values[name]
         require(
-            not known or known[0].ndim == values.ndim,
+            not earlier or earlier[0].ndim == array.ndim,
             f"The metric name {name!r} is in use. Choose another.",
         )
-        known.append(values)
+        earlier.append(array)
         self._reducers[name] = reducer
 
     def add_all(self, metrics: Metrics, weight: float = 1, prefix: str = "") -> None:
-        """Means, each over `weight` things."""
+        """Adds metrics that are means over `weight` items each. They reduce to a weighted mean."""
         for name, value in metrics.items():
-            self.add(
-                prefix + name,
-                [[value, weight]],
-                _latest if name == "skipped_steps" else _weighted_mean,
-            )
+            is_running_total = name == "skipped_steps"
+            reducer = _latest if is_running_total else _weighted_mean
+            self.add(prefix + name, [[value, weight]], reducer)
 
     def largest(self, name: str) -> float:
-        """Of the values that were added under `name`, or 0."""
-        return max(
-            (float(values.max(initial=0)) for values in self._values.get(name, [])), default=0
-        )
+        """Returns the largest value that was added under `name`, or 0 if there is none."""
+        maxima = [float(array.max(initial=0)) for array in self._values.get(name, [])]
+        return max(maxima, default=0)
 
     def phase(self, name: str) -> AbstractContextManager[None]:
+        """Times a `with` block, and adds its duration to the metric "seconds/<name>"."""
         return profiling.phase(name, lambda seconds: self.add(f"seconds/{name}", seconds, np.sum))
 
     def reduce(self) -> Metrics:
-        """A name without any value is left out."""
-        joined = {name: np.concatenate(pieces) for name, pieces in self._values.items()}
-        return {
-            name: float(self._reducers[name](values))
-            for name, values in joined.items()
-            if len(values)
-        }
+        """Returns one number for each metric. A metric without any value is left out."""
+        metrics = {}
+        for name, arrays in self._values.items():
+            values = np.concatenate(arrays)
+            if len(values):
+                metrics[name] = float(self._reducers[name](values))
+        return metrics
 
 
-def _latest(pairs: np.ndarray) -> float:
-    return pairs[-1, 0]
+def _latest(weighted_values: np.ndarray) -> float:
+    """Returns the last value of an [N, 2] array of values and weights."""
+    values, _ = weighted_values.T
+    return values[-1]
 
 
-def _weighted_mean(pairs: np.ndarray) -> float:
-    return pairs[0, 0] if len(pairs) == 1 else np.average(pairs[:, 0], weights=pairs[:, 1])
+def _weighted_mean(weighted_values: np.ndarray) -> float:
+    """Returns the weighted mean of an [N, 2] array of values and weights."""
+    values, weights = weighted_values.T
+    if len(values) == 1:  # its weight may be 0
+        return values[0]
+    return np.average(values, weights=weights)

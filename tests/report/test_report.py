@@ -7,7 +7,10 @@ import tunix_like as tl
 from tunix_like.cli.main import main
 from tunix_like.report.logs import Logs
 
-HOSTILE = "</pre><script>document.title = 'ran'</script><img src=x onerror=alert(1)> {{ 7 * 7 }} &amp; $x^$ 日本語"
+HOSTILE = (
+    "</pre><script>document.title = 'ran'</script><img src=x onerror=alert(1)> "
+    "{{ 7 * 7 }} &amp; $x^$ 日本語"
+)
 
 
 def write_run(folder, steps=20, rate=1e-6):
@@ -37,10 +40,9 @@ def write_run(folder, steps=20, rate=1e-6):
 
 
 def test_the_best_and_worst_samples_come_from_the_first_and_last_tenth(tmp_path):
-    found = Logs.read(write_run(tmp_path / "a")).samples()
-    assert {
-        title: [sample["reward"] for sample in samples] for title, samples in found.items()
-    } == {
+    groups = Logs.read(write_run(tmp_path / "a")).samples()
+    rewards = {title: [sample["reward"] for sample in group] for title, group in groups.items()}
+    assert rewards == {
         "Best, early": [22, 21],
         "Worst, early": [10, 11],
         "Best, late": [202, 201],
@@ -53,9 +55,8 @@ def test_a_killed_runs_half_written_line_is_passed_over_and_a_long_run_is_averag
     with (run / "metrics.jsonl").open("a") as lines:
         lines.write('{"step": 2001, "rew')
     steps, rewards = tl.plot(run, metrics=["reward"]).axes[0].lines[0].get_data()
-    assert (len(steps), steps[0], steps[-1]) == (500, 4, 2000) and rewards[0] == pytest.approx(
-        2.5 / 2000
-    )
+    assert (len(steps), steps[0], steps[-1]) == (500, 4, 2000)
+    assert rewards[0] == pytest.approx(2.5 / 2000)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,8 @@ def test_a_problems_own_state_is_shown_as_it_is(tmp_path, state, shown):
 
 
 def test_a_report_replaces_only_a_report(tmp_path, capsys):
-    run, mine = write_run(tmp_path / "a"), tmp_path / "notes.html"
+    run = write_run(tmp_path / "a")
+    mine = tmp_path / "notes.html"
     mine.write_text("mine")
     for _ in range(2):
         main(["report", str(run)])
@@ -88,25 +90,22 @@ def test_in_a_browser_markup_stays_text_and_nothing_is_fetched(tmp_path, width):
     from playwright.sync_api import sync_playwright
 
     runs = [write_run(tmp_path / "<b>$a^$"), write_run(tmp_path / "b", steps=7, rate=1e-5)]
-    main(["report", *map(str, runs), "--output", str(path := tmp_path / "both.html")])
+    path = tmp_path / "both.html"
+    main(["report", *map(str, runs), "--output", str(path)])
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page, fetched, messages = browser.new_page(viewport={"width": width, "height": 800}), [], []
+        page = browser.new_page(viewport={"width": width, "height": 800})
+        fetched = []
+        messages = []
         page.on("request", lambda request: fetched.append(request.url))
         page.on("console", lambda message: messages.append(message.text))
         page.goto(path.as_uri())
         assert fetched == [path.as_uri()] and messages == [] and page.title() == "<b>$a^$, b"
-        assert (
-            page.locator("pre.model").all_text_contents() == [HOSTILE] * 16
-            and not page.locator("script").count()
-        )
-        assert (
-            page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 2
-        )
-        assert page.locator("#phases tr").nth(1).inner_text().split() == [
-            "rollout",
-            "1.000",
-            "1.000",
-        ]
+        assert page.locator("pre.model").all_text_contents() == [HOSTILE] * 16
+        assert page.locator("script").count() == 0
+        images_loaded = page.evaluate("[...document.images].map(image => image.naturalWidth > 0)")
+        assert images_loaded == [True, True]
+        first_phase = page.locator("#phases tr").nth(1).inner_text()
+        assert first_phase.split() == ["rollout", "1.000", "1.000"]
         assert page.locator(".differs th").all_text_contents() == ["learning_rate"]
         assert page.evaluate("document.documentElement.scrollWidth") <= width

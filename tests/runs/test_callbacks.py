@@ -11,7 +11,9 @@ from tunix_like.runs.advice import Advisor
 
 class Recorder(tl.Callback):
     def __init__(self, stop_at=None, fail_at=None):
-        self.events, self.stop_at, self.fail_at = [], stop_at, fail_at
+        self.events = []
+        self.stop_at = stop_at
+        self.fail_at = fail_at
 
     def on_step(self, learner, metrics):
         self.events.append(("step", metrics["step"]))
@@ -26,17 +28,14 @@ class Recorder(tl.Callback):
 
 
 def sft(output, kind=tl.SFTLearner, **options):
-    config = tiny.training(
-        **{"output_dir": str(output), "batch_size": 3, "max_steps": 9, "learning_rate": 1e-2}
-        | options
-    )
+    defaults = {"output_dir": str(output), "batch_size": 3, "max_steps": 9, "learning_rate": 1e-2}
+    config = tiny.training(**(defaults | options))
     return kind(*tiny.load(), training_config=config)
 
 
-def test_callbacks_hear_each_event_and_may_end_the_run_which_is_then_evaluated_and_exported(
-    tmp_path,
-):
-    sft(tmp_path, eval_every=2).train(PAIRS, PAIRS, callbacks=[recorder := Recorder(stop_at=3)])
+def test_a_callback_hears_each_event_and_a_run_that_it_ends_is_evaluated_and_exported(tmp_path):
+    recorder = Recorder(stop_at=3)
+    sft(tmp_path, eval_every=2).train(PAIRS, PAIRS, callbacks=[recorder])
     assert recorder.events == [
         *[("evaluation", 0), ("step", 1), ("step", 2), ("evaluation", 2)],
         *[("step", 3), ("evaluation", 3), ("end", 3)],

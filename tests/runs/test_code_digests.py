@@ -51,7 +51,8 @@ class Judge:
     def rate(self, text):
         from late_helper import score
 
-        return self.strictness * 7 + self._BONUS + score(text) + float(os.environ.get("LENGTH_WEIGHT", 0))
+        length_weight = float(os.environ.get("LENGTH_WEIGHT", 0))
+        return self.strictness * 7 + self._BONUS + score(text) + length_weight
 
 
 def weigh(options):
@@ -64,7 +65,8 @@ def make(scale):
     def reward(completions, floor=0):
         global calls
         calls += 1
-        print(SCRATCH, STARTED, LOG, HEADERS, WORDS, PROMPT, TAG, GOLDS, JUDGE, combine, find, weigh(arguments))
+        print(SCRATCH, STARTED, LOG, HEADERS, WORDS, PROMPT, TAG, GOLDS, JUDGE)
+        print(combine, find, weigh(arguments))
         keep = lambda text: PATTERN.match(text) and text in KINDS or text in {"p", "q"}
         return [
             scale * helper(text) * WEIGHTS["a"] + arguments.bonus + judge.rate(text) > THRESHOLD
@@ -161,7 +163,9 @@ def test_a_module_or_a_variable_that_is_read_during_the_call_counts_but_a_key_do
 def test_another_process_gives_the_same_digests(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
-        f"{SOURCE}\nfrom tunix_like.training import code_digests\nprint(code_digests.of_code({{'reward': reward}}))"
+        f"{SOURCE}\n"
+        "from tunix_like.runs import code_digests\n"
+        "print(code_digests.of_code({'reward': reward}))"
     )
     outputs = [
         subprocess.check_output([sys.executable, script], env=os.environ | {"PYTHONHASHSEED": seed})

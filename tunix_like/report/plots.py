@@ -1,109 +1,149 @@
-"""Curves of metrics over steps, for one run or several."""
+"""Plots metrics against steps with Matplotlib, for one run or several."""
 
 import io
 import itertools
 import logging
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from tunix_like.config.checks import listed
 from tunix_like.errors import require
 from tunix_like.report import logs
 from tunix_like.report.logs import Logs, Record
 
-CHIEF_METRICS = (
-    *(
-        "reward",
-        "loss",
-        "accuracy",
-        "kl",
-        "entropy",
-        "completion_length",
-        "truncated_share",
-        "equal_reward_share",
-    ),
-    *("critic/explained_variance", "grad_norm", "tokens_per_second"),
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+DEFAULT_METRICS = (
+    "reward",
+    "loss",
+    "accuracy",
+    "kl",
+    "entropy",
+    "completion_length",
+    "truncated_share",
+    "equal_reward_share",
+    "critic/explained_variance",
+    "grad_norm",
+    "tokens_per_second",
 )
-PANEL_INCHES = 4.2, 2.6
-MOST_POINTS = 500
-COLUMNS = 3
+PANEL_WIDTH_INCHES = 4.2
+PANEL_HEIGHT_INCHES = 2.6
+MAX_POINTS = 500
+MAX_COLUMNS = 3
 COLOURS = "#1f77b4 #ff7f0e #2ca02c #d62728 #9467bd #8c564b #e377c2 #7f7f7f #bcbd22 #17becf".split()
 
 
-def plot(folders: logs.Folders, metrics: Sequence[str] | str = ()) -> Any:
-    """A Matplotlib figure of the runs in these folders. Lines are training steps, and dots are evaluations."""
+class _Curve(NamedTuple):
+    steps: list[int]
+    values: list[float]
+
+
+def plot(folders: logs.Folders, metrics: Sequence[str] | str = ()) -> "Figure":
+    """Returns a Matplotlib figure with a panel for each metric.
+
+    Lines are training steps, and dots are evaluations.
+
+    Args:
+        folders: The output folder of one run, or a list of several to compare.
+        metrics: The names of the metrics to plot. The default is the main ones that were logged.
+    """
     runs = logs.read_all(folders)
-    shown = listed(metrics) or chief_metrics(runs)
+    shown = listed(metrics) or default_metrics(runs)
     require(shown, "These runs have logged no step yet.")
-    for name in shown:
-        require(_logged(runs, name), f"No run has logged {name!r}.")
-    columns = min(len(shown), COLUMNS)
-    figure = new_figure(-(-len(shown) // columns), columns)
-    for axes, name in zip(figure.axes, shown, strict=False):
-        draw(axes, runs, name)
-    for axes in figure.axes[len(shown) :]:
-        axes.remove()
+    for metric in shown:
+        require(_is_logged(runs, metric), f"No run has logged {metric!r}.")
+
+    columns = min(len(shown), MAX_COLUMNS)
+    figure = new_figure(rows=math.ceil(len(shown) / columns), columns=columns)
+    for axes, metric in zip(figure.axes, shown, strict=False):
+        draw(axes, runs, metric)
+    for unused_axes in figure.axes[len(shown) :]:
+        unused_axes.remove()
     if len(runs) > 1:
-        for text in (
-            figure.axes[0]
-            .legend(figure.axes[0].lines[::2], logs.names(runs), fontsize=8)
-            .get_texts()
-        ):
-            text.set_parse_math(False)
-    figure._repr_png_ = lambda: image(figure, "png")  # so that a notebook shows it without pyplot
+        _add_legend(figure.axes[0], runs)
+    # With this method, a notebook shows the figure although pyplot was never imported.
+    figure._repr_png_ = lambda: render(figure, "png")  # type: ignore[attr-defined]
     return figure
 
 
-def image(figure: Any, kind: str) -> bytes:
-    figure.savefig(file := io.BytesIO(), format=kind)
-    return file.getvalue()
+def default_metrics(runs: list[Logs]) -> list[str]:
+    """Returns those of the main metrics that any of the runs has logged."""
+    return [metric for metric in DEFAULT_METRICS if _is_logged(runs, metric)]
 
 
-def new_figure(rows: int = 1, columns: int = 1) -> Any:
-    logging.getLogger("matplotlib.font_manager").setLevel(
-        logging.ERROR
-    )  # it announces its first look at the fonts
-    from matplotlib.figure import Figure  # slow to import
-
-    figure = Figure(
-        (PANEL_INCHES[0] * columns, PANEL_INCHES[1] * rows),
-        layout="tight" if rows * columns > 1 else None,
-    )
-    figure.subplots(
-        rows, columns, gridspec_kw=None if rows * columns > 1 else {"left": 0.16, "bottom": 0.18}
-    )
+def new_figure(rows: int = 1, columns: int = 1) -> "Figure":
+    """Returns a figure with a grid of empty panels."""
+    figure_class = _import_figure_class()
+    size = (PANEL_WIDTH_INCHES * columns, PANEL_HEIGHT_INCHES * rows)
+    if rows * columns > 1:
+        figure = figure_class(size, layout="tight")
+        figure.subplots(rows, columns)
+    else:
+        # Fixed margins are quicker than a tight layout, and line up the report's images.
+        figure = figure_class(size)
+        figure.subplots(gridspec_kw={"left": 0.16, "bottom": 0.18})
     return figure
 
 
-def chief_metrics(runs: list[Logs]) -> list[str]:
-    return [name for name in CHIEF_METRICS if _logged(runs, name)]
+def _import_figure_class() -> type["Figure"]:
+    """Imports Matplotlib, which is slow, and hides its notice that it is indexing the fonts."""
+    font_logger = logging.getLogger("matplotlib.font_manager")
+    level = font_logger.level
+    font_logger.setLevel(logging.ERROR)
+    try:
+        from matplotlib.figure import Figure
+    finally:
+        font_logger.setLevel(level)
+    return Figure
 
 
-def draw(axes: Any, runs: list[Logs], name: str) -> None:
+def draw(axes: "Axes", runs: list[Logs], metric: str) -> None:
+    """Draws one metric. Each run adds two lines to `axes`: its steps, then its evaluations."""
     for run, colour in zip(runs, itertools.cycle(COLOURS)):
-        steps, values = _curve(run.steps, name)
-        axes.plot(steps, values, "." if len(steps) == 1 else "-", color=colour, linewidth=1.2)
-        axes.plot(
-            *_curve(run.evaluations, f"eval/{name}"), "o", color=colour, markerfacecolor="white"
-        )
-    axes.set_title(name, loc="left", fontsize=10, parse_math=False)
+        training = _curve(run.steps, metric)
+        style = "." if len(training.steps) == 1 else "-"
+        axes.plot(training.steps, training.values, style, color=colour, linewidth=1.2)
+        held_out = _curve(run.evaluations, f"eval/{metric}")
+        axes.plot(held_out.steps, held_out.values, "o", color=colour, markerfacecolor="white")
+    axes.set_title(metric, loc="left", fontsize=10, parse_math=False)
     axes.set_xlabel("step", fontsize=8)
     axes.tick_params(labelsize=8)
     axes.locator_params(axis="x", integer=True, nbins=5)
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _logged(runs: list[Logs], name: str) -> bool:
-    return any(
-        name in one or f"eval/{name}" in one for run in runs for one in run.steps + run.evaluations
-    )
+def render(figure: "Figure", image_format: str) -> bytes:
+    """Returns the figure as the bytes of an image file, in a format such as "png" or "svg"."""
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=image_format)
+    return buffer.getvalue()
 
 
-def _curve(records: list[Record], name: str) -> tuple[list[float], list[float]]:
-    """A long run's points are means over neighbouring steps."""
-    points = [record for record in records if record.get(name) is not None]
-    size = max(-(-len(points) // MOST_POINTS), 1)
-    pieces = [points[start : start + size] for start in range(0, len(points), size)]
-    return [piece[-1]["step"] for piece in pieces], [
-        sum(one[name] for one in piece) / len(piece) for piece in pieces
-    ]
+def _add_legend(axes: "Axes", runs: list[Logs]) -> None:
+    training_lines = axes.lines[::2]
+    legend = axes.legend(training_lines, logs.short_names(runs), fontsize=8)
+    for text in legend.get_texts():
+        text.set_parse_math(False)  # a dollar sign in a folder's name is not TeX
+
+
+def _is_logged(runs: list[Logs], metric: str) -> bool:
+    for run in runs:
+        for record in run.steps + run.evaluations:
+            if metric in record or f"eval/{metric}" in record:
+                return True
+    return False
+
+
+def _curve(records: list[Record], metric: str) -> _Curve:
+    """Returns up to `MAX_POINTS` points. In a long run, each is a mean over consecutive steps."""
+    records = [record for record in records if record.get(metric) is not None]
+    window_size = max(math.ceil(len(records) / MAX_POINTS), 1)
+    curve = _Curve(steps=[], values=[])
+    for start in range(0, len(records), window_size):
+        window = records[start : start + window_size]
+        curve.steps.append(window[-1]["step"])
+        curve.values.append(sum(record[metric] for record in window) / len(window))
+    return curve

@@ -1,63 +1,82 @@
-"""Tells the user, once, when the metrics show that a run is going nowhere."""
+"""Watches the metrics for signs that a run is going nowhere, and tells the user what to try."""
 
 import collections
 import statistics
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tunix_like.metrics import Metrics
-from tunix_like.runs.callbacks import Callback, Say
+from tunix_like.runs.callbacks import Callback, Learner, Say
 
 
-class Sign(NamedTuple):
+class Symptom(NamedTuple):
+    """The median of `metric` over the last `window` steps is above `threshold`."""
+
     metric: str
-    above: float
-    steps: int  # it is judged by its median over this many
-    advice: str
+    threshold: float
+    window: int
+    advice: str  # a format string, which is given the median
 
 
-SIGNS = [
-    Sign(
-        "equal_reward_share",
-        0.95,
-        5,
-        "{:.0%} of the groups have equal rewards, and teach nothing. Check the reward function on samples.jsonl. "
-        "If all answers are wrong, use easier prompts, partial credit or SFT first. If all are right, use harder ones.",
+SYMPTOMS = [
+    Symptom(
+        metric="equal_reward_share",
+        threshold=0.95,
+        window=5,
+        advice=(
+            "{:.0%} of the groups have equal rewards, and teach nothing. "
+            "Check the reward function on samples.jsonl. "
+            "If all answers are wrong, use easier prompts, partial credit or SFT first. "
+            "If all are right, use harder ones."
+        ),
     ),
-    Sign(
-        "truncated_share",
-        0.5,
-        20,
-        "{:.0%} of the completions are cut off by the token limit. Raise max_tokens_to_generate, or ask for shorter "
-        'answers. A thinking model has chat_template_kwargs={{"enable_thinking": false}}.',
+    Symptom(
+        metric="truncated_share",
+        threshold=0.5,
+        window=20,
+        advice=(
+            "{:.0%} of the completions are cut off by the token limit. "
+            "Raise max_tokens_to_generate, or ask for shorter answers. "
+            'A thinking model has chat_template_kwargs={{"enable_thinking": false}}.'
+        ),
     ),
-    Sign(
-        "kl",
-        1.0,
-        3,
-        "The KL from the reference has reached {:.2g} a token. Lower learning_rate, or raise beta.",
+    Symptom(
+        metric="kl",
+        threshold=1.0,
+        window=3,
+        advice=(
+            "The KL from the reference has reached {:.2g} a token. "
+            "Lower learning_rate, or raise beta."
+        ),
     ),
-    Sign(
-        "sampler_gap",
-        0.1,
-        3,
-        "The sampler's log-probs are {:.2g} a token away from the trainer's. Lower max_staleness or learning_rate, "
-        'or use compute_dtype="float32".',
+    Symptom(
+        metric="sampler_gap",
+        threshold=0.1,
+        window=3,
+        advice=(
+            "The sampler's log-probs are {:.2g} a token away from the trainer's. "
+            'Lower max_staleness or learning_rate, or use compute_dtype="float32".'
+        ),
     ),
 ]
 
 
 class Advisor(Callback):
+    """Gives the advice for each symptom once, when the symptom first shows."""
+
     def __init__(self, say: Say) -> None:
         self._say = say
-        self._recent = {sign: collections.deque[float](maxlen=sign.steps) for sign in SIGNS}
+        self._recent_values = {
+            symptom: collections.deque[float](maxlen=symptom.window) for symptom in SYMPTOMS
+        }
 
-    def on_step(self, learner: Any, metrics: Metrics) -> None:
-        for sign, values in list(self._recent.items()):
-            if sign.metric in metrics:
-                values.append(metrics[sign.metric])
-                if (
-                    len(values) == sign.steps
-                    and (middle := statistics.median_low(values)) > sign.above
-                ):
-                    self._say(f"Advice: {sign.advice.format(middle)}")
-                    del self._recent[sign]
+    def on_step(self, learner: Learner, metrics: Metrics) -> None:
+        for symptom, values in list(self._recent_values.items()):
+            if symptom.metric not in metrics:
+                continue
+            values.append(metrics[symptom.metric])
+            if len(values) < symptom.window:
+                continue
+            median = statistics.median_low(values)
+            if median > symptom.threshold:
+                self._say(f"Advice: {symptom.advice.format(median)}")
+                del self._recent_values[symptom]

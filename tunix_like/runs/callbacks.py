@@ -1,11 +1,11 @@
-"""Code that watches a run: the class that users extend, and the ones that `TrainingConfig` turns on."""
+"""The `Callback` class that users extend, and the built-in ones that `TrainingConfig` turns on."""
 
 import contextlib
 import json
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from tunix_like import profiling
 from tunix_like.config.training import TrainingConfig
@@ -14,159 +14,224 @@ from tunix_like.errors import UserError, require
 from tunix_like.metrics import Metrics
 from tunix_like.models.hf.export import export
 from tunix_like.runs import run_folder
+from tunix_like.runs.run_folder import JsonObject
 
+# A function that shows a line to the user.
 Say = Callable[[str], None]
+# Any kind of learner. Their classes are in a package that this one may not import.
+Learner: TypeAlias = Any
 
-STEPS_BEFORE_PROFILE, STEPS_PROFILED = 2, 3
+STEPS_BEFORE_PROFILE = 2
+STEPS_PROFILED = 3
+# This file in `best/` says which evaluation the model there comes from.
 BEST_RECORD = "evaluation.json"
 
 
 class Callback:
-    """Override what you need. Returning True ends the run after this step, with its checkpoint and export."""
+    """Watches a training run. Override the methods that you need.
 
-    def on_step(self, learner: Any, metrics: Metrics) -> bool | None:
-        """After each update."""
+    If `on_step` or `on_evaluation` returns True, the run ends after the current step, with its
+    checkpoint and export. On several hosts, callbacks run on every host.
+    """
 
-    def on_evaluation(self, learner: Any, metrics: Metrics) -> bool | None:
-        """After each evaluation, the one before training included. Names start with "eval/"."""
+    def on_step(self, learner: Learner, metrics: Metrics) -> bool | None:
+        """Is called after each update, with that step's metrics."""
 
-    def on_end(self, learner: Any) -> None:
-        """After the export."""
+    def on_evaluation(self, learner: Learner, metrics: Metrics) -> bool | None:
+        """Is called after each evaluation, also the one before training.
+
+        The names of the metrics start with "eval/".
+        """
+
+    def on_end(self, learner: Learner) -> None:
+        """Is called once, after the trained model is exported."""
+
+
+class _Criterion(NamedTuple):
+    """The metric by which evaluations are compared."""
+
+    name: str
+    lower_is_better: bool
+
+
+def _criterion(best_metric: str | None, results: Metrics) -> _Criterion:
+    """Parses the setting `best_metric`, such as "+bleu", "-kl" or "loss"."""
+    if not best_metric:
+        best_metric = "reward" if "reward" in results else "loss"
+    name = best_metric.lstrip("+-").removeprefix("eval/")
+    require(
+        name in results, f"best_metric is {name!r}, but an evaluation gives: {', '.join(results)}."
+    )
+    if best_metric.startswith("-") or best_metric in ("loss", "eval/loss"):
+        return _Criterion(name, lower_is_better=True)
+    require(
+        best_metric.startswith("+") or name.startswith(("reward", "accuracy")),
+        f"Say which way is better: best_metric is +{name} for higher, or -{name} for lower.",
+    )
+    return _Criterion(name, lower_is_better=False)
 
 
 class Best(Callback):
-    """Keeps the model with the best held-out result, and stops a run that no longer improves on it."""
+    """Keeps the model with the best evaluation (`keep_best`), and stops early (`patience`).
+
+    Args:
+        config: The run's settings.
+        folder: The run's output folder, if it has one.
+        say: Shows a line to the user.
+        saved: The `state` of this callback in the checkpoint that the run resumes from.
+        yardstick: A digest of the held-out rows and the rewards. The saved best score is
+            discarded if it was measured with others.
+
+    Attributes:
+        state: What a checkpoint stores. "score" is the best score so far, negated if lower is
+            better. "found" describes that evaluation in words. "misses" counts the evaluations
+            since. "asked" and "yardstick" record how the score was measured.
+        has_started_again: True if a saved best score was discarded.
+    """
 
     def __init__(
         self,
         config: TrainingConfig,
         folder: Path | None,
         say: Say,
-        saved: dict[str, Any] | None,
+        saved: JsonObject | None,
         yardstick: int | None,
     ) -> None:
-        """`saved` is a checkpoint's `state`. Its score counts only if it was measured with the same `yardstick`."""
-        self._config, self._folder, self._say = config, folder, say
+        self._config = config
+        self._say = say
+        self._best_folder = folder / "best" if folder and config.keep_best else None
+
         measure = {"asked": [config.best_metric, config.keep_best], "yardstick": yardstick}
-        is_comparable = saved is not None and all(
-            saved.get(name, value) == value for name, value in measure.items()
+        # An older checkpoint may not record the measure, and is then trusted.
+        self.has_started_again = saved is not None and any(
+            saved.get(name, value) != value for name, value in measure.items()
         )
-        self.has_started_again = saved is not None and not is_comparable
-        self.state: dict[str, Any] = (
-            saved if saved and is_comparable else {"score": None, "misses": 0}
-        ) | measure
+        if not saved or self.has_started_again:
+            saved = {"score": None, "misses": 0}
+        self.state: JsonObject = saved | measure
 
     def set_earlier_aside(self, step: int) -> None:
-        """Keeps the model that was best by the earlier measure."""
-        kept = ""
-        if (
-            self._config.keep_best
-            and self._folder
-            and hosts.is_first()
-            and (self._folder / "best").exists()
-        ):
-            kept = f" The earlier best is in {run_folder.set_best_aside(self._folder, step)}"
-        self._say(
-            f"The held-out rows or their measure have changed, so the best evaluation is sought afresh.{kept}"
+        """Renames the folder of the model that was best by the earlier measure, to keep it."""
+        message = (
+            "The held-out rows or their measure have changed, "
+            "so the best evaluation is sought afresh."
         )
+        if self._best_folder and hosts.is_first() and self._best_folder.exists():
+            moved_to = run_folder.set_best_aside(self._best_folder.parent, step)
+            message += f" The earlier best is in {moved_to}"
+        self._say(message)
 
     @property
     def spent(self) -> bool:
+        """True once `patience` evaluations in a row have not improved on the best one."""
         return self.state["misses"] >= (self._config.patience or math.inf)
 
-    def on_evaluation(self, learner: Any, metrics: Metrics) -> bool:
-        named = {name.removeprefix("eval/"): value for name, value in metrics.items()}
-        asked = self._config.best_metric or ("reward" if "reward" in named else "loss")
-        name = asked.lstrip("+-").removeprefix("eval/")
-        require(
-            name in named, f"best_metric is {name!r}, but an evaluation gives: {', '.join(named)}."
-        )
-        lower = asked[0] == "-" or name == asked.removeprefix("eval/") == "loss"
-        require(
-            lower or asked[0] == "+" or name.startswith(("reward", "accuracy")),
-            f"Say which way is better: best_metric is +{name} for higher, or -{name} for lower.",
-        )
-        score, best = -named[name] if lower else named[name], self.state["score"]
-        if math.isfinite(score) and (best is None or score > best):
-            found = f"step {learner.steps_done}, with {name} {named[name]:.4g}"
-            if self._config.keep_best and self._folder:
-                kept = self._folder / "best"
-                export(learner.model, learner.tokenizer, kept, merge=not learner.model.source.lora)
-                hosts.on_first(
-                    lambda: (kept / BEST_RECORD).write_text(json.dumps({"found": found}))
-                )
-            self.state = self.state | {"score": score, "found": found, "misses": 0}
+    def on_evaluation(self, learner: Learner, metrics: Metrics) -> bool:
+        results = {name.removeprefix("eval/"): value for name, value in metrics.items()}
+        criterion = _criterion(self._config.best_metric, results)
+        value = results[criterion.name]
+        score = -value if criterion.lower_is_better else value
+        best_score = self.state["score"]
+
+        if math.isfinite(score) and (best_score is None or score > best_score):
+            description = f"step {learner.steps_done}, with {criterion.name} {value:.4g}"
+            self._export_best(learner, description)
+            self.state = self.state | {"score": score, "found": description, "misses": 0}
         else:
             self.state = self.state | {"misses": self.state["misses"] + 1}
         return self.spent
 
-    def on_end(self, learner: Any) -> None:
+    def on_end(self, learner: Learner) -> None:
         if self.spent:
-            self._say(
-                f"Stopped early: {self.state['misses']} evaluations in a row did not improve."
-            )
+            misses = self.state["misses"]
+            self._say(f"Stopped early: {misses} evaluations in a row did not improve.")
         if "found" in self.state:
-            self._say(f"The best evaluation was at {self.state['found']}.{self._whereabouts()}")
+            self._say(f"The best evaluation was at {self.state['found']}.{self._where_it_is()}")
 
-    def _whereabouts(self) -> str:
-        """The folder may hold a later model than the checkpoint knew of, or have been lost while that was not."""
-        if not (self._config.keep_best and self._folder):
+    def _export_best(self, learner: Learner, description: str) -> None:
+        if not self._best_folder:
+            return
+        has_adapter = bool(learner.model.source.lora)
+        export(learner.model, learner.tokenizer, self._best_folder, merge=not has_adapter)
+        record_file = self._best_folder / BEST_RECORD
+        hosts.on_first(lambda: record_file.write_text(json.dumps({"found": description})))
+
+    def _where_it_is(self) -> str:
+        """Returns a sentence on where the best model is.
+
+        After a restart, `best/` may be gone, or hold a later model than the checkpoint knew of.
+        """
+        if not self._best_folder:
             return ""
-        kept = self._folder / "best"
-        if not kept.exists():
-            return f" That model is no longer in {kept}"
-        found = run_folder.read_record(kept / BEST_RECORD).get("found", self.state["found"])
-        return (
-            f" That model is in {kept}"
-            if found == self.state["found"]
-            else f" {kept} holds the model of {found}."
-        )
+        if not self._best_folder.exists():
+            return f" That model is no longer in {self._best_folder}"
+        record = run_folder.read_record(self._best_folder / BEST_RECORD)
+        on_disk = record.get("found", self.state["found"])
+        if on_disk != self.state["found"]:
+            return f" {self._best_folder} holds the model of {on_disk}."
+        return f" That model is in {self._best_folder}"
 
 
 class Profiler(Callback):
-    """Profiles a few steps, after those that compile if the run is long enough."""
+    """Profiles a few steps, and writes profile.txt and trace.json to the run's folder.
 
-    def __init__(self, done: int, total: int, folder: Path, say: Say) -> None:
-        self._after = self._step = max(min(done + STEPS_BEFORE_PROFILE, total - 1), done)
-        self._last, self._folder, self._say = min(self._after + STEPS_PROFILED, total), folder, say
+    The first steps compile, so they are skipped if the run is long enough.
+    """
+
+    def __init__(self, steps_done: int, total_steps: int, folder: Path, say: Say) -> None:
+        self._folder = folder
+        self._say = say
+        self._start_after = min(steps_done + STEPS_BEFORE_PROFILE, total_steps - 1)
+        self._start_after = max(self._start_after, steps_done)
+        self._stop_after = min(self._start_after + STEPS_PROFILED, total_steps)
+        self._steps_done = steps_done
         self._stack = contextlib.ExitStack()
-        self._profile = (
-            self._stack.enter_context(profiling.profile()) if done == self._after < total else None
-        )
+        self._profile: profiling.Profile | None = None
+        if steps_done == self._start_after and steps_done < total_steps:
+            self._start()
 
-    def on_step(self, learner: Any, metrics: Metrics) -> None:
-        self._step = learner.steps_done
-        if self._step == self._after:
-            self._profile = self._stack.enter_context(profiling.profile())
-        if self._step == self._last:
+    def on_step(self, learner: Learner, metrics: Metrics) -> None:
+        self._steps_done = learner.steps_done
+        if self._steps_done == self._start_after:
+            self._start()
+        if self._steps_done == self._stop_after:
             self.close()
 
     def close(self) -> None:
+        """Stops profiling, and writes the results if at least one step was profiled."""
         self._stack.close()
-        if self._profile and self._step > self._after:
-            self._profile.export_trace(self._folder / "trace.json")
-            text = f"Steps {self._after + 1} to {self._step}:\n{self._profile.summary()}\n"
+        if self._profile and self._steps_done > self._start_after:
+            trace_file = self._folder / "trace.json"
+            self._profile.export_trace(trace_file)
+            title = f"Steps {self._start_after + 1} to {self._steps_done}:"
+            text = f"{title}\n{self._profile.summary()}\n"
             (self._folder / "profile.txt").write_text(text)
-            self._say(f"{text}The trace is in {self._folder / 'trace.json'}")
+            self._say(f"{text}The trace is in {trace_file}")
         self._profile = None
+
+    def _start(self) -> None:
+        self._profile = self._stack.enter_context(profiling.profile())
 
 
 class WeightsAndBiases(Callback):
-    """Logs metrics and settings, and no text. A resumed job goes on in the same W&B run."""
+    """Sends metrics and settings to Weights & Biases, but no prompts or completions.
+
+    A resumed job passes the `run_id` from its checkpoint, and so continues the same W&B run.
+    """
 
     def __init__(
-        self, project: str, run_id: str | None, folder: Path | None, settings: dict[str, Any]
+        self, project: str, run_id: str | None, folder: Path | None, settings: JsonObject
     ) -> None:
         try:
             import wandb
         except ImportError as error:
             raise UserError("wandb_project needs the wandb extra: pip install wandb") from error
         try:
-            online = wandb.setup().settings.mode == "online"
+            is_online = wandb.setup().settings.mode == "online"
             self._run = wandb.init(
                 project=project,
                 id=run_id,
-                resume="allow" if run_id and online else None,
+                resume="allow" if run_id and is_online else None,
                 name=folder.name if folder else None,
                 dir=folder,
                 config=settings,
@@ -178,14 +243,15 @@ class WeightsAndBiases(Callback):
                 f"W&B did not start: {error} WANDB_MODE=offline needs no account or network."
             ) from error
         self.run_id: str = self._run.id
-        self._run.define_metric(
-            "*", step_metric="step"
-        )  # W&B's own counter can't go back to a checkpoint
+        # W&B's own step counter cannot go back to the step of a checkpoint.
+        self._run.define_metric("*", step_metric="step")
 
-    def on_step(self, learner: Any, metrics: Metrics) -> None:
+    def on_step(self, learner: Learner, metrics: Metrics) -> None:
         self._run.log({**metrics, "step": learner.steps_done})
 
-    on_evaluation = on_step
+    def on_evaluation(self, learner: Learner, metrics: Metrics) -> None:
+        self.on_step(learner, metrics)
 
-    def close(self, failure: type[BaseException] | None, *_: Any) -> None:
-        self._run.finish(exit_code=1 if failure else 0)
+    def close(self, error_type: type[BaseException] | None, *_: object) -> None:
+        """Ends the W&B run. It takes the arguments of `__exit__`, to mark a run that failed."""
+        self._run.finish(exit_code=1 if error_type else 0)

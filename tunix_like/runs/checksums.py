@@ -1,4 +1,4 @@
-"""Records the size and the CRC-32 of each file in a checkpoint, and finds the files that no longer have them."""
+"""Records the size and CRC-32 of each file in a checkpoint, and finds files that have changed."""
 
 import json
 import zlib
@@ -7,60 +7,63 @@ from concurrent.futures import ThreadPoolExecutor
 from etils import epath
 
 from tunix_like.devices import hosts
+from tunix_like.runs import run_folder
+
+# A file's size under "bytes" and, unless the file is in a bucket, its CRC-32 under "crc32".
+Checksum = dict[str, int]
 
 CHECKSUM_FILE = "checksums.json"
-BYTES_AT_ONCE = 2**22
+READ_BLOCK_BYTES = 2**22
 
 
 def write(folder: epath.Path) -> None:
-    files = [
-        parent / name
-        for parent, _, names in folder.walk()
-        for name in names
-        if name != CHECKSUM_FILE
-    ]
+    """Writes the checksums of all files under `folder` to a file in it."""
+    files = []
+    for parent, _, names in folder.walk():
+        files += [parent / name for name in names if name != CHECKSUM_FILE]
     with ThreadPoolExecutor() as readers:
-        sums = readers.map(_checksum, files)
-    listing = {
-        str(file.relative_to(folder)): checksum for file, checksum in zip(files, sums, strict=True)
-    }
-    partial = folder / f"{CHECKSUM_FILE}.partial"
-    partial.write_text(json.dumps(listing, separators=(",", ":")))
-    partial.replace(folder / CHECKSUM_FILE)
+        checksums = readers.map(_checksum, files)
+    relative_paths = [str(file.relative_to(folder)) for file in files]
+    listing = dict(zip(relative_paths, checksums, strict=True))
+    run_folder.write_atomically(folder / CHECKSUM_FILE, json.dumps(listing, separators=(",", ":")))
 
 
 def damaged_files(folder: epath.Path) -> list[str]:
-    """The files that differ from what `write` recorded. All hosts call it together, and each reads a share."""
-    if not hosts.on_first(
-        (folder / CHECKSUM_FILE).exists
-    ):  # format 1, or the run was killed just after the save
-        return []
+    """Returns the relative paths of the files that differ from what `write` recorded.
+
+    All hosts must call it together, and each reads a share of the files.
+    """
+    checksum_file = folder / CHECKSUM_FILE
+    if not hosts.on_first(checksum_file.exists):
+        return []  # the checkpoint is in format 1, or the run was killed just after the save
     try:
-        listing = dict(json.loads((folder / CHECKSUM_FILE).read_bytes()))
+        listing: dict[str, Checksum] = dict(json.loads(checksum_file.read_bytes()))
     except (ValueError, TypeError):
         return [CHECKSUM_FILE]
 
-    def is_whole(name: str) -> bool:
+    def is_intact(name: str) -> bool:
+        # The listing itself may be damaged, and so hold an impossible name or an unknown key.
         if "\0" in name or not (folder / name).exists():
             return False
-        found = _checksum(folder / name)
-        shared = found.keys() & listing[name].keys()
-        return listing[name].keys() <= {"bytes", "crc32"} and all(
-            found[key] == listing[name][key] for key in shared
-        )
+        recorded = listing[name]
+        if not recorded.keys() <= {"bytes", "crc32"}:
+            return False
+        actual = _checksum(folder / name)
+        # A checkpoint that was copied to or from a bucket has a CRC on one side only.
+        return all(actual[key] == recorded[key] for key in actual.keys() & recorded.keys())
 
+    names = list(listing)
     with ThreadPoolExecutor() as readers:
-        whole = hosts.map_batches(lambda names: list(readers.map(is_whole, names)), list(listing))
-    return [name for name, file_is_whole in zip(listing, whole, strict=True) if not file_is_whole]
+        verdicts = hosts.map_batches(lambda share: list(readers.map(is_intact, share)), names)
+    return [name for name, intact in zip(names, verdicts, strict=True) if not intact]
 
 
-def _checksum(file: epath.Path) -> dict[str, int]:
-    """A bucket checks the content of its objects itself, so those are not downloaded again."""
-    size = {"bytes": file.stat().length}
-    if "://" in str(file):
-        return size
+def _checksum(file: epath.Path) -> Checksum:
+    size = file.stat().length
+    if run_folder.is_remote(file):
+        return {"bytes": size}  # a bucket checks its objects itself, so we don't download them
     crc = 0
     with file.open("rb") as content:
-        while block := content.read(BYTES_AT_ONCE):
+        while block := content.read(READ_BLOCK_BYTES):
             crc = zlib.crc32(block, crc)
-    return size | {"crc32": crc}
+    return {"bytes": size, "crc32": crc}

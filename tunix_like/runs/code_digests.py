@@ -1,22 +1,21 @@
-"""Digests of the user's code and of the values that it reads, which tell a rerun whether that code is the same."""
+"""Digests of the user's code and the values that it reads, so a resumed run can tell if it changed.
+
+Starting from a root such as a reward function, a walk follows globals, closures and attributes,
+and records a digest for each value that it reaches. Checkpoints store these digests, so a change
+to their paths or values would stop runs from resuming.
+"""
 
 import argparse
-import ast
 import dataclasses
-import dis
 import functools
-import importlib.util
 import inspect
 import logging
 import numbers
-import os
 import re
-import sys
-import sysconfig
 import types
 from collections.abc import Mapping
-from pathlib import Path, PurePath
-from typing import Any
+from pathlib import PurePath
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -24,293 +23,248 @@ import optax
 
 from tunix_like import digests
 from tunix_like.config.training import TrainingConfig
+from tunix_like.runs import code_inspection
+from tunix_like.runs.code_inspection import is_user_code
 from tunix_like.training import source_names
 
-# A longer list or dict gets one digest, and not one for each item.
-MOST_ITEMS_APART = 64
-MOST_DEPTH = 32
-LIBRARY_FOLDERS = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parents[1]),
-)
-# Instructions that assign to a variable which outlives the call.
-ASSIGNMENTS = ("STORE_GLOBAL", "STORE_DEREF")
-# A script may keep these in one dict with its reward's settings. A rerun compares them on their own.
-RUN_SETTINGS = {field.name for field in dataclasses.fields(TrainingConfig)} | {
+# A longer list or dict gets one digest as a whole, and not one for each item.
+MAX_ITEMS_DIGESTED_SEPARATELY = 64
+MAX_DEPTH = 32
+# A script may keep these in one dict with its reward's settings. They may change without changing
+# the reward, and a resumed run compares them separately.
+TRAINING_SETTINGS = {
+    *(field.name for field in dataclasses.fields(TrainingConfig)),
     "steps",
     "epochs",
     "num_train_epochs",
 }
 
 
-def of_code(roots: Mapping[str, Any], opaque: tuple[type, ...] = ()) -> dict[str, int]:
-    """A digest for each function and value that decides what the roots do, by a path such as "reward > THRESHOLD".
+def of_code(roots: Mapping[str, object], opaque: tuple[type, ...] = ()) -> dict[str, int]:
+    """Returns a digest for each function and value that decides what the roots do.
 
-    The user's own functions and classes count by their bytecode, so comments and layout don't, and lead on to what
-    they name. A library's functions and objects count by their names and the plain values that they were made with.
+    The user's own functions and classes are digested by their bytecode, so comments and layout
+    don't matter, and the walk goes on to whatever they name. A library's functions and objects are
+    digested by their names and the plain values that they were made with.
 
     Args:
-        roots: Functions, classes and objects, by what they are for.
-        opaque: Types whose instances count by their names alone.
+        roots: Functions, classes and objects, each under a name for its role.
+        opaque: Types whose instances are digested by the type's name alone.
+
+    Returns:
+        The digests by the path that leads to each value, such as "reward > THRESHOLD".
     """
-    known = _Known()
-    while True:  # an attribute that one function names may lead to more functions
-        before = known.size()
-        walk = _Walk(known, opaque)
+    facts = _CodeFacts()
+    # A function that is reached late may name an attribute of an object that was visited early.
+    # So the walk is repeated until it learns nothing new.
+    while True:
+        count_before = facts.count()
+        walk = _Walk(facts, opaque)
         for path, root in roots.items():
             walk.visit(path, root)
-        if known.size() == before:
+        if facts.count() == count_before:
             return walk.digests
 
 
-@dataclasses.dataclass
-class _Known:
-    """What the code that has been reached says."""
+def members(cls: type) -> dict[str, object]:
+    """Returns the methods and constants that the user wrote in a class and its bases."""
+    user_members = {}
+    for base in reversed(cls.__mro__):
+        if not is_user_code(base):
+            continue
+        for name, descriptor in vars(base).items():
+            member = _unwrap_method(descriptor)
+            is_special = name.startswith(("__", "_abc_"))
+            # The methods that `dataclass` generates are compiled from a string.
+            is_handwritten = (
+                inspect.isfunction(member) and member.__code__.co_filename != "<string>"
+            )
+            if not is_special or (is_handwritten and name != "__repr__"):
+                user_members[name] = member
+    return user_members
 
-    names: set[str] = dataclasses.field(default_factory=set)  # no attribute but these can matter
-    # Variables whose values differ in each process count by the expressions that make them, and so do those values.
-    as_written: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+
+def _unwrap_method(member: object) -> object:
+    """Returns the function within a property, a static method or a class method."""
+    if isinstance(member, property):
+        member = member.fget
+    elif isinstance(member, functools.cached_property):
+        member = member.func
+    if isinstance(member, staticmethod | classmethod):
+        return member.__func__
+    return member
+
+
+@dataclasses.dataclass
+class _CodeFacts:
+    """What the functions that have been reached so far say about the values around them.
+
+    A variable is unrepeatable if its value differs in each process, as a start time does.
+
+    Attributes:
+        mentioned_names: Every name in those functions. No other attribute can affect them.
+        unrepeatable_sources: For each unrepeatable variable, the expressions assigned to it.
+            They are digested in place of its value.
+        unrepeatable_ids: The ids of those values, which may also be reached under other names.
+    """
+
+    mentioned_names: set[str] = dataclasses.field(default_factory=set)
+    unrepeatable_sources: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     unrepeatable_ids: set[int] = dataclasses.field(default_factory=set)
 
-    def size(self) -> int:
-        return len(self.names) + len(self.as_written) + len(self.unrepeatable_ids)
+    def count(self) -> int:
+        return (
+            len(self.mentioned_names) + len(self.unrepeatable_sources) + len(self.unrepeatable_ids)
+        )
 
-    def read(self, function: types.FunctionType) -> None:
-        for code in _code_objects(function.__code__):
-            self.names.update(
-                code.co_names, (text for text in code.co_consts if isinstance(text, str))
-            )
-        if _is_users(function):
-            written, unrepeatable = source_names.assignments_in(function.__code__.co_filename)
-            self.as_written |= {name: written[name] for name in unrepeatable}
-            values = (function.__globals__.get(name) for name in unrepeatable)
-            self.unrepeatable_ids.update(
-                id(value) for value in values if isinstance(value, str | float | PurePath)
-            )
+    def learn_from(self, function: types.FunctionType) -> None:
+        self.mentioned_names |= code_inspection.mentioned_names(function)
+        if not is_user_code(function):
+            return
+        assignments = source_names.assignments_in(function.__code__.co_filename)
+        for name in assignments.unrepeatable:
+            self.unrepeatable_sources[name] = assignments.written[name]
+            value = function.__globals__.get(name)
+            if isinstance(value, str | float | PurePath):
+                self.unrepeatable_ids.add(id(value))
+
+
+class _Node(NamedTuple):
+    """One value of the walk: what is digested for the value itself, and the values it leads to."""
+
+    content: object
+    children: Mapping[Any, object] = {}
 
 
 class _Walk:
-    def __init__(self, known: _Known, opaque: tuple[type, ...]) -> None:
+    """One depth-first pass over everything that the roots lead to."""
+
+    def __init__(self, facts: _CodeFacts, opaque: tuple[type, ...]) -> None:
         self.digests: dict[str, int] = {}
-        self._known = known
-        self._opaque = opaque
-        self._seen: dict[int, Any] = {}  # it holds each object, so that no id is used twice
+        self._facts = facts
+        self._opaque = (*opaque, logging.Logger)
+        # Holding each object keeps it alive, so that Python cannot give its id to another.
+        self._visited: dict[int, object] = {}
 
-    def visit(self, path: str, value: Any) -> None:
+    def visit(self, path: str, value: object) -> None:
+        """Records the digest of `value` under `path`, and visits the values that it leads to."""
         if value is None or isinstance(value, str | bytes | numbers.Number | np.generic | PurePath):
-            is_unrepeatable = id(value) in self._known.unrepeatable_ids
-            self.digests[path] = digests.of_data(None if is_unrepeatable else _without_place(value))
+            is_unrepeatable = id(value) in self._facts.unrepeatable_ids
+            content = None if is_unrepeatable else _without_location(value)
+            self.digests[path] = digests.of_data(content)
             return
-        if id(value) in self._seen or path.count(">") > MOST_DEPTH:
+        if id(value) in self._visited or path.count(">") > MAX_DEPTH:
             return
-        self._seen[id(value)] = value
-        content, parts = self._open(value)
-        self.digests[path] = digests.of_data(content)
-        for name, part in parts.items():
-            self.visit(f"{path} > {name}", part)
+        self._visited[id(value)] = value
+        node = self._expand(value)
+        self.digests[path] = digests.of_data(node.content)
+        for name, child in node.children.items():
+            self.visit(f"{path} > {name}", child)
 
-    def _open(self, value: Any) -> tuple[Any, Mapping[Any, Any]]:
-        """What the value is in itself, and the values that it leads to."""
-        if isinstance(value, (*self._opaque, logging.Logger)):
-            return type(value).__name__, {}
-        if isinstance(value, dict | list | tuple):
-            return self._open_collection(value)
+    def _expand(self, value: object) -> _Node:
+        # Collections are copied here and below, because another thread may be changing them.
+        if isinstance(value, self._opaque):
+            return _Node(type(value).__name__)
+        if isinstance(value, dict):
+            return self._expand_dict(value.copy())
+        if isinstance(value, list | tuple):
+            if len(value) > MAX_ITEMS_DIGESTED_SEPARATELY:
+                return _Node(list(value))
+            return _Node(len(value), dict(enumerate(value)))
         if isinstance(value, set | frozenset):
-            return value.copy(), {}
+            return _Node(value.copy())
         if isinstance(value, np.ndarray | jax.Array):
-            return value, {}
+            return _Node(value)
         if isinstance(value, re.Pattern):
-            return [value.pattern, value.flags], {}
+            return _Node([value.pattern, value.flags])
         if isinstance(value, functools.partial):
-            return "partial", {"function": value.func, "arguments": value.args, **value.keywords}
+            children = {"function": value.func, "arguments": value.args, **value.keywords}
+            return _Node("partial", children)
         if inspect.ismethod(value) or inspect.isbuiltin(value):
-            return value.__name__, {
-                "self": value.__self__,
-                "function": getattr(value, "__func__", None),
-            }
+            children = {"self": value.__self__, "function": getattr(value, "__func__", None)}
+            return _Node(value.__name__, children)
         if inspect.isfunction(value):
-            self._known.read(value)
-            return _function_content(value), self._repeatable(
-                _read_by(value) | self._named_attributes(value)
-            )
+            return self._expand_function(value)
         if inspect.isclass(value):
-            return value.__name__, self._repeatable(members(value))
+            return _Node(value.__name__, self._repeatable(members(value)))
         if inspect.ismodule(value):
-            return None, self._repeatable(self._named_attributes(value)) if _is_users(value) else {}
-        return self._open_instance(value)
+            if not is_user_code(value):
+                return _Node(None)
+            return _Node(None, self._repeatable(self._mentioned_attributes(value)))
+        return self._expand_instance(value)
 
-    def _open_collection(self, value: dict | list | tuple) -> tuple[Any, Mapping[Any, Any]]:
-        if len(value) > MOST_ITEMS_APART:
-            return value.copy() if isinstance(value, dict) else list(value), {}
-        if not isinstance(value, dict):
-            return len(value), dict(enumerate(value))
-        unread = RUN_SETTINGS - self._known.names if self._known.names & value.keys() else set()
-        return len(value), {key: item for key, item in value.copy().items() if key not in unread}
+    def _expand_dict(self, items: dict[object, object]) -> _Node:
+        if len(items) > MAX_ITEMS_DIGESTED_SEPARATELY:
+            return _Node(items)
+        # If the code picks entries by name, it does not read training settings that it never names.
+        mentioned = self._facts.mentioned_names
+        is_read_by_name = not mentioned.isdisjoint(items)
+        unread = TRAINING_SETTINGS - mentioned if is_read_by_name else set()
+        return _Node(len(items), {key: item for key, item in items.items() if key not in unread})
 
-    def _open_instance(self, value: Any) -> tuple[Any, Mapping[Any, Any]]:
-        holds_settings = isinstance(
-            value, argparse.Namespace | types.SimpleNamespace | optax.MultiSteps
+    def _expand_function(self, function: types.FunctionType) -> _Node:
+        self._facts.learn_from(function)
+        variables = code_inspection.values_read_by(function) | self._mentioned_attributes(function)
+        children = self._repeatable(variables)
+        if is_user_code(function):
+            return _Node(code_inspection.normalized_bytecode(function), children)
+        return _Node(function.__qualname__, children)
+
+    def _expand_instance(self, instance: object) -> _Node:
+        cls = type(instance)
+        holds_settings = dataclasses.is_dataclass(instance) or isinstance(
+            instance, argparse.Namespace | types.SimpleNamespace | optax.MultiSteps
         )
-        if holds_settings or dataclasses.is_dataclass(value) or _is_users(type(value)):
-            return None, {"class": type(value)} | self._repeatable(self._named_attributes(value))
-        plain = digests.plain_attributes(value)
-        parts = {
-            name: part for name, part in plain.items() if not source_names.PLACE_OR_KEY.search(name)
-        }
-        # Wrappers such as functools.cache, jax.jit and np.vectorize keep the user's function.
-        held = dict(getattr(value, "__dict__", {}))
-        parts |= {
-            name: part
-            for name, part in held.items()
-            if inspect.isfunction(part) and _is_users(part)
-        }
-        return type(value).__name__, parts
+        if holds_settings or is_user_code(cls):
+            attributes = self._repeatable(self._mentioned_attributes(instance))
+            return _Node(None, {"class": cls, **attributes})
 
-    def _named_attributes(self, value: Any) -> dict[str, Any]:
-        """Those that the object holds itself. No property is run."""
-        held = dict(getattr(value, "__dict__", {}))
-        for name in self._known.names:
-            is_slot = isinstance(getattr(type(value), name, None), types.MemberDescriptorType)
-            if is_slot and not name.startswith("__") and hasattr(value, name):
-                held[name] = getattr(value, name)
-        return {name: held[name] for name in sorted(self._known.names & held.keys())}
+        # This is a library's object, of which we take only plain values and the user's functions.
+        children: dict[str, object] = {}
+        for name, value in digests.plain_attributes(instance).items():
+            if not source_names.PLACE_OR_KEY.search(name):
+                children[name] = value
+        # Wrappers such as functools.cache, jax.jit and np.vectorize hold the user's function.
+        for name, attribute in _instance_dict(instance).items():
+            if inspect.isfunction(attribute) and is_user_code(attribute):
+                children[name] = attribute
+        return _Node(cls.__name__, children)
 
-    def _repeatable(self, variables: dict[str, Any]) -> dict[str, Any]:
-        """A function, a class or an object of the user's is followed even if it was made with a start time or a key."""
+    def _mentioned_attributes(self, instance: object) -> dict[str, object]:
+        """Returns the attributes that the code names and the object holds. No property is run."""
+        mentioned = self._facts.mentioned_names
+        attributes = _instance_dict(instance)
+        for name in mentioned:
+            is_slot = isinstance(getattr(type(instance), name, None), types.MemberDescriptorType)
+            if is_slot and not name.startswith("__") and hasattr(instance, name):
+                attributes[name] = getattr(instance, name)
+        return {name: attributes[name] for name in sorted(mentioned & attributes.keys())}
 
-        def is_followed(value: Any) -> bool:
-            return callable(value) or _is_users(type(value))
+    def _repeatable(self, variables: dict[str, object]) -> dict[str, object]:
+        """Replaces each unrepeatable value with the source text that makes it.
 
-        written = self._known.as_written
-        return {
-            name: "\n".join(written[name]) if name in written and not is_followed(value) else value
-            for name, value in variables.items()
-        }
+        Callables and the user's own objects stay, even if they were made with a start time or an
+        API key, so that the walk goes on into their code.
+        """
+        sources = self._facts.unrepeatable_sources
+        repeatable = dict(variables)
+        for name, value in variables.items():
+            if name in sources and not callable(value) and not is_user_code(type(value)):
+                repeatable[name] = "\n".join(sources[name])
+        return repeatable
 
 
-def _without_place(value: Any) -> Any:
-    """An address does not count, and of a path only the file's name does: a job may move."""
-    if isinstance(value, str) and re.fullmatch(r"\w+://\S+", value):
-        return None
-    if isinstance(value, PurePath) or (
-        isinstance(value, str) and re.fullmatch(r"(/[^/\s]+){2,}", value)
-    ):
-        return PurePath(value).name
+def _instance_dict(instance: object) -> dict[str, object]:
+    return dict(getattr(instance, "__dict__", {}))
+
+
+def _without_location(value: object) -> object:
+    """Drops a URL, and keeps only the file's name of a path, because a job may move."""
+    if isinstance(value, PurePath):
+        return value.name
+    if isinstance(value, str):
+        if re.fullmatch(r"\w+://\S+", value):
+            return None
+        if re.fullmatch(r"(/[^/\s]+){2,}", value):
+            return PurePath(value).name
     return value
-
-
-def _is_users(thing: Any) -> bool:
-    """Whether a function, class or module comes from a script, a notebook or a file that is not installed."""
-    if inspect.isfunction(thing):
-        name, file = thing.__globals__.get("__name__", ""), thing.__globals__.get("__file__")
-    else:
-        name = thing.__name__ if inspect.ismodule(thing) else thing.__module__
-        file = getattr(sys.modules.get(name), "__file__", None)
-    if name == "__main__" or file is None:
-        return name not in sys.builtin_module_names
-    return _is_users_file(file)
-
-
-def _is_users_file(file: str) -> bool:
-    return not file.startswith(LIBRARY_FOLDERS) and "-packages" not in file
-
-
-def _code_objects(code: types.CodeType) -> list[types.CodeType]:
-    """`code`, and that of the functions and comprehensions within it."""
-    inner = [constant for constant in code.co_consts if inspect.iscode(constant)]
-    return [code, *(nested for one in inner for nested in _code_objects(one))]
-
-
-def _instructions(function: types.FunctionType) -> list[dis.Instruction]:
-    return [one for code in _code_objects(function.__code__) for one in dis.get_instructions(code)]
-
-
-def _function_content(function: types.FunctionType) -> Any:
-    if not _is_users(function):
-        return function.__qualname__
-    # A docstring or a change of layout can add such instructions, and so move the targets of jumps.
-    instructions = [
-        one for one in _instructions(function) if one.opname not in ("NOP", "EXTENDED_ARG")
-    ]
-    return [
-        (
-            one.opname,
-            None if inspect.iscode(one.argval) or one.opcode in dis.hasjrel else one.argval,
-        )
-        for one in instructions
-    ]
-
-
-def _read_by(function: types.FunctionType) -> dict[str, Any]:
-    """The defaults and enclosing variables. For the user's own function, also its globals, imports and environment."""
-    code = function.__code__
-    positional = reversed(code.co_varnames[: code.co_argcount])
-    read = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False)) | (
-        function.__kwdefaults__ or {}
-    )
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        if cell != types.CellType():  # it has been given a value
-            read[name] = cell.cell_contents
-    if not _is_users(function):
-        return read
-
-    instructions = _instructions(function)
-    reads_environment = any(one.argval in ("environ", "getenv") for one in instructions)
-    for opname, name in (
-        (one.opname, one.argval) for one in instructions if isinstance(one.argval, str)
-    ):
-        if opname == "LOAD_GLOBAL" and name in function.__globals__:
-            read[name] = function.__globals__[name]
-        elif opname == "IMPORT_NAME":
-            read[f"import {name}"] = _source_of_module(name)
-        elif (
-            opname == "LOAD_CONST"
-            and reads_environment
-            and not source_names.PLACE_OR_KEY.search(name)
-        ):
-            read |= {f"${name}": os.environ.get(name)} if name.isidentifier() else {}
-    written = source_names.assignments_in(code.co_filename).written
-    for name in {one.argval for one in instructions if one.opname in ASSIGNMENTS} & read.keys():
-        read[name] = "\n".join(
-            written.get(name, [])
-        )  # a counter or the like, which an earlier run may have moved
-    return read
-
-
-def _source_of_module(name: str) -> str | None:
-    """The code of a module of the user's that a function imports when it is called. Nothing is imported here."""
-    package, *inner = name.split(".")
-    try:
-        spec = importlib.util.find_spec(package)
-    except ValueError:  # a relative import, or a module without a file
-        return None
-    if spec is None:
-        return None
-    folders = spec.submodule_search_locations or []
-    files = (
-        [Path(folder, *inner).with_suffix(".py") for folder in folders]
-        if inner
-        else [Path(spec.origin or "")]
-    )
-    own = [
-        file
-        for file in files
-        if file.suffix == ".py" and file.is_file() and _is_users_file(str(file))
-    ]
-    return ast.unparse(ast.parse(own[0].read_bytes())) if own else None
-
-
-def members(cls: type) -> dict[str, Any]:
-    """The methods and constants that the user wrote in a class and its bases."""
-    found: dict[str, Any] = {}
-    for base in filter(_is_users, reversed(cls.__mro__)):
-        for name, member in vars(base).items():
-            if isinstance(member, property | functools.cached_property):
-                member = member.fget if isinstance(member, property) else member.func
-            member = member.__func__ if isinstance(member, staticmethod | classmethod) else member
-            is_written_method = (
-                inspect.isfunction(member) and member.__code__.co_filename != "<string>"
-            )
-            if not name.startswith(("__", "_abc_")) or (is_written_method and name != "__repr__"):
-                found[name] = member
-    return found

@@ -1,4 +1,4 @@
-"""A progress bar in a terminal or notebook, and a line a step where output goes to a file."""
+"""Shows a run's progress: a bar in a terminal or notebook, and otherwise one line for each step."""
 
 import importlib.util
 import logging
@@ -11,26 +11,25 @@ from tunix_like.devices import hosts
 from tunix_like.errors import printable
 from tunix_like.metrics import Metrics
 
-SHOWN = ("loss", "reward", "accuracy", "kl")
-
-
-def _summary(metrics: Metrics, prefix: str = "") -> str:
-    return "  ".join(
-        f"{name} {metrics[prefix + name]:.4g}" for name in SHOWN if prefix + name in metrics
-    )
+SHOWN_METRICS = ("loss", "reward", "accuracy", "kl")
 
 
 class Progress:
-    def __init__(self, title: str, done: int, total: int, visible: bool) -> None:
+    """Prints a run's steps, evaluations and messages to standard error.
+
+    Args:
+        title: The text in front of the bar.
+        steps_done: The step that the run starts or resumes from.
+        total_steps: The step at which it will end.
+        visible: If False, nothing is printed, and warnings go to Python's logging.
+    """
+
+    def __init__(self, title: str, steps_done: int, total_steps: int, visible: bool) -> None:
         self._console = Console(
             stderr=True, quiet=not visible, markup=False, highlight=False, soft_wrap=True
         )
-        can_redraw = (
-            importlib.util.find_spec("ipywidgets")
-            if self._console.is_jupyter
-            else self._console.is_terminal
-        )
-        self._live, self._total = visible and can_redraw, total
+        self._total_steps = total_steps
+        self._shows_bar = visible and _can_redraw(self._console)
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -38,32 +37,47 @@ class Progress:
             progress.TimeRemainingColumn(elapsed_when_finished=True),
             progress.TextColumn("{task.fields[summary]}", markup=False),
             console=self._console,
-            disable=not self._live,
+            disable=not self._shows_bar,
             redirect_stdout=sys.stdout.isatty(),
             refresh_per_second=2,
         )
-        self._task = self._bar.add_task(title, total=total, completed=done, summary="")
+        self._task = self._bar.add_task(title, total=total_steps, completed=steps_done, summary="")
         self._bar.start()
 
     def close(self) -> None:
         self._bar.stop()
 
     def step(self, step: int, metrics: Metrics) -> None:
-        self._bar.update(self._task, completed=step, summary=_summary(metrics))
-        if not self._live:
-            self.say(
-                f"step {step}/{self._total}  {_summary(metrics)}  {metrics['seconds/step']:.2f} s"
-            )
+        """Shows that a training step has ended."""
+        summary = _summary(metrics)
+        self._bar.update(self._task, completed=step, summary=summary)
+        if not self._shows_bar:
+            seconds = metrics["seconds/step"]
+            self.say(f"step {step}/{self._total_steps}  {summary}  {seconds:.2f} s")
 
     def evaluation(self, step: int, metrics: Metrics) -> None:
-        self.say(f"evaluation at step {step}  {_summary(metrics, 'eval/')}")
+        """Shows the results of an evaluation."""
+        self.say(f"evaluation at step {step}  {_summary(metrics, prefix='eval/')}")
 
     def say(self, text: str) -> None:
+        """Prints a line above the bar, unless progress is hidden."""
         self._console.print(printable(text))
 
     def warn(self, text: str) -> None:
-        """For what the user must hear even without a progress bar."""
+        """Prints a line that the user must see even if progress is hidden."""
         if not self._console.quiet:
             self.say(text)
         elif hosts.is_first():
             logging.getLogger("tunix_like").warning(printable(text))
+
+
+def _can_redraw(console: Console) -> bool:
+    if console.is_jupyter:
+        return importlib.util.find_spec("ipywidgets") is not None
+    return console.is_terminal
+
+
+def _summary(metrics: Metrics, prefix: str = "") -> str:
+    """Returns a text such as "loss 0.52  accuracy 0.81"."""
+    names = [name for name in SHOWN_METRICS if prefix + name in metrics]
+    return "  ".join(f"{name} {metrics[prefix + name]:.4g}" for name in names)

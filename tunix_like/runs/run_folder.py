@@ -1,8 +1,12 @@
-"""Makes sure that a folder holds one run, and that one process at a time works on it."""
+"""Makes sure that a folder holds only one run, and that only one process at a time works on it.
+
+A run has up to two folders. `output` takes its logs and exports, and `checkpoints` is by default
+inside that. Each has a job.json that says which job it belongs to. A `recipe` is the YAML text of
+a command's flags, which is kept as config.yaml.
+"""
 
 import contextlib
 import fcntl
-import itertools
 import json
 import os
 from collections.abc import Mapping
@@ -14,69 +18,113 @@ from etils import epath
 from tunix_like.config.training import TrainingConfig
 from tunix_like.errors import UserError, require
 
+JsonObject = dict[str, Any]
+
 JOB_FILE = "job.json"
+RECIPE_FILE = "config.yaml"
 STATE_FILE = "state/metadata"  # within a checkpoint
 EXPORTS = ("model", "adapter")
+# What a run may overwrite in its output folder.
 OUTPUTS = (
-    *(
-        "metrics.jsonl",
-        "samples.jsonl",
-        "eval.jsonl",
-        "dropped.jsonl",
-        "settings.json",
-        "report.html",
-        "trace.json",
-    ),
+    "metrics.jsonl",
+    "samples.jsonl",
+    "eval.jsonl",
+    "dropped.jsonl",
+    "settings.json",
+    "report.html",
+    "trace.json",
     *EXPORTS,
-    *("best", "profile.txt"),
+    "best",
+    "profile.txt",
+    JOB_FILE,
 )
 
 
+def is_remote(path: str | epath.Path) -> bool:
+    """Returns whether the path is a URL, such as gs://bucket/run."""
+    return "://" in str(path)
+
+
 def output_folder(config: TrainingConfig) -> Path | None:
-    return Path(config.output_dir).expanduser().resolve() if config.output_dir else None
+    """Returns the absolute path of the run's output folder, or None if it has none."""
+    if not config.output_dir:
+        return None
+    return Path(config.output_dir).expanduser().resolve()
 
 
 def checkpoint_folder(config: TrainingConfig) -> epath.Path | None:
-    """Where a run with these settings saves, if it does."""
-    given = config.checkpoint_dir or (config.output_dir and f"{config.output_dir}/checkpoints")
-    if not given:
+    """Returns the absolute path of the run's checkpoints, or None if it saves none."""
+    if config.checkpoint_dir:
+        path = config.checkpoint_dir
+    elif config.output_dir:
+        path = f"{config.output_dir}/checkpoints"
+    else:
         return None
-    return epath.Path(given if "://" in given else Path(given).expanduser().resolve())
+    if is_remote(path):
+        return epath.Path(path)
+    return epath.Path(Path(path).expanduser().resolve())
 
 
-def stored_job(config: TrainingConfig) -> dict[str, Any] | None:
-    """What identifies the job whose checkpoints a run with these settings would go on from, if there is one."""
-    folder = checkpoint_folder(config)
-    if folder is None or not folder.exists():
+def step_folders(checkpoints: epath.Path) -> list[epath.Path]:
+    """Returns the folder of each checkpoint, the latest first."""
+    folders = [path for path in checkpoints.iterdir() if path.name.isdigit()]
+    return sorted(folders, key=lambda path: int(path.name), reverse=True)
+
+
+def stored_job(config: TrainingConfig) -> JsonObject | None:
+    """Returns the record of the job whose checkpoints a run with these settings would resume.
+
+    The result is None if there are no checkpoints, and empty if they don't record their job.
+    """
+    checkpoints = checkpoint_folder(config)
+    if checkpoints is None or not checkpoints.exists():
         return None
-    steps = sorted(
-        (path for path in folder.iterdir() if path.name.isdigit()), key=lambda path: -int(path.name)
-    )
+    steps = step_folders(checkpoints)
     if not steps:
         return None
-    records = [
-        read_record(folder / JOB_FILE),
-        *(read_record(step / STATE_FILE).get("job") for step in steps),
-    ]
-    return next(filter(None, records), {})
+    job = read_record(checkpoints / JOB_FILE)
+    if job:
+        return job
+    for step in steps:
+        state = read_record(step / STATE_FILE)
+        if state.get("job"):
+            return state["job"]
+    return {}
 
 
-def read_record(file: Path | epath.Path) -> dict[str, Any]:
-    """The content of a JSON file, which is empty if the file is missing or damaged."""
+def read_record(file: Path | epath.Path) -> JsonObject:
+    """Returns the JSON object in a file, or an empty one if the file is missing or damaged."""
     try:
-        record = json.loads(file.read_bytes())
+        content = json.loads(file.read_bytes())
     except (FileNotFoundError, ValueError):
         return {}
-    return record if isinstance(record, dict) else {}
+    return content if isinstance(content, dict) else {}
+
+
+def write_atomically(file: Path | epath.Path, text: str) -> None:
+    """Writes under another name and then renames, so a full disk or a kill leaves the old file."""
+    partial = file.with_name(f"{file.name}.partial")
+    partial.write_bytes(text.encode())
+    partial.replace(file)
 
 
 def lock(output: Path | None, checkpoints: epath.Path, recipe: str | None) -> contextlib.ExitStack:
-    """Refuses folders that hold other files of a run's names. The lock lasts until the stack or the process ends."""
+    """Creates the run's folders and locks them, until the returned stack or the process ends.
+
+    Raises:
+        UserError: Another process holds the lock, or the run would overwrite files that no run of
+            ours wrote.
+    """
     _require_nothing_foreign(output, checkpoints, recipe)
-    local_folders = {output, None if "://" in str(checkpoints) else Path(checkpoints)}
     checkpoints.mkdir(parents=True, exist_ok=True)
+    local_folders = set()  # a set, because the two may be the same folder
+    if output:
+        local_folders.add(output)
+    if not is_remote(checkpoints):
+        local_folders.add(Path(checkpoints))
+
     with contextlib.ExitStack() as stack:
-        for folder in filter(None, local_folders):
+        for folder in local_folders:
             folder.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, descriptor)
@@ -92,67 +140,97 @@ def lock(output: Path | None, checkpoints: epath.Path, recipe: str | None) -> co
 def _require_nothing_foreign(
     output: Path | None, checkpoints: epath.Path, recipe: str | None
 ) -> None:
-    entries = list(checkpoints.iterdir()) if checkpoints.exists() else []
-    are_ours = (checkpoints / JOB_FILE).exists() or any(
-        "job" in read_record(path / STATE_FILE) for path in entries if path.name.isdigit()
-    )
-    taken = (
-        []
-        if are_ours or all(path.name.startswith(JOB_FILE) for path in entries)
-        else [str(checkpoints)]
-    )
-    holds_ours = are_ours and str(checkpoints.parent) == str(output)
-    if output and not holds_ours and "learner" not in read_record(output / JOB_FILE):
-        taken += [name for name in (*OUTPUTS, JOB_FILE) if (output / name).exists()]
-        given_recipe = output / "config.yaml"
-        if recipe and given_recipe.is_file() and given_recipe.read_bytes() != recipe.encode():
-            taken.append(given_recipe.name)
+    """Refuses folders in which the run would overwrite files that no run of ours wrote."""
+    foreign = []
+    checkpoints_are_ours = _holds_our_checkpoints(checkpoints)
+    if not checkpoints_are_ours and not _is_unused(checkpoints):
+        foreign.append(str(checkpoints))
+    if output:
+        contains_our_checkpoints = checkpoints_are_ours and str(checkpoints.parent) == str(output)
+        if not contains_our_checkpoints and "learner" not in read_record(output / JOB_FILE):
+            foreign += _names_in_the_way(output, recipe)
     require(
-        not taken,
-        f"{output or checkpoints} already holds {', '.join(taken)} of another job. Choose another folder.",
+        not foreign,
+        f"{output or checkpoints} already holds {', '.join(foreign)} of another job. "
+        "Choose another folder.",
     )
 
 
-def require_same_run(output: Path, checkpoints: epath.Path, job: Mapping[str, Any]) -> None:
-    """Refuses to put the logs and the export of these checkpoints over those of another run."""
-    own, theirs = read_record(output / JOB_FILE), read_record(checkpoints / JOB_FILE)
-    require(
-        not (own and theirs and (output / "metrics.jsonl").exists()) or own in (theirs, job),
-        f"{output} holds the results of another job than the checkpoints in {checkpoints}. Give another output_dir.",
-    )
+def _holds_our_checkpoints(checkpoints: epath.Path) -> bool:
+    if not checkpoints.exists():
+        return False
+    if (checkpoints / JOB_FILE).exists():
+        return True
+    return any("job" in read_record(step / STATE_FILE) for step in step_folders(checkpoints))
+
+
+def _is_unused(checkpoints: epath.Path) -> bool:
+    """Returns whether the folder is missing or empty, but for a half-written job.json."""
+    if not checkpoints.exists():
+        return True
+    return all(path.name.startswith(JOB_FILE) for path in checkpoints.iterdir())
+
+
+def _names_in_the_way(output: Path, recipe: str | None) -> list[str]:
+    """Returns the names of the files and folders in `output` that a run would overwrite."""
+    names = [name for name in OUTPUTS if (output / name).exists()]
+    recipe_file = output / RECIPE_FILE
+    if recipe and recipe_file.is_file() and recipe_file.read_bytes() != recipe.encode():
+        names.append(RECIPE_FILE)
+    return names
+
+
+def require_same_run(output: Path, checkpoints: epath.Path, job: Mapping[str, object]) -> None:
+    """Refuses to write the logs and the export of these checkpoints over those of another run."""
+    job_of_output = read_record(output / JOB_FILE)
+    job_of_checkpoints = read_record(checkpoints / JOB_FILE)
+    has_results = (output / "metrics.jsonl").exists()
+    if has_results and job_of_output and job_of_checkpoints:
+        require(
+            job_of_output in (job_of_checkpoints, job),
+            f"{output} holds the results of another job than the checkpoints in {checkpoints}. "
+            "Give another output_dir.",
+        )
 
 
 def require_no_model(output: Path, checkpoints: epath.Path) -> None:
-    """For a run that starts from step 0."""
+    """Refuses to let a run that starts from step 0 overwrite a trained model."""
     exports = [name for name in EXPORTS if (output / name).exists()]
     require(
         not exports,
-        f"{output} holds a trained model, but {checkpoints} has no checkpoint to go on from. To train another job "
-        f"or the same one afresh, give another output_dir, or move {' and '.join(exports)} away.",
+        f"{output} holds a trained model, but {checkpoints} has no checkpoint to go on from. "
+        "To train another job or the same one afresh, give another output_dir, "
+        f"or move {' and '.join(exports)} away.",
     )
 
 
 def record(
-    output: Path | None, checkpoints: epath.Path, job: Mapping[str, Any], recipe: str | None
+    output: Path | None, checkpoints: epath.Path, job: Mapping[str, object], recipe: str | None
 ) -> None:
-    for folder in filter(None, (output, checkpoints)):
-        _replace(folder / JOB_FILE, json.dumps(job, indent=2))
+    """Writes job.json to both folders, and the recipe to the output folder."""
+    job_text = json.dumps(job, indent=2)
+    if output:
+        _write_or_explain(output / JOB_FILE, job_text)
+    _write_or_explain(checkpoints / JOB_FILE, job_text)
     if output and recipe:
-        _replace(output / "config.yaml", recipe)
+        _write_or_explain(output / RECIPE_FILE, recipe)
 
 
-def _replace(file: Path | epath.Path, text: str) -> None:
-    """A full disk or a kill leaves the file as it was."""
-    partial = file.with_name(f"{file.name}.partial")
+def _write_or_explain(file: Path | epath.Path, text: str) -> None:
     try:
-        partial.write_bytes(text.encode())
-        partial.replace(file)
+        write_atomically(file, text)
     except OSError as error:
         raise UserError(
-            f"{file} can't be written: {error.strerror}. Put that right, and run the same command again."
+            f"{file} can't be written: {error.strerror}. "
+            "Put that right, and run the same command again."
         ) from error
 
 
 def set_best_aside(output: Path, step: int) -> Path:
-    names = (output / f"best-until-{step}{f'-{i}' if i else ''}" for i in itertools.count())
-    return (output / "best").rename(next(name for name in names if not name.exists()))
+    """Renames `best/` to a name that is not taken, such as `best-until-300/`, and returns that."""
+    target = output / f"best-until-{step}"
+    attempt = 0
+    while target.exists():
+        attempt += 1
+        target = output / f"best-until-{step}-{attempt}"
+    return (output / "best").rename(target)

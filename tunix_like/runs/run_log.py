@@ -1,4 +1,4 @@
-"""Writes a run's settings, metrics and samples to its folder."""
+"""Writes a run's settings, metrics and samples to its folder, as JSON and as TensorBoard events."""
 
 import contextlib
 import json
@@ -6,10 +6,10 @@ import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from tunix_like.errors import UserError
 from tunix_like.metrics import Metrics
+from tunix_like.runs.run_folder import JsonObject
 
 LOG_FILES = ("metrics.jsonl", "eval.jsonl", "samples.jsonl", "dropped.jsonl")
 # Flushing TensorBoard's events waits for the disk.
@@ -17,69 +17,88 @@ SECONDS_BETWEEN_FLUSHES = 10
 
 
 class RunLog:
-    """Every write happens in the caller's thread, so that a full disk is an error there and then."""
+    """The log files of one run.
 
-    def __init__(self, folder: Path, steps_done: int, settings: dict[str, Any] | None) -> None:
-        """Forgets what an interrupted run logged after `steps_done`, since those steps will be taken again."""
+    Every write happens in the caller's thread, so that a full disk raises an error at once.
+
+    Args:
+        folder: The run's output folder.
+        steps_done: The step that the run resumes from. What an interrupted run logged after it
+            is removed, since those steps will be taken again.
+        settings: What to write to settings.json, or None to leave that file as it is.
+
+    Attributes:
+        last_evaluation: The step of the last evaluation that an earlier run logged, if any.
+    """
+
+    def __init__(self, folder: Path, steps_done: int, settings: JsonObject | None) -> None:
         # These are slow to import, and only a run with a folder needs them.
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import Event, SessionLog
 
         self.folder = folder
-        self._event_type = Event
-        self._flushed_at = time.monotonic()
-        with self._explaining():
+        self._event_class = Event
+        self._last_flush = time.monotonic()
+        # A run that starts afresh also repeats the evaluation at step 0.
+        last_kept_step = steps_done if steps_done > 0 else -1
+        with self._explaining_failed_write():
             if settings is not None:
                 (folder / "settings.json").write_text(json.dumps(settings, indent=2))
-            last_steps = {name: _cut_after(folder / name, steps_done or -1) for name in LOG_FILES}
+            last_steps = {
+                name: _truncate_after(folder / name, last_kept_step) for name in LOG_FILES
+            }
             self.last_evaluation = last_steps["eval.jsonl"]
+
             (folder / "tensorboard").mkdir(exist_ok=True)
             self._events = EventsWriter(str(folder / "tensorboard/events"), f".{time.time_ns()}")
-            # TensorBoard forgets the events from this step on that earlier files hold.
+            # This makes TensorBoard ignore what earlier files hold from this step on.
             self._write_event(step=steps_done + 1, session_log=SessionLog(status=SessionLog.START))
 
     def metrics(self, step: int, metrics: Metrics, file: str = "metrics.jsonl") -> None:
-        finite = {
-            name: value
-            for name, value in metrics.items()
-            if math.isfinite(value) and name != "step"
-        }
-        self.append(file, step, [{name: finite.get(name) for name in metrics if name != "step"}])
-        scalars = [
-            {"tag": name.encode(errors="replace"), "simple_value": value}
-            for name, value in finite.items()
-        ]
-        with self._explaining():
-            self._write_event(step=step, summary={"value": scalars})
-            if time.monotonic() - self._flushed_at > SECONDS_BETWEEN_FLUSHES:
-                self._events.flush()
-                self._flushed_at = time.monotonic()
+        """Logs metrics to `file` and to TensorBoard. JSON gets null for NaN and infinity."""
+        record: dict[str, float | None] = {}
+        scalars = []
+        for name, value in metrics.items():
+            if name == "step":
+                continue
+            if math.isfinite(value):
+                record[name] = value
+                scalars.append({"tag": name.encode(errors="replace"), "simple_value": value})
+            else:
+                record[name] = None
+        self.append(file, step, [record])
 
-    def append(self, file: str, step: int, records: list[dict[str, Any]]) -> None:
+        with self._explaining_failed_write():
+            self._write_event(step=step, summary={"value": scalars})
+            if time.monotonic() - self._last_flush > SECONDS_BETWEEN_FLUSHES:
+                self._events.flush()
+                self._last_flush = time.monotonic()
+
+    def append(self, file: str, step: int, records: list[JsonObject]) -> None:
+        """Appends a line of JSON to `file` for each record, with the step as its first field."""
+        if not records:
+            return
         lines = [
             json.dumps({"step": step} | record, ensure_ascii=False, default=str) + "\n"
             for record in records
         ]
-        if not lines:
-            return
-        # A lone surrogate, which UTF-8 can't hold, becomes the escape that JSON has for it.
+        # UTF-8 cannot hold a lone surrogate. "backslashreplace" writes JSON's own escape for it.
         with (
-            self._explaining(),
+            self._explaining_failed_write(),
             (self.folder / file).open("a", encoding="utf-8", errors="backslashreplace") as log,
         ):
             log.writelines(lines)
 
     def close(self) -> None:
-        with contextlib.suppress(
-            OSError
-        ):  # metrics.jsonl holds the same, and this must not hide why a run stopped
+        # A failure here must not hide why the run stopped, and metrics.jsonl has the same values.
+        with contextlib.suppress(OSError):
             self._events.close()
 
-    def _write_event(self, **fields: Any) -> None:
-        self._events.write_event(self._event_type(wall_time=time.time(), **fields))
+    def _write_event(self, **fields: object) -> None:
+        self._events.write_event(self._event_class(wall_time=time.time(), **fields))
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _explaining_failed_write(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -89,24 +108,32 @@ class RunLog:
             ) from error
 
 
-def _cut_after(path: Path, step: int) -> int | None:
-    """Cuts a log off after `step`, or at a line that was not finished. Returns the step of the last line kept."""
+def _truncate_after(path: Path, step: int) -> int | None:
+    """Removes a log's lines after `step`, and any unfinished line at its end.
+
+    Returns:
+        The step of the last line that is kept, or None if there is none.
+    """
     if not path.is_file():
         return None
-    kept_bytes, last_step = 0, None
+    kept_bytes = 0
+    last_step = None
     with path.open("r+b") as log:
         for line in log:
-            line_step = _step_of(line)
-            if not line.endswith(b"\n") or (line_step is not None and line_step > step):
+            if not line.endswith(b"\n"):
                 break
+            line_step = _step_of(line)
+            if line_step is not None:
+                if line_step > step:
+                    break
+                last_step = line_step
             kept_bytes += len(line)
-            last_step = last_step if line_step is None else line_step
         log.truncate(kept_bytes)
     return last_step
 
 
 def _step_of(line: bytes) -> int | None:
-    """None for a line that is blank or damaged."""
+    """Returns the step of a line of a log, or None if the line is blank or damaged."""
     try:
         return int(json.loads(line)["step"])
     except (ValueError, LookupError, TypeError):
