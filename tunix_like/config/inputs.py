@@ -1,27 +1,38 @@
-"""What a command loads: the model, the data and the rewards."""
+"""The flags that say what a command loads and writes: the model, the data and the rewards.
+
+Each docstring here is shown by `--help`, with its first line as the title of a group of flags.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tunix_like.config.lora import LoRAConfig
 
+# A file, a task or a dataset by name, or aligned text files by the column that each one fills.
 Source = dict[str, str] | str
 
 
 @dataclass(slots=True, kw_only=True)
 class ModelArguments:
-    """The model.
+    """Choose the model, and how it is laid out on the devices.
 
     Args:
-        model: A hub id or a folder.
-        lora: Train adapters only. Any of its flags turns it on, such as --lora.rank 16.
-        plugins: Python files to import first, for the names that they register.
-        mesh: Sizes of the axes data, fsdp, expert and tp, as in {"fsdp": 4, "tp": 2}. The default is all FSDP.
-        compute_dtype: The default is bfloat16 on accelerators, float16 on a GPU without it, and float32 on a CPU.
-        attention: "plain" uses the reference attention in place of the accelerator's own kernels.
-        coordinator: HOST:PORT of process 0, to run on several hosts. TPU VMs and Slurm need none of these three.
-        num_processes: In the whole job.
-        process_id: Of this process, from 0.
+        model: Give the id of a model on the Hugging Face Hub, or the folder that holds its
+            config.json.
+        lora: Train LoRA adapters and keep the model's own weights frozen. Any of these flags turns
+            LoRA on, as in --lora.rank 16.
+        plugins: Name a Python file to import first, so that flags can use the names that it
+            registers. Repeat the flag for several files.
+        mesh: Set the sizes of the mesh axes data, fsdp, expert and tp, as in {"fsdp": 4, "tp": 2}.
+            By default the weights are sharded over all devices with FSDP.
+        compute_dtype: Set the type in which the forward and backward passes run. The default is
+            bfloat16 on accelerators, float16 on a GPU without bfloat16, and float32 on a CPU.
+        attention: Set this to "plain" to use plain XLA attention if the accelerator's fused kernels
+            fail.
+        coordinator: To run on several hosts, give the HOST:PORT of process 0, together with
+            num_processes and process_id. TPU VMs and Slurm need none of the three.
+        num_processes: With coordinator, give the number of processes in the whole job.
+        process_id: With coordinator, give the number of this process, counting from 0.
     """
 
     model: str
@@ -37,14 +48,18 @@ class ModelArguments:
 
 @dataclass(slots=True, kw_only=True)
 class DataArguments:
-    """The data.
+    """Choose the data, and how its columns are read.
 
     Args:
-        data: A file, a built-in task (sums, gsm8k; add :test for the held-out split), hf:NAME[:CONFIG][@SPLIT], or
-            aligned text files such as {"source": "en.txt", "reference": "de.txt"}. Repeat the flag for several.
-        columns: New names for columns, such as {"prompt": "question"}. {"category": []} leaves a column out.
-        prompt_template: Makes the prompt from columns, as in "Translate into German: {source}".
-        chat: Whether a prompt that is a string becomes a user's message, to go through the chat template.
+        data: Give a file, a built-in task (sums or gsm8k, with :test for the held-out split), a
+            Hugging Face dataset as hf:NAME[:CONFIG][@SPLIT], or aligned text files as
+            {"source": "en.txt", "reference": "de.txt"}. Repeat the flag for several sources.
+        columns: Say which of your columns holds what, as in {"prompt": "question"}. To leave a
+            column out, give it an empty list, as in {"category": []}.
+        prompt_template: Build each prompt from the row's columns, as in "Translate into German:
+            {source}".
+        chat: Turn this on to treat a prompt that is a plain string as a user's message, so that it
+            goes through the model's chat template.
     """
 
     data: list[Source] | Source
@@ -55,10 +70,10 @@ class DataArguments:
 
 @dataclass(slots=True, kw_only=True)
 class TrainingData(DataArguments):
-    """The data.
+    """Choose the data to train and evaluate on, and how its columns are read.
 
     Args:
-        eval_data: Held-out rows, given as `data` is.
+        eval_data: Give held-out rows to evaluate on during training, in any form that --data takes.
     """
 
     eval_data: list[Source] | Source | None = None
@@ -66,13 +81,17 @@ class TrainingData(DataArguments):
 
 @dataclass(slots=True, kw_only=True)
 class RewardArguments:
-    """Rewards.
+    """Choose how completions are scored.
 
     Args:
-        reward: A registered name or file.py:function. Repeat the flag for several.
-        reward_options: Keyword arguments by reward, such as {"format": {"pattern": "[0-9]+"}}.
-        reward_timeout: If set, each function that could hang runs in worker processes, with these seconds a completion.
-        reward_model: A sequence classifier with one label, whose score is added after those.
+        reward: Name a registered reward, or your own function as file.py:function. Repeat the flag
+            for several rewards.
+        reward_options: Pass keyword arguments to rewards by their names, as in
+            {"format": {"pattern": "[0-9]+"}}.
+        reward_timeout: Limit the seconds that a reward function may take for one completion.
+            Functions that could hang then run in worker processes.
+        reward_model: Give the hub id or folder of a sequence classifier with one label. Its score
+            is one more reward, which comes after those of --reward.
     """
 
     reward: list[str] | str = field(default_factory=list)
@@ -83,10 +102,11 @@ class RewardArguments:
 
 @dataclass(slots=True, kw_only=True)
 class ReferenceArguments:
-    """The reference.
+    """Choose the reference model.
 
     Args:
-        reference: The frozen model that the loss compares with. The default is the starting model.
+        reference: Give the hub id or folder of the frozen model that the loss compares the policy
+            with. The default is the model that training starts from.
     """
 
     reference: str | None = None
@@ -94,10 +114,12 @@ class ReferenceArguments:
 
 @dataclass(slots=True, kw_only=True)
 class ClusterArguments:
-    """Where each role runs.
+    """Choose the devices on which each role runs.
 
     Args:
-        role_to_mesh: Meshes by role, such as {"actor": {"fsdp": 4}, "rollout": {"data": 4, "first_device": 4}}.
+        role_to_mesh: Give any of actor, reference, rollout, critic and reward a mesh of its own, as
+            in {"actor": {"fsdp": 4}, "rollout": {"data": 4, "first_device": 4}}. By default the
+            roles share the same devices.
     """
 
     role_to_mesh: dict[str, dict[str, int]] = field(default_factory=dict)
@@ -105,10 +127,11 @@ class ClusterArguments:
 
 @dataclass(slots=True, kw_only=True)
 class CriticArguments:
-    """The critic.
+    """Choose the critic.
 
     Args:
-        critic: The model that the critic starts from. The default is the starting model.
+        critic: Give the hub id or folder of the model that the critic starts from. The default is
+            the model that training starts from.
     """
 
     critic: str | None = None
@@ -116,10 +139,11 @@ class CriticArguments:
 
 @dataclass(slots=True, kw_only=True)
 class TeacherArguments:
-    """The teacher.
+    """Choose the teacher.
 
     Args:
-        teacher: A model with the same vocabulary.
+        teacher: Give the hub id or folder of the model to learn from. It must have the same
+            vocabulary as the student.
     """
 
     teacher: str
@@ -127,13 +151,14 @@ class TeacherArguments:
 
 @dataclass(slots=True, kw_only=True)
 class EvalArguments:
-    """With a reward, completions are sampled and scored. Without one, the loss on the rows' own answers is given.
+    """With a reward, samples are scored. Without one, the loss on the rows' answers is measured.
 
     Args:
-        num_samples: Completions for each row.
-        pass_at: The values of k for pass@k. The default is 1 and num_samples.
-        max_length: For the loss, a longer row is dropped and counted.
-        seed: Decides the samples.
+        num_samples: Set how many completions are sampled and scored for each row.
+        pass_at: List the values of k for which to report pass@k. The default is 1 and num_samples.
+        max_length: When measuring the loss, drop and count the rows that have more tokens than
+            this.
+        seed: Change this seed to draw different samples.
     """
 
     num_samples: int = 1
@@ -144,12 +169,13 @@ class EvalArguments:
 
 @dataclass(slots=True, kw_only=True)
 class ExportArguments:
-    """The result.
+    """Choose where and how the model is written.
 
     Args:
-        output_dir: Where to write the model.
-        dtype: One type for every weight. By default nothing is rounded.
-        merge: Whether an adapter is merged into its base.
+        output_dir: Give the folder to write the model to.
+        dtype: Convert every weight to this type. By default no weight is rounded.
+        merge: Set this to false to write a LoRA adapter by itself, and not merged into its base
+            model.
     """
 
     output_dir: str
@@ -159,12 +185,14 @@ class ExportArguments:
 
 @dataclass(slots=True, kw_only=True)
 class InspectArguments:
-    """What to show.
+    """Choose what to show.
 
     Args:
-        model: A hub id or a folder. Its weights are not read.
-        method: Whose view of the rows to show. The default goes by the columns.
-        show: The number of rows to print.
+        model: Give the hub id or folder of the model whose tokenizer and chat template to use. Its
+            weights are not read.
+        method: Show the rows as this training method would see them. By default the method is
+            inferred from the columns.
+        show: Set how many rows are printed.
     """
 
     model: str
@@ -174,12 +202,13 @@ class InspectArguments:
 
 @dataclass(slots=True, kw_only=True)
 class GenerateArguments(DataArguments):
-    """What to complete.
+    """Choose the prompts to complete, and where the completions go.
 
     Args:
-        prompt: One question, asked through the chat template if the model has one. Give this or `data`.
-        output: A new file for the results, as JSON Lines. The default is standard output.
-        seed: Decides the samples.
+        prompt: Give one prompt in place of --data. It goes through the chat template if the model
+            has one.
+        output: Name a new file to write the results to, as JSON Lines. By default they are printed.
+        seed: Change this seed to draw different samples.
     """
 
     data: list[Source] | Source | None = None  # type: ignore[assignment]
@@ -190,10 +219,11 @@ class GenerateArguments(DataArguments):
 
 @dataclass(slots=True, kw_only=True)
 class ProfileArguments:
-    """Profiling.
+    """Find out where the time goes.
 
     Args:
-        profile: Whether to print where the time went, and write a trace to the current folder.
+        profile: Turn this on to print where the time went, and to write a trace to the current
+            folder.
     """
 
     profile: bool = False
@@ -201,11 +231,12 @@ class ProfileArguments:
 
 @dataclass(slots=True, kw_only=True)
 class DryRunArguments:
-    """A dry run.
+    """Find out whether a job fits some devices, without having them.
 
     Args:
-        dry_run: Devices, such as h100:8 or t4. The job is compiled for them without its weights, and nothing is
-            trained. It prints whether the job fits and how fast it would run, and writes plan.json.
+        dry_run: Name the devices to plan for, such as h100:8 or t4. The job is compiled for them
+            without its weights, and nothing is trained. The command prints whether the job fits and
+            how fast it would run, and writes plan.json to --output_dir.
     """
 
     dry_run: str | None = None
@@ -213,10 +244,12 @@ class DryRunArguments:
 
 @dataclass(slots=True, kw_only=True)
 class ReportArguments:
-    """The page.
+    """Choose the runs to show, and where the page goes.
 
     Args:
-        output: Where to write it. The default is report.html, in the run's folder if there is one run.
+        runs: Give the output folder of one run, or of several to compare them.
+        output: Name the HTML file to write. The default is report.html, in the run's folder for one
+            run, and in the current folder for several.
     """
 
     runs: list[str]

@@ -1,4 +1,4 @@
-"""Settings of sampling."""
+"""The settings of sampling."""
 
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -9,18 +9,23 @@ from tunix_like.errors import require
 
 @dataclass(slots=True, kw_only=True)
 class RolloutConfig:
-    """How completions are sampled. A model's own `generation_config.json` adds stop ids and nothing else.
+    """Choose how completions are sampled.
+
+    A model's own `generation_config.json` adds its stop ids, and changes nothing else.
 
     Args:
-        max_tokens_to_generate: The most tokens in one completion.
-        max_prompt_length: A longer prompt is an error. The default is what the model's context leaves.
-        temperature: 0 is greedy.
-        top_k: Sample among the k likeliest tokens. 0 is off.
-        top_p: Sample among the fewest likeliest tokens whose probabilities reach this sum. 0 and 1 are off.
-        stop_token_ids: Ids that end a completion, besides the model's own.
-        stop_strings: Texts that end a completion. The text is kept.
-        chat_template_kwargs: Variables for the chat template, such as {"enable_thinking": false}.
-        decode_batch_size: The most completions decoded at once. The default fits the device's memory.
+        max_tokens_to_generate: Cut a completion off after this many tokens.
+        max_prompt_length: Refuse a prompt that has more tokens than this. The default is the room
+            that the model's context leaves for it.
+        temperature: Raise this for more varied samples, or set it to 0 for greedy decoding.
+        top_k: Sample only among this many of the likeliest tokens. Leave it at 0 for no limit.
+        top_p: Sample only among the likeliest tokens whose probabilities add up to this (nucleus
+            sampling). Both 0 and 1 mean no limit.
+        stop_token_ids: List token ids that end a completion, besides the model's own.
+        stop_strings: List texts that end a completion. The text stays in the completion.
+        chat_template_kwargs: Pass variables to the chat template, as in {"enable_thinking": false}.
+        decode_batch_size: Limit how many completions are decoded at once. By default it is chosen
+            to fit the device's memory.
     """
 
     max_tokens_to_generate: int = 256
@@ -43,7 +48,6 @@ class RolloutConfig:
         )
 
     def refuse_sampling_settings(self, reason: str) -> None:
-        """For a job that samples nothing, and so reads only the template's variables."""
-        checks.unread(
-            self, {field.name for field in fields(self)} - {"chat_template_kwargs"}, reason
-        )
+        """Refuses any setting but `chat_template_kwargs`, for a job that samples nothing."""
+        sampling_settings = {field.name for field in fields(self)} - {"chat_template_kwargs"}
+        checks.unread(self, sampling_settings, reason)
