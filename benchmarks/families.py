@@ -93,6 +93,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.families", description=__doc__)
     parser.add_argument("models", nargs="+", help="hub ids or folders; only the config is read")
     names = parser.parse_args().models
+    tl.configure_process()
     startup.prepare()
     square = (
         jnp.ones((2048, 2048))

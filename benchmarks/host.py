@@ -87,6 +87,7 @@ def main():
     parser.add_argument("--rows", type=int, default=256)
     parser.add_argument("--hosts", type=int, nargs="+", default=[1, 2, 4, 8])
     args = parser.parse_args()
+    tl.configure_process()
     order = Order(tl.data.gsm8k("train", args.gsm8k), seed=0, shuffle=True)
     with tempfile.TemporaryDirectory() as scratch, tl.dry_run("h100:8") as dry_run:
         cluster = tl.RLCluster(*tl.load(write_model(Path(scratch, "model"))))

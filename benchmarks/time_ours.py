@@ -6,6 +6,7 @@ from pathlib import Path
 import tunix_like as tl
 from benchmarks import workloads
 
+tl.configure_process()
 work, folder, scratch = workloads.from_command_line()
 model, tokenizer = tl.load(
     folder, lora=tl.LoRAConfig(rank=work.lora_rank) if work.lora_rank else None

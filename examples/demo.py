@@ -27,6 +27,7 @@ def report(title, sampler, rows):
 
 
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", steps: int = 20, seed: int = 0):
+    tl.configure_process()
     actor, tokenizer = tl.load(model)
     sampler, unseen = tl.Sampler(actor, tokenizer), tl.data.sums("test")
     report("Before training:", sampler, unseen)

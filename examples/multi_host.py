@@ -23,6 +23,7 @@ def main(
         checkpoint_dir: A gs:// path, unless every host sees output_dir.
         coordinator: HOST:PORT of process 0. TPU VMs and Slurm need neither this nor the next two.
     """
+    tl.configure_process()
     tl.initialize(coordinator, num_processes, process_id)
     loaded = tl.load(model, mesh={"fsdp": jax.device_count()})
     config = tl.TrainingConfig(

@@ -36,6 +36,7 @@ from .config.supervised import SimPOConfig as SimPOConfig
 from .config.training import TrainingConfig as TrainingConfig
 from .devices.dry_run import dry_run as dry_run
 from .devices.hosts import initialize as initialize
+from .devices.startup import configure_process as configure_process
 from .errors import UserError as UserError
 from .generate.protocol import Request as Request
 from .generate.protocol import RolloutEngine as RolloutEngine

@@ -3,7 +3,7 @@
 import jax
 import pytest
 from jax._src import compilation_cache as jax_cache
-from jax._src import compiler
+from jax._src import compiler, lru_cache
 
 from tunix_like.devices import compilation_cache, hosts
 
@@ -21,7 +21,7 @@ OLD, NEW = "jit_step-" + "a" * 64, "jit_step-" + "b" * 64
 @pytest.fixture(autouse=True)
 def restore_the_cache(monkeypatch):
     before = {name: jax.config.values[name] for name in SETTINGS}
-    monkeypatch.setattr(jax_cache, "LRUCache", jax_cache.LRUCache)
+    monkeypatch.setattr(jax_cache, "LRUCache", compilation_cache.AtomicCache)
     jax.config.update("jax_enable_compilation_cache", True)
     yield
     for name, value in before.items():
@@ -48,7 +48,7 @@ def first_hosts_cache(monkeypatch, first, second):
 
 def host(folder, *keys, enabled=True, xla_flags=""):
     for key in keys:
-        compilation_cache.WholeEntries(str(folder), max_size=-1).put(key, b"program")
+        compilation_cache.AtomicCache(str(folder), max_size=-1).put(key, b"program")
 
     def become(patch):
         jax.config.update("jax_compilation_cache_dir", str(folder))
@@ -80,6 +80,19 @@ def test_a_shared_folder_is_not_read_if_another_host_would_miss_in_it(tmp_path, 
         first_hosts_cache(monkeypatch, host(tmp_path, OLD), host(tmp_path, **other)).get(OLD)
         is None
     )
+
+
+@pytest.mark.parametrize("has_folder", [True, False])
+def test_without_configure_process_several_hosts_have_no_cache(
+    tmp_path, monkeypatch, caplog, has_folder
+):
+    monkeypatch.setattr(jax_cache, "LRUCache", lru_cache.LRUCache)
+    monkeypatch.setattr(hosts, "several", lambda: True)
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path) if has_folder else None)
+    compilation_cache.enable()
+    assert not jax_cache.is_persistent_cache_enabled()
+    assert jax_cache.LRUCache is lru_cache.LRUCache
+    assert ("tl.configure_process()" in caplog.text) == has_folder
 
 
 def test_xlas_autotuning_cache_is_for_one_host_alone(tmp_path, monkeypatch):

@@ -106,5 +106,6 @@ if __name__ == "__main__":
     _jax.make_gloo_tcp_collectives = functools.partial(
         _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
     )
+    tl.configure_process()
     tl.initialize(f"127.0.0.1:{port}", 2, int(process_id))
     globals()[task](*arguments)

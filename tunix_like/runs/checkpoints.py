@@ -1,78 +1,88 @@
-"""Saves and restores a run with Orbax. A save is asynchronous, and counts only once it is complete."""
+"""Saves and restores a run with Orbax. A save is asynchronous, and counts only once it is complete.
+
+Each checkpoint is a folder named after its step. It holds the arrays, a JSON object with the rest
+of the run's state, and checksums of its files.
+"""
 
 import contextlib
 import errno
-import functools
 import json
 import logging
 import os
 import re
-import sys
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
+from jaxtyping import PyTree
 
 from tunix_like.devices import hosts
 from tunix_like.errors import HostLost, UserError, require
-from tunix_like.runs import checksums
-from tunix_like.runs.run_folder import STATE_FILE
+from tunix_like.runs import checksums, run_folder
+from tunix_like.runs.run_folder import STATE_FILE, JsonObject
 
 FORMAT_VERSION = 2
-KEPT = 2
+CHECKPOINTS_KEPT = 2
 DAMAGED_FOLDER = "damaged"
-# Orbax gives a save up after 20 minutes, which a large model on slow storage needs more than.
-SECONDS_TO_SAVE = 24 * 60 * 60
-LONGEST_REASON = 200
+# By default Orbax gives up after 20 minutes, and a large model on slow storage needs longer.
+SAVE_TIMEOUT_SECONDS = 24 * 60 * 60
+MAX_REASON_LENGTH = 200
 
 
 @dataclass(frozen=True)
 class Latest:
-    """The latest checkpoint in a folder that is whole."""
+    """The latest undamaged checkpoint in a folder.
 
-    step: int  # 0 if there is none
-    state: dict[str, Any]
-    damaged: dict[int, str]  # the later ones, each with a file that is damaged
+    Attributes:
+        step: Its step, or 0 if the folder has no checkpoint.
+        state: Everything that it holds besides arrays.
+        damaged: The steps of any later checkpoints, each with the name of one damaged file.
+    """
+
+    step: int
+    state: JsonObject
+    damaged: dict[int, str]
 
 
 def find_latest(folder: epath.Path) -> Latest:
-    """Reads the folder, and changes nothing in it. All hosts call it together."""
+    """Finds the checkpoint to resume from, and changes nothing. All hosts must call it together."""
     damaged: dict[int, str] = {}
     for step in hosts.on_first(lambda: _complete_steps(folder)):
-        if files := checksums.damaged_files(folder / str(step)):
-            damaged[step] = files[0]
+        checkpoint = folder / str(step)
+        damaged_files = checksums.damaged_files(checkpoint)
+        if damaged_files:
+            damaged[step] = damaged_files[0]
             continue
         try:
-            state = json.loads((folder / str(step) / STATE_FILE).read_bytes())
+            state = json.loads((checkpoint / STATE_FILE).read_bytes())
         except (ValueError, FileNotFoundError):
             damaged[step] = STATE_FILE
             continue
+        version = state["format_version"]
         require(
-            state["format_version"] <= FORMAT_VERSION,
-            f"{folder} was written by a newer release (format {state['format_version']}). Upgrade to read it.",
+            version <= FORMAT_VERSION,
+            f"{folder} was written by a newer release (format {version}). Upgrade to read it.",
         )
         return Latest(step, state, damaged)
+
     if damaged:
-        step, file = next(iter(damaged.items()))
+        step = max(damaged)
         raise UserError(
-            f"No checkpoint in {folder} is whole: {step}/{file} is damaged. "
+            f"No checkpoint in {folder} is whole: {step}/{damaged[step]} is damaged. "
             "Put back a copy of it, or start afresh in another folder."
         )
-    return Latest(0, {}, {})
+    return Latest(step=0, state={}, damaged={})
 
 
 def _complete_steps(folder: epath.Path) -> list[int]:
-    """The latest comes first."""
-    steps = [
-        path
-        for path in folder.iterdir()
-        if path.name.isdigit() and ocp.utils.is_checkpoint_finalized(path)
-    ]
-    return sorted((int(path.name) for path in steps), reverse=True)
+    """Returns the steps whose save was finished, the latest first."""
+    with _quiet_orbax():
+        paths = run_folder.step_folders(folder)
+        return [int(path.name) for path in paths if ocp.utils.is_checkpoint_finalized(path)]
 
 
 def set_aside(folder: epath.Path, step: int) -> epath.Path:
@@ -84,140 +94,162 @@ def set_aside(folder: epath.Path, step: int) -> epath.Path:
 
 
 class Checkpoints:
+    """Writes and reads the checkpoints in one folder. Close it, or use it in a `with` block.
+
+    Attributes:
+        latest: The step of the latest checkpoint, which may still be being written, or 0.
+    """
+
     def __init__(self, folder: epath.Path) -> None:
         self.folder = folder
-        _quieten_orbax()
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=KEPT,
-            cleanup_tmp_directories=True,
-            async_options=ocp.AsyncOptions(timeout_secs=SECONDS_TO_SAVE),
-        )
-        handlers = ocp.handlers.create_default_handler_registry(
-            # Trained floats hardly compress, and trying takes longer than writing them.
-            arrays=ocp.PyTreeCheckpointHandler(use_compression=False),
-            state=ocp.JsonCheckpointHandler(),
-        )
-        self._manager = ocp.CheckpointManager(folder, options=options, handler_registry=handlers)
-        self.latest: int = self._manager.latest_step() or 0
-        self._finisher = ThreadPoolExecutor(1, "checksums")
-        self._finishing: Future[None] | None = None
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_quiet_orbax())
+            self._manager = _checkpoint_manager(folder)
+            self.latest: int = self._manager.latest_step() or 0
+            self._while_open = stack.pop_all()
+        self._checksum_thread = ThreadPoolExecutor(1, "checksums")
+        self._pending_save: Future[None] | None = None
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: Any
-    ) -> None:
-        if not isinstance(error, HostLost):  # a save can't be finished without all hosts
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, HostLost):  # a save cannot be finished without all hosts
+            self._while_open.close()
+        else:
             self.close()
 
-    def save(self, step: int, arrays: dict[str, Any], state: dict[str, Any]) -> None:
-        """Returns once the arrays are on the host, so that training may donate them."""
+    def save(self, step: int, arrays: dict[str, PyTree], state: JsonObject) -> None:
+        """Starts a save. Returns once the arrays are on the host, so training may donate them."""
         if step <= self.latest:
             return
         self.wait()
-        state = {"format_version": FORMAT_VERSION, **state}
-        with self._explaining():
-            args = ocp.args.Composite(
-                arrays=ocp.args.PyTreeSave(_flat(arrays)), state=ocp.args.JsonSave(state)
+        with self._explaining_failed_save():
+            contents = ocp.args.Composite(
+                arrays=ocp.args.PyTreeSave(_flatten(arrays)),
+                state=ocp.args.JsonSave({"format_version": FORMAT_VERSION, **state}),
             )
-            self._manager.save(step, args=args, force=True)
+            self._manager.save(step, args=contents, force=True)
         self.latest = step
-        self._finishing = self._finisher.submit(self._finish, step)
+        self._pending_save = self._checksum_thread.submit(self._finish_save, step)
 
-    def _finish(self, step: int) -> None:
-        """The checksums follow the commit, which a preempted machine may have only seconds for."""
+    def _finish_save(self, step: int) -> None:
+        # The checksums come after the commit, for which a preempted machine may have only seconds.
         self._manager.wait_until_finished()
         if hosts.is_first():
             checksums.write(self.folder / str(step))
 
-    def restore(self, arrays: dict[str, Any]) -> dict[str, Any]:
-        """The latest arrays, laid out as `arrays` are, whatever mesh saved them. `arrays` are deleted to make room.
+    def restore(self, arrays: dict[str, PyTree]) -> dict[str, PyTree]:
+        """Returns the latest checkpoint's arrays, sharded like `arrays`, whatever mesh saved them.
 
-        Arrays of the checkpoint that are not among those are left unread.
+        `arrays` are deleted first, to make room. Stored arrays that are not among them are not
+        read.
         """
-        flat = _flat(arrays)
-        wanted = {
-            name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
-            for name, x in flat.items()
+        flat_arrays = _flatten(arrays)
+        targets = {
+            name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
+            for name, array in flat_arrays.items()
         }
-        for x in flat.values():
-            x.delete()
-        layout = ocp.checkpoint_utils.construct_restore_args(wanted)
+        for array in flat_arrays.values():
+            array.delete()
+        restore_args = ocp.checkpoint_utils.construct_restore_args(targets)
         request = ocp.args.Composite(
-            arrays=ocp.args.PyTreeRestore(wanted, layout, partial_restore=True)
+            arrays=ocp.args.PyTreeRestore(targets, restore_args, partial_restore=True)
         )
         try:
-            found = self._manager.restore(self.latest, args=request)["arrays"]
-        except Exception as error:  # Orbax raises plain ones
+            restored = self._manager.restore(self.latest, args=request)["arrays"]
+        except Exception as error:  # Orbax has no exception class of its own
             raise UserError(
-                f"The checkpoint {self.folder / str(self.latest)} can't be restored ({_reason(error)}). "
-                "Move it away to go on from the one before."
+                f"The checkpoint {self.folder / str(self.latest)} can't be restored "
+                f"({_describe(error)}). Move it away to go on from the one before."
             ) from error
-        return jax.tree.unflatten(jax.tree.structure(arrays), [found[name] for name in flat])
+        leaves = [restored[name] for name in flat_arrays]
+        return jax.tree.unflatten(jax.tree.structure(arrays), leaves)
 
     def wait(self) -> None:
-        finishing, self._finishing = self._finishing, None
-        if finishing:
-            with self._explaining():
-                finishing.result()
+        """Waits for the save that is under way, and raises `UserError` if it failed."""
+        pending_save = self._pending_save
+        self._pending_save = None
+        if pending_save:
+            with self._explaining_failed_save():
+                pending_save.result()
 
     def close(self) -> None:
-        try:
-            self.wait()
-        finally:
-            self._finisher.shutdown(wait=False)
-        with self._explaining():
-            self._manager.close()
+        """Finishes the save that is under way, and releases Orbax's threads."""
+        with self._while_open:
+            try:
+                self.wait()
+            finally:
+                self._checksum_thread.shutdown(wait=False)
+            with self._explaining_failed_save():
+                self._manager.close()
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _explaining_failed_save(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # Orbax and TensorStore raise plain ones
-            reason = _reason(error)
-            is_full = any(os.strerror(code) in reason for code in (errno.ENOSPC, errno.EDQUOT))
-            intact = " The one before it is intact." if self._manager.latest_step() else ""
-            advice = "Make room" if is_full else "Put that right"
-            raise UserError(
-                f"A checkpoint could not be written to {self.folder}: {reason}.{intact} "
-                f"{advice}, and run the same command again."
-            ) from error
+        except Exception as error:  # Orbax and TensorStore have no exception classes of their own
+            reason = _describe(error)
+            message = f"A checkpoint could not be written to {self.folder}: {reason}."
+            if self._manager.latest_step():
+                message += " The one before it is intact."
+            disk_is_full = any(os.strerror(code) in reason for code in (errno.ENOSPC, errno.EDQUOT))
+            remedy = "Make room" if disk_is_full else "Put that right"
+            raise UserError(f"{message} {remedy}, and run the same command again.") from error
 
 
-@functools.cache
-def _quieten_orbax() -> None:
-    """Orbax reports routine things as warnings, and a failed save once for each write that was still under way."""
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
-    logging.getLogger("asyncio").addFilter(_is_not_a_failed_write)
-    report = sys.unraisablehook
-
-    def report_others(unraisable: Any) -> None:
-        if not (unraisable.object is None and str(unraisable.exc_value) == "Event loop is closed"):
-            report(unraisable)
-
-    sys.unraisablehook = report_others
-
-
-def _is_not_a_failed_write(record: logging.LogRecord) -> bool:
-    """After a failed save, asyncio would log a traceback for each array's write, and bury our own error."""
-    return ".orbax-checkpoint-tmp" not in record.getMessage()
+def _checkpoint_manager(folder: epath.Path) -> ocp.CheckpointManager:
+    options = ocp.CheckpointManagerOptions(
+        max_to_keep=CHECKPOINTS_KEPT,
+        cleanup_tmp_directories=True,
+        async_options=ocp.AsyncOptions(timeout_secs=SAVE_TIMEOUT_SECONDS),
+    )
+    handlers = ocp.handlers.create_default_handler_registry(
+        # Trained floats hardly compress, and trying takes longer than writing them.
+        arrays=ocp.PyTreeCheckpointHandler(use_compression=False),
+        state=ocp.JsonCheckpointHandler(),
+    )
+    return ocp.CheckpointManager(folder, options=options, handler_registry=handlers)
 
 
-def _reason(error: BaseException) -> str:
-    """What went wrong, followed by its causes."""
+@contextlib.contextmanager
+def _quiet_orbax() -> Iterator[None]:
+    """Hides Orbax's log within the block, with a filter that is removed afterwards.
+
+    Orbax logs routine events as warnings, and we report its failures ourselves. It logs through
+    absl, whose other users are still heard.
+    """
+
+    def is_not_from_orbax(record: logging.LogRecord) -> bool:
+        return "/orbax/" not in record.pathname
+
+    absl_logger = logging.getLogger("absl")
+    absl_logger.addFilter(is_not_from_orbax)
+    try:
+        yield
+    finally:
+        absl_logger.removeFilter(is_not_from_orbax)
+
+
+def _describe(error: BaseException) -> str:
+    """Returns a short account of an error, followed by its causes."""
     # TensorStore ends its messages with fields for debugging, such as [source locations='...'].
     message = re.split(r" \[[\w ]+='", str(error))[0].strip().rstrip(".")
-    reason = f"{type(error).__name__}: {message}" if message else type(error).__name__
-    if (
-        len(reason) > LONGEST_REASON
-    ):  # paths stand in the middle, and the system's own words at the end
-        reason = f"{reason[: LONGEST_REASON // 2]} ... {reason[-LONGEST_REASON // 2 :]}"
-    return f"{reason}, caused by {_reason(error.__cause__)}" if error.__cause__ else reason
+    reason = type(error).__name__
+    if message:
+        reason += f": {message}"
+    if len(reason) > MAX_REASON_LENGTH:
+        # The middle holds paths, and the end holds the operating system's own words.
+        half = MAX_REASON_LENGTH // 2
+        reason = f"{reason[:half]} ... {reason[-half:]}"
+    if error.__cause__:
+        reason += f", caused by {_describe(error.__cause__)}"
+    return reason
 
 
-def _flat(arrays: Any) -> dict[str, jax.Array]:
+def _flatten(arrays: PyTree) -> dict[str, jax.Array]:
+    """Returns the leaves by their names in a checkpoint, which are their paths joined by colons."""
     return {
-        jax.tree_util.keystr(path, simple=True, separator=":"): x
-        for path, x in jax.tree.leaves_with_path(arrays)
+        jax.tree_util.keystr(path, simple=True, separator=":"): array
+        for path, array in jax.tree.leaves_with_path(arrays)
     }
