@@ -11,6 +11,11 @@ from tunix_like.cli.main import main
 from tunix_like.config import inputs
 
 ONE_DEVICE = ["--mesh", '{"fsdp": 1}']
+RL_COMMANDS = [
+    name
+    for name, command in COMMANDS.items()
+    if inputs.RewardArguments in command.settings and command.learner
+]
 
 
 def losses(folder):
@@ -23,38 +28,17 @@ def test_grpo_trains_and_its_config_reruns_the_job(folder, tmp_path, capsys):
     (tmp_path / "mine.py").write_text(
         "def size(completions):\n    return [len(c) for c in completions]\n"
     )
-    flags = [
-        "--model",
-        str(folder),
-        "--data",
-        f"{tmp_path}/rows.csv",
-        "--columns",
-        '{"prompt": "q"}',
-        *ONE_DEVICE,
-    ]
-    flags += [
-        "--reward",
-        f"{tmp_path}/mine.py:size",
-        "--max_steps",
-        "2",
-        "--batch_size",
-        "2",
-        "--learning_rate",
-        "1e-2",
-    ]
-    main(["grpo", *flags, "--max_tokens_to_generate", "8", "--output_dir", f"{tmp_path}/a"])
+    flags = ["--model", str(folder), *ONE_DEVICE]
+    flags += ["--data", f"{tmp_path}/rows.csv", "--columns", '{"prompt": "q"}']
+    flags += ["--reward", f"{tmp_path}/mine.py:size", "--max_tokens_to_generate", "8"]
+    flags += ["--max_steps", "2", "--batch_size", "2", "--learning_rate", "1e-2"]
+    main(["grpo", *flags, "--output_dir", f"{tmp_path}/a"])
     assert "step 2/2" in capsys.readouterr().err
     main(["grpo", "--config", f"{tmp_path}/a/config.yaml", "--output_dir", f"{tmp_path}/b"])
     assert len(losses(tmp_path / "a")) == 2 and losses(tmp_path / "a") == losses(tmp_path / "b")
 
-    generate = [
-        "generate",
-        "--model",
-        f"{tmp_path}/a/model",
-        "--max_tokens_to_generate",
-        "4",
-        *ONE_DEVICE,
-    ]
+    generate = ["generate", "--model", f"{tmp_path}/a/model", *ONE_DEVICE]
+    generate += ["--max_tokens_to_generate", "4"]
     main([*generate, "--data", "sums:test", "--output", f"{tmp_path}/new/out.jsonl"])
     assert len((tmp_path / "new/out.jsonl").read_bytes().splitlines()) == 64
     main([*generate, "--prompt", "007: yes"])
@@ -88,21 +72,11 @@ def test_a_mistake_is_one_line(folder, tmp_path, monkeypatch, capsys, flags, mes
     (tmp_path / "rows.jsonl").write_text('{"query": "1 + 1", "answer": 2}')
     tiny.write_tokenizer(shutil.copytree(folder, tmp_path / "untemplated"), eos_token="<|im_end|>")
     (tmp_path / "typo.yaml").write_text("betta: 0\n")
+    valid = ["--model", str(folder), "--reward", "last_number", "--output_dir", "out", *ONE_DEVICE]
+    if "--data" not in flags:
+        valid += ["--data", "sums"]
     with pytest.raises(SystemExit) as stopped:
-        main(
-            [
-                "grpo",
-                "--model",
-                str(folder),
-                *([] if "--data" in flags else ["--data", "sums"]),
-                "--reward",
-                "last_number",
-                "--output_dir",
-                "out",
-                *ONE_DEVICE,
-                *flags,
-            ]
-        )
+        main(["grpo", *valid, *flags])
     lines = capsys.readouterr().err.splitlines()
     assert stopped.value.code == 2 and len(lines) == 1 and message in lines[0]
     assert not (tmp_path / "out").exists()
@@ -118,33 +92,12 @@ def test_help_does_not_import_jax():
     assert " jax\n" not in done.stderr
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
-        name
-        for name, command in COMMANDS.items()
-        if inputs.RewardArguments in command.settings and command.learner
-    ],
-)
+@pytest.mark.parametrize("command", RL_COMMANDS)
 def test_each_rl_command_trains(folder, tmp_path, command):
-    flags = [
-        "--data",
-        "sums",
-        "--reward",
-        "[last_number, length]",
-        "--reward_options",
-        '{"length": {"target": 2}}',
-    ]
-    flags += [
-        "--max_steps",
-        "1",
-        "--batch_size",
-        "2",
-        "--num_generations",
-        "2",
-        "--max_tokens_to_generate",
-        "4",
-    ]
+    flags = ["--data", "sums", "--reward", "[last_number, length]"]
+    flags += ["--reward_options", '{"length": {"target": 2}}']
+    flags += ["--max_steps", "1", "--batch_size", "2"]
+    flags += ["--num_generations", "2", "--max_tokens_to_generate", "4"]
     main([command, "--model", str(folder), "--output_dir", str(tmp_path), *flags, *ONE_DEVICE])
     assert json.loads((tmp_path / "metrics.jsonl").read_text())["rewards/length"] == -2
 
@@ -155,38 +108,18 @@ def test_the_reinforce_recipe_runs_on_aligned_files_with_a_plugin(folder, tmp_pa
     (tmp_path / "de.txt").write_text("Eine Katze.\nEin Hund.\n")
     (tmp_path / "plugin.py").write_text(
         "from tunix_like.registry import register_scorer\n\n"
-        "@register_scorer('size')\ndef size(completions, source):\n    return [len(text) for text in source]\n"
+        "@register_scorer('size')\n"
+        "def size(completions, source):\n"
+        "    return [len(text) for text in source]\n"
     )
-    data = {"source": f"{tmp_path}/en.txt"} | (
-        {"reference": f"{tmp_path}/de.txt"} if with_reference else {}
-    )
-    flags = (
-        []
-        if with_reference
-        else ["--plugins", f"{tmp_path}/plugin.py", "--reward", "size", "--beta", "0"]
-    )
-    flags += [
-        "--data",
-        json.dumps(data),
-        "--max_steps",
-        "1",
-        "--batch_size",
-        "2",
-        "--max_tokens_to_generate",
-        "4",
-    ]
-    main(
-        [
-            "reinforce",
-            "--config",
-            "examples/recipes/reinforce.yaml",
-            "--model",
-            str(folder),
-            "--output_dir",
-            f"{tmp_path}/out",
-            *flags,
-            *ONE_DEVICE,
-        ]
-    )
+    data = {"source": f"{tmp_path}/en.txt"}
+    flags = ["--config", "examples/recipes/reinforce.yaml", "--model", str(folder), *ONE_DEVICE]
+    if with_reference:
+        data["reference"] = f"{tmp_path}/de.txt"
+    else:
+        flags += ["--plugins", f"{tmp_path}/plugin.py", "--reward", "size", "--beta", "0"]
+    flags += ["--data", json.dumps(data), "--output_dir", f"{tmp_path}/out"]
+    flags += ["--max_steps", "1", "--batch_size", "2", "--max_tokens_to_generate", "4"]
+    main(["reinforce", *flags])
     assert ("kl" in json.loads((tmp_path / "out/metrics.jsonl").read_text())) == with_reference
     assert "alone.\\n\\nA {cat}." in (tmp_path / "out/samples.jsonl").read_text()

@@ -15,23 +15,8 @@ SHORT_RL = ["--max_tokens_to_generate", "4", "--num_generations", "2"]
 
 
 def train(command, data, output, *flags):
-    main(
-        [
-            command,
-            "--model",
-            str(tiny.folder()),
-            "--data",
-            str(data),
-            "--output_dir",
-            str(output),
-            "--max_steps",
-            "1",
-            "--batch_size",
-            "1",
-            *ONE_DEVICE,
-            *flags,
-        ]
-    )
+    paths = ["--model", str(tiny.folder()), "--data", str(data), "--output_dir", str(output)]
+    main([command, *paths, "--max_steps", "1", "--batch_size", "1", *ONE_DEVICE, *flags])
     return json.loads((output / "metrics.jsonl").read_text())
 
 
@@ -69,37 +54,23 @@ def test_each_command_trains_and_exports(command, pairs, tmp_path):
 def test_lora_export_and_eval(pairs, tmp_path, capsys):
     train("sft", pairs, tmp_path / "out", "--lora.rank", "2", "--learning_rate", "0.1")
     assert json.loads((tmp_path / "out/adapter/adapter_config.json").read_text())["r"] == 2
-    main(
-        [
-            "export",
-            "--model",
-            f"{tmp_path}/out/adapter",
-            "--output_dir",
-            f"{tmp_path}/merged",
-            *ONE_DEVICE,
-        ]
-    )
+    paths = ["--model", f"{tmp_path}/out/adapter", "--output_dir", f"{tmp_path}/merged"]
+    main(["export", *paths, *ONE_DEVICE])
 
     def evaluate(model, *flags):
         capsys.readouterr()
         main(["eval", "--model", str(model), *ONE_DEVICE, *flags])
         return json.loads(capsys.readouterr().out)
 
-    base, adapter, merged = (
-        evaluate(m, "--data", str(pairs))["loss"]
-        for m in (tiny.folder(), tmp_path / "out/adapter", tmp_path / "merged")
-    )
-    assert merged == pytest.approx(adapter, abs=1e-5) and abs(base - adapter) > 0.01
-    scored = evaluate(
-        tiny.folder(),
-        "--data",
-        "sums:test",
-        "--reward",
-        "last_number",
-        "--num_samples",
-        "4",
-        *SHORT_RL[:2],
-    )
+    def loss_of(model):
+        return evaluate(model, "--data", str(pairs))["loss"]
+
+    adapter_loss = loss_of(tmp_path / "out/adapter")
+    assert loss_of(tmp_path / "merged") == pytest.approx(adapter_loss, abs=1e-5)
+    assert abs(loss_of(tiny.folder()) - adapter_loss) > 0.01
+
+    sampling = ["--num_samples", "4", "--max_tokens_to_generate", "4"]
+    scored = evaluate(tiny.folder(), "--data", "sums:test", "--reward", "last_number", *sampling)
     assert scored["rows"] == 64 and scored["reward_low"] <= scored["accuracy"] <= scored["pass@4"]
 
 
@@ -117,26 +88,13 @@ def test_pass_at_k_and_intervals_by_hand():
 
 def test_inspect_marks_trained_tokens_and_lists_dropped_rows(tmp_path, capsys):
     (tmp_path / "rows.csv").write_text(f"prompt,completion\nHi\x1b[2J,yes\n{'x' * 90},no\n")
-    main(
-        [
-            "inspect",
-            "--model",
-            str(tiny.folder()),
-            "--data",
-            f"{tmp_path}/rows.csv",
-            "--chat",
-            "true",
-            "--max_length",
-            "64",
-        ]
-    )
+    flags = ["--data", f"{tmp_path}/rows.csv", "--chat", "true", "--max_length", "64"]
+    main(["inspect", "--model", str(tiny.folder()), *flags])
     out = capsys.readouterr().out
     assert "<|im_start|>user\nHi\\x1b[2J<|im_end|>\n<|im_start|>assistant\n⟦yes<|im_end|>⟧" in out
-    assert (
-        "line 3: It has 112 tokens" in out
-        and "2 rows, of which 1 would be dropped" in out
-        and "median 29" in out
-    )
+    assert "line 3: It has 112 tokens" in out
+    assert "2 rows, of which 1 would be dropped" in out
+    assert "median 29" in out
 
 
 SYSTEM_TURN = "<|im_start|>system\nBe brief.<|im_end|>\n"
@@ -195,27 +153,20 @@ def test_the_model_sees_what_a_row_of_a_table_says(tmp_path, capsys, row, flags,
 @pytest.mark.parametrize(
     ("command", "name"),
     [
-        *(
-            ("sft", f"sft/{name}")
-            for name in ("dolly.json", "oasst_messages.jsonl", "gsm8k_messages.jsonl")
-        ),
-        *(
-            ("sft", name)
-            for name in (
-                "tools/glaive_sharegpt.json",
-                "tools/retail_messages.jsonl",
-                "gsm8k/train.jsonl",
-            )
-        ),
-        *(
-            ("sft", f"translation/newstest2019-{name}.txt")
-            for name in ("src.eng", "ref.deu", "ref.zho-CN")
-        ),
-        *(
-            ("dpo", f"preference/{name}.jsonl")
-            for name in ("oasst_pairs", "pandalm_pairs", "orca_openai_format")
-        ),
-        *(("grpo", f"gsm8k/{name}") for name in ("test.jsonl", "verl_test.parquet")),
+        ("sft", "sft/dolly.json"),
+        ("sft", "sft/oasst_messages.jsonl"),
+        ("sft", "sft/gsm8k_messages.jsonl"),
+        ("sft", "tools/glaive_sharegpt.json"),
+        ("sft", "tools/retail_messages.jsonl"),
+        ("sft", "gsm8k/train.jsonl"),
+        ("sft", "translation/newstest2019-src.eng.txt"),
+        ("sft", "translation/newstest2019-ref.deu.txt"),
+        ("sft", "translation/newstest2019-ref.zho-CN.txt"),
+        ("dpo", "preference/oasst_pairs.jsonl"),
+        ("dpo", "preference/pandalm_pairs.jsonl"),
+        ("dpo", "preference/orca_openai_format.jsonl"),
+        ("grpo", "gsm8k/test.jsonl"),
+        ("grpo", "gsm8k/verl_test.parquet"),
     ],
 )
 def test_real_files_train_as_they_are(shared, real_tokenizer, tmp_path, command, name):

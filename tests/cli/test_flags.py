@@ -17,36 +17,15 @@ def error_of(capsys, *arguments):
 
 def test_repeated_flags_add_up_and_replace_what_a_config_file_gave(tmp_path):
     (tmp_path / "job.yaml").write_text("reward: [old]\nstop_strings: [old]\n")
-    flags = [
-        "--config",
-        f"{tmp_path}/job.yaml",
-        "--data=b",
-        "--reward",
-        "x",
-        "--reward",
-        "y",
-        "--stop_strings",
-        "s",
-    ]
-    flags += [
-        "--reward_weights",
-        "1",
-        "--reward_weights",
-        "0.5",
-        "--lora.targets",
-        "q",
-        "--lora.targets",
-        "k",
-    ]
+    flags = ["--config", f"{tmp_path}/job.yaml", "--data=b", "--stop_strings", "s"]
+    flags += ["--reward", "x", "--reward", "y"]
+    flags += ["--reward_weights", "1", "--reward_weights", "0.5"]
+    flags += ["--lora.targets", "q", "--lora.targets", "k"]
     job = parse([*START, *flags])
-    assert job[inputs.TrainingData].data == ["a", "b"] and job[inputs.RewardArguments].reward == [
-        "x",
-        "y",
-    ]
-    assert job[tl.RolloutConfig].stop_strings == ["s"] and job[tl.GRPOConfig].reward_weights == [
-        1,
-        0.5,
-    ]
+    assert job[inputs.TrainingData].data == ["a", "b"]
+    assert job[inputs.RewardArguments].reward == ["x", "y"]
+    assert job[tl.RolloutConfig].stop_strings == ["s"]
+    assert job[tl.GRPOConfig].reward_weights == [1, 0.5]
     assert job[inputs.ModelArguments].lora.targets == ["q", "k"]
 
 
@@ -54,18 +33,8 @@ def test_the_rows_of_each_data_flag_are_trained_on(folder, tmp_path):
     (tmp_path / "a.csv").write_text("text\none\ntwo\n")
     (tmp_path / "b.jsonl").write_text('{"text": "three"}\n')
     data = ["--data", f"{tmp_path}/a.csv", "--data", f"{tmp_path}/b.jsonl", "--batch_size", "1"]
-    main(
-        [
-            "sft",
-            "--model",
-            str(folder),
-            *data,
-            "--output_dir",
-            f"{tmp_path}/out",
-            "--mesh",
-            '{"fsdp": 1}',
-        ]
-    )
+    model = ["--model", str(folder), "--mesh", '{"fsdp": 1}']
+    main(["sft", *model, *data, "--output_dir", f"{tmp_path}/out"])
     assert len(jobs.logged(tmp_path / "out")) == 3
 
 
@@ -81,7 +50,8 @@ def test_the_rows_of_each_data_flag_are_trained_on(folder, tmp_path):
         (["--config", "typo.yaml"], "typo.yaml:2: lora: There is no setting 'rnk'."),
         (
             ["--config", "broken.yaml"],
-            "broken.yaml: This is not valid YAML: mapping values are not allowed in this context (line 2, column 7)",
+            "broken.yaml: This is not valid YAML: mapping values are not allowed "
+            "in this context (line 2, column 7)",
         ),
         (["--reward_timeout", "3"], "reward_timeout would have no effect without a --reward."),
     ],
@@ -94,19 +64,9 @@ def test_a_wrong_flag_gets_a_short_message(tmp_path, monkeypatch, capsys, flags,
 
 
 def test_a_reference_at_beta_0_is_refused(folder, tmp_path, capsys):
-    flags = [
-        "--model",
-        str(folder),
-        "--reference",
-        str(folder),
-        "--beta",
-        "0",
-        "--output_dir",
-        str(tmp_path),
-    ]
-    assert "--reference null" in error_of(
-        capsys, "grpo", "--data", "sums", "--reward", "last_number", *flags
-    )
+    flags = ["--model", str(folder), "--reference", str(folder), "--beta", "0"]
+    flags += ["--data", "sums", "--reward", "last_number", "--output_dir", str(tmp_path)]
+    assert "--reference null" in error_of(capsys, "grpo", *flags)
 
 
 def test_sampling_flags_are_refused_where_nothing_is_sampled(capsys):

@@ -1,1 +1,1 @@
-"""Flags to objects. The logic is elsewhere."""
+"""The `tunix-like` command, which turns flags into settings objects and calls the library."""

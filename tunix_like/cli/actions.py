@@ -1,257 +1,249 @@
-"""What each command does with its settings."""
+"""The function that runs each command. `Command.action` names one of them."""
 
 import contextlib
 import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import jax
 
 import tunix_like as tl
-from tunix_like.cli.main import Job
-from tunix_like.config import inputs
-from tunix_like.config.checks import listed, unread
+from tunix_like.cli import loading
+from tunix_like.cli.job import Job
+from tunix_like.config import checks, inputs
 from tunix_like.data import preview
 from tunix_like.data.chat.codec import ChatCodec
 from tunix_like.data.chat.examples import Examples
 from tunix_like.data.columns import prompt_of
-from tunix_like.data.concatenation import concatenate
 from tunix_like.data.order import row_at
 from tunix_like.data.rows import Rows
-from tunix_like.data.tasks import TASKS
 from tunix_like.devices import sharding, simulation
 from tunix_like.errors import require
+from tunix_like.metrics import Metrics
 from tunix_like.models.hf import folder as files
 from tunix_like.models.hf.load import build
-from tunix_like.rewards import functions, workers
+from tunix_like.rewards.functions import RewardFn
 
-# A learner's or cluster's argument: the settings and the flag that name its model.
-OTHER_MODELS = {
-    "reference": (inputs.ReferenceArguments, "reference"),
-    "reward": (inputs.RewardArguments, "reward_model"),
-    "critic": (inputs.CriticArguments, "critic"),
-    "teacher": (inputs.TeacherArguments, "teacher"),
-}
-
-
-def _rows(sources: list[inputs.Source] | inputs.Source, arguments: inputs.DataArguments) -> Rows:
-    return concatenate(
-        [
-            _source_rows(one, arguments)
-            for one in (sources if isinstance(sources, list) else [sources])
-        ]
-    )
-
-
-def _source_rows(source: inputs.Source, arguments: inputs.DataArguments) -> Rows:
-    task, _, split = str(source).partition(":")
-    if task in TASKS and not Path(str(source)).is_file():
-        require(
-            not (arguments.columns or arguments.prompt_template),
-            f"--columns and --prompt_template don't apply to the built-in task {task}.",
-        )
-        return TASKS[task](
-            *(split or "train").split(":", task == "gsm8k")
-        )  # which may name a local copy
-    return tl.data.read(
-        source,
-        columns=arguments.columns,
-        prompt_template=arguments.prompt_template,
-        chat=arguments.chat,
-    )
-
-
-def _load(job: Job, other: str | None = None, role: str = "actor") -> tuple[Any, Any]:
-    """The job's model or another, straight onto its role's mesh."""
-    arguments = job[inputs.ModelArguments]
-    meshes = job[inputs.ClusterArguments].role_to_mesh if inputs.ClusterArguments in job else {}
-    return tl.load(
-        other or arguments.model,
-        mesh=meshes.get(role) or meshes.get("actor") or arguments.mesh,
-        lora=None if other else arguments.lora,
-        compute_dtype=arguments.compute_dtype,
-        attention=arguments.attention,
-    )
-
-
-def _reward_fns(job: Job) -> list[functions.RewardFn]:
-    if inputs.RewardArguments not in job:
-        return []
-    arguments = job[inputs.RewardArguments]
-    names, timeout = listed(arguments.reward), arguments.reward_timeout
-    require(
-        set(arguments.reward_options) <= set(names),
-        f"reward_options may name only these rewards: {names}.",
-    )
-    found = [functions.scorer(name, **arguments.reward_options.get(name, {})) for name in names]
-    require(found or timeout is None, "reward_timeout would have no effect without a --reward.")
-    return found if timeout is None else [workers.with_timeout(fn, timeout) for fn in found]
+Action = Callable[[Job], None]
 
 
 def run(job: Job) -> None:
-    target = job[inputs.DryRunArguments].dry_run if inputs.DryRunArguments in job else None
-    if target is not None:
-        jax.config.update(
-            "jax_platforms", "cpu"
-        )  # a running job may hold this machine's own accelerator
+    """Sets up the process, and runs the command: for real, as a dry run, or under the profiler."""
+    tl.configure_process()
+    dry_run_target = job[inputs.DryRunArguments].dry_run if inputs.DryRunArguments in job else None
+    if dry_run_target is not None:
+        _use_only_the_cpu()
     if inputs.ModelArguments in job:
         arguments = job[inputs.ModelArguments]
-        if target is None:
+        if dry_run_target is None:
             tl.initialize(arguments.coordinator, arguments.num_processes, arguments.process_id)
-        for plugin in listed(arguments.plugins):
-            functions.import_file(Path(plugin).expanduser().resolve())
-    action = globals()[job.command.action]
-    if target is not None:
-        with tl.dry_run(target):
-            return action(job)
-    if inputs.ProfileArguments not in job or not job[inputs.ProfileArguments].profile:
-        return action(job)
+        loading.import_plugins(arguments)
+
+    action = ACTIONS[job.command.action]
+    if dry_run_target is not None:
+        with tl.dry_run(dry_run_target):
+            action(job)
+    elif inputs.ProfileArguments in job and job[inputs.ProfileArguments].profile:
+        _run_with_profile(action, job)
+    else:
+        action(job)
+
+
+def _use_only_the_cpu() -> None:
+    """Keeps JAX off this machine's accelerator, which a running job may be holding."""
+    jax.config.update("jax_platforms", "cpu")
+
+
+def _run_with_profile(action: Action, job: Job) -> None:
     with tl.profile() as profile:
         action(job)
-    profile.export_trace(path := time.strftime("trace-%Y%m%d-%H%M%S.json"))
-    print(f"{profile.summary()}\nThe trace is in {path}", file=sys.stderr)
+    trace_file = time.strftime("trace-%Y%m%d-%H%M%S.json")
+    profile.export_trace(trace_file)
+    print(f"{profile.summary()}\nThe trace is in {trace_file}", file=sys.stderr)
 
 
 def train(job: Job) -> None:
-    config, data, reward_fns = job[tl.TrainingConfig], job[inputs.TrainingData], _reward_fns(job)
+    """Builds the command's learner and trains it."""
+    # Rewards and data come before the models, so that a mistake in them shows at once.
+    training_config = job[tl.TrainingConfig]
+    reward_fns = loading.load_reward_fns(job)
     require(
-        config.output_dir or simulation.current(),
+        training_config.output_dir or simulation.current(),
         "Give --output_dir, the folder for the trained model and the logs.",
     )
-    rows, eval_rows = (
-        _rows(data.data, data),
-        _rows(data.eval_data, data) if data.eval_data else None,
-    )
-    model, tokenizer = _load(job)
-    named = {
-        role: getattr(job[kind], flag) for role, (kind, flag) in OTHER_MODELS.items() if kind in job
-    }
-    others = {role: _load(job, name, role)[0] for role, name in named.items() if name}
-    settings = {"rollout_config": job[tl.RolloutConfig]} if tl.RolloutConfig in job else {}
-    kind = getattr(tl, str(job.command.learner))
+    data = job[inputs.TrainingData]
+    rows = loading.load_rows(data.data, data)
+    eval_rows = loading.load_rows(data.eval_data, data) if data.eval_data else None
+    model, tokenizer = loading.load_model(job)
+    other_models: dict[str, Any] = loading.load_other_models(job)
+
+    assert job.command.learner
+    learner_class = getattr(tl, job.command.learner)
     if tl.AlgorithmConfig in job:
-        learner = kind(
-            tl.RLCluster(
-                model, tokenizer, role_to_mesh=job[inputs.ClusterArguments].role_to_mesh, **others
-            ),
+        # The cluster also takes roles by their names, which is how the flag gives them.
+        role_to_mesh: Any = job[inputs.ClusterArguments].role_to_mesh
+        cluster = tl.RLCluster(model, tokenizer, role_to_mesh=role_to_mesh, **other_models)
+        learner = learner_class(
+            cluster,
             job[tl.AlgorithmConfig],
             reward_fns,
-            config,
-            **settings,
+            training_config,
+            rollout_config=job[tl.RolloutConfig],
         )
     else:
-        learner = kind(model, tokenizer, job[tl.SFTConfig], config, **settings, **others)
+        keywords = dict(other_models)
+        if tl.RolloutConfig in job:  # distillation may sample
+            keywords["rollout_config"] = job[tl.RolloutConfig]
+        algo_config = job[tl.SFTConfig]  # the base class of every supervised config
+        learner = learner_class(model, tokenizer, algo_config, training_config, **keywords)
     learner.train(rows, eval_rows, recipe=job.yaml)
 
 
 def evaluate(job: Job) -> None:
-    arguments, data, rollout = (
-        job[inputs.EvalArguments],
-        job[inputs.DataArguments],
-        job[tl.RolloutConfig],
-    )
-    rows, reward_fns = _rows(data.data, data), _reward_fns(job)
-    if name := job[inputs.RewardArguments].reward_model:
-        reward_fns.append(tl.RewardModel(*_load(job, name)))
-    if reward_fns:
-        unread(arguments, ["max_length"], "with a reward. max_prompt_length limits prompts")
-    else:
-        reason = "without a reward, where nothing is sampled"
-        unread(arguments, ["num_samples", "pass_at", "seed"], reason)
-        rollout.refuse_sampling_settings(reason)
-    model, tokenizer = _load(job)
-    if reward_fns:
-        sampling = {
-            "num_samples": arguments.num_samples,
-            "pass_at": arguments.pass_at,
-            "seed": arguments.seed,
-        }
-        metrics = tl.evaluate(model, tokenizer, rows, reward_fns, rollout, **sampling)
-    else:
-        kind: Any = tl.SFTLearner if model.ends.score is None else tl.RewardLearner
-        config = kind.config_class(
-            max_length=arguments.max_length, chat_template_kwargs=rollout.chat_template_kwargs
-        )
-        metrics = kind(model, tokenizer, config).evaluate(rows)
+    """Prints the rewards of a model's samples or, if no reward is given, its loss on the rows."""
+    data = job[inputs.DataArguments]
+    rows = loading.load_rows(data.data, data)
+    reward_fns = loading.load_reward_fns(job)
+    reward_model = job[inputs.RewardArguments].reward_model
+    if reward_model:
+        reward_fns.append(tl.RewardModel(*loading.load_model(job, reward_model)))
+    metrics = _evaluate_rewards(job, rows, reward_fns) if reward_fns else _evaluate_loss(job, rows)
     print(json.dumps(metrics, indent=2))
 
 
-def export(job: Job) -> None:
-    arguments = job[inputs.ExportArguments]
-    print(
-        tl.export(*_load(job), arguments.output_dir, dtype=arguments.dtype, merge=arguments.merge)
+def _evaluate_rewards(job: Job, rows: Rows, reward_fns: list[RewardFn]) -> Metrics:
+    arguments = job[inputs.EvalArguments]
+    checks.unread(arguments, ["max_length"], "with a reward. max_prompt_length limits prompts")
+    model, tokenizer = loading.load_model(job)
+    return tl.evaluate(
+        model,
+        tokenizer,
+        rows,
+        reward_fns,
+        job[tl.RolloutConfig],
+        num_samples=arguments.num_samples,
+        pass_at=arguments.pass_at,
+        seed=arguments.seed,
     )
 
 
-def check(job: Job) -> None:
-    from tunix_like.diagnostics import (
-        check,  # it imports the learners, which most commands need only one of
+def _evaluate_loss(job: Job, rows: Rows) -> Metrics:
+    arguments = job[inputs.EvalArguments]
+    rollout_config = job[tl.RolloutConfig]
+    reason = "without a reward, where nothing is sampled"
+    checks.unread(arguments, ["num_samples", "pass_at", "seed"], reason)
+    rollout_config.refuse_sampling_settings(reason)
+
+    model, tokenizer = loading.load_model(job)
+    is_reward_model = model.ends.score is not None
+    learner_class: type[Any] = tl.RewardLearner if is_reward_model else tl.SFTLearner
+    config = learner_class.config_class(
+        max_length=arguments.max_length, chat_template_kwargs=rollout_config.chat_template_kwargs
     )
-
-    if not check.check():
-        sys.exit(1)
-
-
-def report(job: Job) -> None:
-    arguments = job[inputs.ReportArguments]
-    default = Path(arguments.runs[0] if len(arguments.runs) == 1 else "", "report.html")
-    print(tl.write_report(arguments.runs, arguments.output or default))
-
-
-def inspect(job: Job) -> None:
-    jax.config.update("jax_platforms", "cpu")  # a running job may hold the accelerator
-    arguments, data, config = (
-        job[inputs.InspectArguments],
-        job[inputs.DataArguments],
-        job[tl.SFTConfig],
-    )
-    rows, folder = _rows(data.data, data), files.locate(arguments.model, files.SMALL_FILES)
-    context = build(folder, sharding.make_mesh()).spec.max_positions
-    codec = ChatCodec(files.load_tokenizer(folder)).using(config.chat_template_kwargs)
-    for line in preview.lines(
-        rows, Examples(codec, context, config.max_length), arguments.method, arguments.show
-    ):
-        print(line)
+    return learner_class(model, tokenizer, config).evaluate(rows)
 
 
 def generate(job: Job) -> None:
+    """Samples a completion of `--prompt`, or of each row of `--data`."""
     arguments = job[inputs.GenerateArguments]
-    require(
-        (arguments.prompt is None) != (arguments.data is None), "Give either --prompt or --data."
-    )
-    if arguments.prompt is not None:
-        unread(arguments, ["columns", "prompt_template"], "on --prompt")
-    output = Path(arguments.output).expanduser() if arguments.output else None
-    if output:
-        require(not output.exists(), f"{output} already exists.")
-        output.parent.mkdir(parents=True, exist_ok=True)
-        require(os.access(output.parent, os.W_OK), f"Can't write to {output.parent}.")
-    data = _rows(arguments.data, arguments) if arguments.data else []
-    rows = [row_at(data, i) for i in range(len(data))]
-    prompts, tools = [prompt_of(row) for row in rows], [row.get("tools") for row in rows]
-    model, tokenizer = _load(job)
+    has_prompt = arguments.prompt is not None
+    has_data = arguments.data is not None
+    require(has_prompt != has_data, "Give either --prompt or --data.")
+    if has_prompt:
+        checks.unread(arguments, ["columns", "prompt_template"], "on --prompt")
+    output = _prepare_new_file(arguments.output) if arguments.output else None
+
+    data = loading.load_rows(arguments.data, arguments) if arguments.data else []
+    rows = [row_at(data, index) for index in range(len(data))]
+    prompts: list[Any] = [prompt_of(row) for row in rows]
+    tools = [row.get("tools") for row in rows]
+    model, tokenizer = loading.load_model(job)
     if not rows:
-        prompts = [
-            [{"role": "user", "content": arguments.prompt}]
-            if tokenizer.chat_template
-            else arguments.prompt
-        ]
-    completions = tl.Sampler(model, tokenizer, seed=arguments.seed).generate(
-        prompts, job[tl.RolloutConfig], tools=tools
-    )
-    with (
-        output.open("x", encoding="utf-8") if output else contextlib.nullcontext(sys.stdout) as out
-    ):
+        conversation = [{"role": "user", "content": arguments.prompt}]
+        prompts = [conversation if tokenizer.chat_template else arguments.prompt]
+
+    sampler = tl.Sampler(model, tokenizer, seed=arguments.seed)
+    completions = sampler.generate(prompts, job[tl.RolloutConfig], tools=tools)
+    if not rows and not output:
+        print(completions[0].text)
+        return
+    with _open_or_stdout(output) as file:
         for prompt, completion in zip(prompts, completions, strict=True):
             record = {
                 "prompt": prompt,
                 "completion": completion.text,
                 "finish_reason": completion.finish_reason,
             }
-            print(
-                json.dumps(record, ensure_ascii=False) if rows or output else completion.text,
-                file=out,
-            )
+            print(json.dumps(record, ensure_ascii=False), file=file)
+
+
+def _prepare_new_file(name: str) -> Path:
+    """Makes sure, before any slow work, that a new file can be written at this path."""
+    path = Path(name).expanduser()
+    require(not path.exists(), f"{path} already exists.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    require(os.access(path.parent, os.W_OK), f"Can't write to {path.parent}.")
+    return path
+
+
+def _open_or_stdout(path: Path | None) -> contextlib.AbstractContextManager[TextIO]:
+    if path is None:
+        return contextlib.nullcontext(sys.stdout)
+    return path.open("x", encoding="utf-8")
+
+
+def export(job: Job) -> None:
+    """Writes the model in Hugging Face's format, and prints the folder."""
+    arguments = job[inputs.ExportArguments]
+    model, tokenizer = loading.load_model(job)
+    folder = tl.export(
+        model, tokenizer, arguments.output_dir, dtype=arguments.dtype, merge=arguments.merge
+    )
+    print(folder)
+
+
+def check(job: Job) -> None:
+    """Tests this machine, and exits with status 1 if anything fails."""
+    # It imports several learners, which other commands should not have to wait for.
+    from tunix_like.diagnostics.check import check as check_machine
+
+    if not check_machine():
+        sys.exit(1)
+
+
+def report(job: Job) -> None:
+    """Writes the report of one run or several, and prints its path."""
+    arguments = job[inputs.ReportArguments]
+    default_folder = arguments.runs[0] if len(arguments.runs) == 1 else "."
+    path = arguments.output or Path(default_folder, "report.html")
+    print(tl.write_report(arguments.runs, path))
+
+
+def inspect(job: Job) -> None:
+    """Prints rows as the model will see them. It reads the tokenizer, but no weights."""
+    _use_only_the_cpu()
+    arguments = job[inputs.InspectArguments]
+    data = job[inputs.DataArguments]
+    config = job[tl.SFTConfig]
+    rows = loading.load_rows(data.data, data)
+    folder = files.locate(arguments.model, files.SMALL_FILES)
+    context_length = build(folder, sharding.make_mesh()).spec.max_positions
+    codec = ChatCodec(files.load_tokenizer(folder)).using(config.chat_template_kwargs)
+    examples = Examples(codec, context_length, config.max_length)
+    for line in preview.lines(rows, examples, arguments.method, arguments.show):
+        print(line)
+
+
+ACTIONS: dict[str, Action] = {
+    "train": train,
+    "evaluate": evaluate,
+    "generate": generate,
+    "export": export,
+    "check": check,
+    "report": report,
+    "inspect": inspect,
+}

@@ -1,4 +1,8 @@
-"""The table of commands: the settings that each takes, and what runs it. Reading it imports no JAX."""
+"""The table of commands, with the settings that each takes and the function that runs it.
+
+This module imports no JAX, so that `--help` is quick. It therefore refers to functions and learners
+by name.
+"""
 
 from dataclasses import dataclass
 
@@ -9,95 +13,127 @@ from tunix_like.config.training import TrainingConfig
 
 @dataclass(frozen=True)
 class Command:
+    """One subcommand of `tunix-like`.
+
+    Attributes:
+        summary: Its line in `--help`.
+        action: The name of the function in `cli.actions` that runs it.
+        settings: The dataclasses whose fields are its flags.
+        learner: For a training command, the public name of its learner class.
+        positional: The name of a field that is given as positional arguments, and not as a flag.
+    """
+
     summary: str
-    action: str  # a function in `cli.actions`
-    settings: tuple[type, ...]  # dataclasses, whose fields are the flags
-    learner: str | None = None  # a public name of the package
-    listed: str | None = None  # a field that is given as plain arguments
+    action: str
+    settings: tuple[type, ...]
+    learner: str | None = None
+    positional: str | None = None
 
 
-def _using_model(summary: str, action: str, *settings: type) -> Command:
+def _model_command(summary: str, action: str, *settings: type) -> Command:
+    """Returns a command that loads a model and does not train it."""
     return Command(summary, action, (inputs.ModelArguments, *settings, inputs.ProfileArguments))
 
 
-def _training(summary: str, learner: str, *settings: type) -> Command:
-    flags = (
+def _training_command(summary: str, learner: str, *settings: type) -> Command:
+    all_settings = (
         inputs.ModelArguments,
         inputs.TrainingData,
         *settings,
         TrainingConfig,
         inputs.DryRunArguments,
     )
-    return Command(summary, "train", flags, learner)
+    return Command(summary, "train", all_settings, learner)
 
 
-def _rl(summary: str, learner: str, config: type, *more: type) -> Command:
-    return _training(
+def _rl_command(summary: str, learner: str, algo_config: type, *extra_settings: type) -> Command:
+    return _training_command(
         summary,
         learner,
-        config,
+        algo_config,
         inputs.RewardArguments,
         inputs.ReferenceArguments,
-        *more,
+        *extra_settings,
         inputs.ClusterArguments,
         RolloutConfig,
     )
 
 
 COMMANDS = {
-    "sft": _training(
+    "sft": _training_command(
         "Fine-tune on text, answers or conversations.", "SFTLearner", supervised.SFTConfig
     ),
-    "dpo": _training(
+    "dpo": _training_command(
         "Learn from pairs with DPO.", "DPOLearner", supervised.DPOConfig, inputs.ReferenceArguments
     ),
-    "ipo": _training(
+    "ipo": _training_command(
         "Learn from pairs with IPO.", "DPOLearner", supervised.IPOConfig, inputs.ReferenceArguments
     ),
-    "orpo": _training("Learn from pairs with ORPO.", "DPOLearner", supervised.ORPOConfig),
-    "simpo": _training("Learn from pairs with SimPO.", "DPOLearner", supervised.SimPOConfig),
-    "kto": _training(
+    "orpo": _training_command("Learn from pairs with ORPO.", "DPOLearner", supervised.ORPOConfig),
+    "simpo": _training_command(
+        "Learn from pairs with SimPO.", "DPOLearner", supervised.SimPOConfig
+    ),
+    "kto": _training_command(
         "Learn from good and bad answers.",
         "KTOLearner",
         supervised.KTOConfig,
         inputs.ReferenceArguments,
     ),
-    "reward": _training("Train a reward model on pairs.", "RewardLearner", supervised.RewardConfig),
-    "distill": _training(
+    "reward": _training_command(
+        "Train a reward model on pairs.", "RewardLearner", supervised.RewardConfig
+    ),
+    "distill": _training_command(
         "Learn from a teacher.",
         "DistillLearner",
         supervised.DistillConfig,
         inputs.TeacherArguments,
         RolloutConfig,
     ),
-    "grpo": _rl("Train on rewards with GRPO.", "GRPOLearner", rl.GRPOConfig),
-    "dapo": _rl("GRPO with dynamic sampling and clip-higher.", "DAPOLearner", rl.DAPOConfig),
-    "drgrpo": _rl("GRPO without its length and spread biases.", "DrGRPOLearner", rl.DrGRPOConfig),
-    "gspo": _rl("GRPO with one ratio a completion.", "GSPOLearner", rl.GSPOConfig),
-    "gspo-token": _rl("GSPO with a gradient for each token.", "GSPOLearner", rl.GSPOTokenConfig),
-    "cispo": _rl("GRPO with a capped weight in place of clipping.", "CISPOLearner", rl.CISPOConfig),
-    "rloo": _rl("REINFORCE with a leave-one-out baseline.", "RLOOLearner", rl.RLOOConfig),
-    "reinforce": _rl("Train on rewards with REINFORCE.", "REINFORCELearner", rl.REINFORCEConfig),
-    "ppo": _rl(
+    "grpo": _rl_command("Train on rewards with GRPO.", "GRPOLearner", rl.GRPOConfig),
+    "dapo": _rl_command(
+        "GRPO with dynamic sampling and clip-higher.", "DAPOLearner", rl.DAPOConfig
+    ),
+    "drgrpo": _rl_command(
+        "GRPO without its length and spread biases.", "DrGRPOLearner", rl.DrGRPOConfig
+    ),
+    "gspo": _rl_command("GRPO with one ratio a completion.", "GSPOLearner", rl.GSPOConfig),
+    "gspo-token": _rl_command(
+        "GSPO with a gradient for each token.", "GSPOLearner", rl.GSPOTokenConfig
+    ),
+    "cispo": _rl_command(
+        "GRPO with a capped weight in place of clipping.", "CISPOLearner", rl.CISPOConfig
+    ),
+    "rloo": _rl_command("REINFORCE with a leave-one-out baseline.", "RLOOLearner", rl.RLOOConfig),
+    "reinforce": _rl_command(
+        "Train on rewards with REINFORCE.", "REINFORCELearner", rl.REINFORCEConfig
+    ),
+    "ppo": _rl_command(
         "Train on rewards with PPO and a critic.",
         "PPOLearner",
         rl.PPOConfig,
         inputs.CriticArguments,
     ),
-    "online-dpo": _rl("DPO on the best and worst samples.", "OnlineDPOLearner", rl.OnlineDPOConfig),
-    "online-ipo": _rl("IPO on the best and worst samples.", "OnlineDPOLearner", rl.OnlineIPOConfig),
-    "online-simpo": _rl(
+    "online-dpo": _rl_command(
+        "DPO on the best and worst samples.", "OnlineDPOLearner", rl.OnlineDPOConfig
+    ),
+    "online-ipo": _rl_command(
+        "IPO on the best and worst samples.", "OnlineDPOLearner", rl.OnlineIPOConfig
+    ),
+    "online-simpo": _rl_command(
         "SimPO on the best and worst samples.", "OnlineDPOLearner", rl.OnlineSimPOConfig
     ),
-    "generate": _using_model(
+    "generate": _model_command(
         "Sample completions.", "generate", inputs.GenerateArguments, RolloutConfig
     ),
-    "eval": _using_model(
+    "eval": _model_command(
         "Measure a model's loss or rewards.",
         "evaluate",
-        *(inputs.DataArguments, inputs.RewardArguments, inputs.EvalArguments, RolloutConfig),
+        inputs.DataArguments,
+        inputs.RewardArguments,
+        inputs.EvalArguments,
+        RolloutConfig,
     ),
-    "export": _using_model(
+    "export": _model_command(
         "Merge an adapter, or change the weights' type.", "export", inputs.ExportArguments
     ),
     "check": Command("Test this machine's devices and kernels, for a bug report.", "check", ()),
@@ -105,7 +141,7 @@ COMMANDS = {
         "Write a page that shows or compares runs.",
         "report",
         (inputs.ReportArguments,),
-        listed="runs",
+        positional="runs",
     ),
     "inspect": Command(
         "Show rows as the model will see them.",

@@ -1,4 +1,4 @@
-"""What the command line adds to jsonargparse: switches, repeated flags, and short messages."""
+"""Adds to jsonargparse: switches without a value, repeated flags, and short error messages."""
 
 import argparse
 import collections
@@ -8,7 +8,6 @@ import itertools
 import re
 import types
 import typing
-from typing import Any
 
 import jsonargparse
 
@@ -16,100 +15,167 @@ from tunix_like.cli.commands import Command
 from tunix_like.config.lora import LoRAConfig
 from tunix_like.errors import UserError, require
 
-PARSERS_OWN = ("config", "help", "print_config")
+# The type annotation of each flag, by the flag's name without dashes.
+Annotations = dict[str, object]
+
+JSONARGPARSE_FLAGS = ("config", "help", "print_config", "lora.help")
 
 
 def parse_flags(
-    parser: jsonargparse.ArgumentParser, flags: list[str], command: Command, known: list[str]
+    parser: jsonargparse.ArgumentParser,
+    arguments: list[str],
+    command: Command,
+    flag_names: list[str],
 ) -> jsonargparse.Namespace:
-    """`known` names the settings that have a flag."""
-    kinds = {
-        field.name: field.type for kind in command.settings for field in dataclasses.fields(kind)
-    }
-    kinds = {name: kind for name, kind in kinds.items() if name in known}
-    if "lora" in kinds:
-        kinds |= {f"lora.{field.name}": field.type for field in dataclasses.fields(LoRAConfig)}
-    _refuse_typos(flags, kinds)
+    """Parses a command's arguments, and raises a short `UserError` for a mistake in them.
+
+    Args:
+        parser: The command's parser.
+        arguments: The words after the command's name, both flags and values.
+        command: The command that is being run.
+        flag_names: The fields of the command's settings that have a flag.
+    """
+    annotations = _annotations(command, flag_names)
+    _refuse_unknown_flags(arguments, annotations)
+    arguments = _expand_switches(arguments, annotations)
+    arguments = _expand_repeated_flags(arguments, annotations)
     try:
-        return parser.parse_args(_with_repeats_added(_with_switches_on(flags, kinds), kinds))
+        return parser.parse_args(arguments)
     except argparse.ArgumentError as error:
-        raise UserError(_shortened(str(error))) from error
+        raise UserError(_shorten(str(error))) from error
 
 
-def _name_of(flag: str) -> str | None:
-    """None for a value, which may also start with two dashes if it is a sentence."""
-    name = flag.partition("=")[0]
-    return name[2:].rstrip("+") if name.startswith("--") and " " not in name else None
+def _annotations(command: Command, flag_names: list[str]) -> Annotations:
+    annotations: Annotations = {}
+    for settings_class in command.settings:
+        for field in dataclasses.fields(settings_class):
+            if field.name in flag_names:
+                annotations[field.name] = field.type
+    if "lora" in annotations:
+        for field in dataclasses.fields(LoRAConfig):
+            annotations[f"lora.{field.name}"] = field.type
+    return annotations
 
 
-def _takes(kind: Any, wanted: type) -> bool:
-    """Whether a field's annotation allows a `wanted`, such as a list."""
-    alternatives = (
-        typing.get_args(kind)
-        if typing.get_origin(kind) in (typing.Union, types.UnionType)
-        else [kind]
+def _flag_name(argument: str) -> str | None:
+    """Returns "x" for `--x`, `--x=1` or `--x+`, and None for an argument that is a value."""
+    flag, _, _ = argument.partition("=")
+    # A value, such as a prompt, may also start with two dashes.
+    if not flag.startswith("--") or " " in flag:
+        return None
+    return flag.removeprefix("--").rstrip("+")
+
+
+def _accepts(annotation: object, value_type: type) -> bool:
+    """Returns whether an annotation allows a type, as `list[str] | None` allows `list`."""
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    alternatives = typing.get_args(annotation) if is_union else (annotation,)
+    return any(
+        alternative is value_type or typing.get_origin(alternative) is value_type
+        for alternative in alternatives
     )
-    return any((typing.get_origin(one) or one) is wanted for one in alternatives)
 
 
-def _refuse_typos(flags: list[str], kinds: dict[str, Any]) -> None:
-    for name in filter(None, map(_name_of, flags)):
-        outer = name.partition(".")[0]
-        if name not in (*kinds, *PARSERS_OWN, "lora.help") and not _takes(kinds.get(outer), dict):
-            close = difflib.get_close_matches(name, kinds, 1)
-            raise UserError(
-                f"Unknown flag --{name}. "
-                + (f"Did you mean --{close[0]}?" if close else "See --help.")
-            )
+def _refuse_unknown_flags(arguments: list[str], annotations: Annotations) -> None:
+    for argument in arguments:
+        name = _flag_name(argument)
+        if not name or name in annotations or name in JSONARGPARSE_FLAGS:
+            continue
+        parent, _, _ = name.partition(".")
+        if _accepts(annotations.get(parent), dict):  # it sets one key, as --mesh.tp does
+            continue
+        similar = difflib.get_close_matches(name, annotations, n=1)
+        hint = f"Did you mean --{similar[0]}?" if similar else "See --help."
+        raise UserError(f"Unknown flag --{name}. {hint}")
 
 
-def _with_switches_on(flags: list[str], kinds: dict[str, Any]) -> list[str]:
-    """A true-or-false flag that is given without a value is true."""
-    switches = {f"--{name}" for name, kind in kinds.items() if _takes(kind, bool)}
-    return [
-        f"{flag}=true" if flag in switches and following.startswith("--") else flag
-        for flag, following in itertools.pairwise([*flags, "--"])
-    ]
+def _expand_switches(arguments: list[str], annotations: Annotations) -> list[str]:
+    """Rewrites a boolean flag without a value, such as `--chat`, as `--chat=true`."""
+    switches = {
+        f"--{name}" for name, annotation in annotations.items() if _accepts(annotation, bool)
+    }
+    expanded = []
+    for argument, following in itertools.zip_longest(arguments, arguments[1:]):
+        has_value = following is not None and not following.startswith("--")
+        if argument in switches and not has_value:
+            argument = f"{argument}=true"
+        expanded.append(argument)
+    return expanded
 
 
-def _with_repeats_added(flags: list[str], kinds: dict[str, Any]) -> list[str]:
-    """A list takes its items one flag at a time. Its first flag replaces what a config file gave."""
-    times = collections.Counter[str | None]()
-    result = []
-    for flag, following in itertools.pairwise([*flags, ""]):
-        name, (written, equals, value) = _name_of(flag), flag.partition("=")
-        kind = kinds.get(name or "")
-        times[name] += 1
-        if _takes(kind, list) and not written.endswith("+"):
-            is_whole = _takes(kind, str) or (value if equals else following).lstrip().startswith(
-                ("[", "null")
-            )
-            if times[name] > 1 or not is_whole:
-                result += [f"{written}=[]"] if times[name] == 1 else []
-                flag = f"{written}+{equals}{value}"
-        elif _takes(kind, dict) and name != "mesh":
-            require(
-                times[name] == 1, f"--{name} is given twice. Put all of its entries in one mapping."
-            )
-        result.append(flag)
-    return result
+def _expand_repeated_flags(arguments: list[str], annotations: Annotations) -> list[str]:
+    """Lets a list take its items one flag at a time, in jsonargparse's syntax for appending.
+
+    `--stop_strings a --stop_strings b` becomes `--stop_strings=[] --stop_strings+ a
+    --stop_strings+ b`. So the first flag replaces the list that a config file gave.
+    """
+    occurrences = collections.Counter[str]()
+    expanded = []
+    for argument, following in itertools.zip_longest(arguments, arguments[1:], fillvalue=""):
+        name = _flag_name(argument)
+        if name is None:
+            expanded.append(argument)
+            continue
+        annotation = annotations.get(name)
+        flag, equals_sign, inline_value = argument.partition("=")
+        occurrences[name] += 1
+        is_first = occurrences[name] == 1
+
+        if _accepts(annotation, list) and not flag.endswith("+"):
+            value = inline_value if equals_sign else following
+            appending = f"{flag}+{equals_sign}{inline_value}"
+            if not is_first:
+                expanded.append(appending)
+            elif _is_complete_value(value, annotation):
+                expanded.append(argument)
+            else:
+                expanded += [f"{flag}=[]", appending]
+            continue
+
+        if _accepts(annotation, dict) and name != "mesh":
+            require(is_first, f"--{name} is given twice. Put all of its entries in one mapping.")
+        expanded.append(argument)
+    return expanded
 
 
-def _shortened(message: str) -> str:
-    """jsonargparse reports each type and each format that it tried. The innermost attempt is the one that tells."""
-    source = re.search(r"Source: (?:config file|command line argument) (.*)", message)
-    keys = ".".join(re.findall(r'Parser key "(\w+)"', message))
-    place = source[1] if source else f"--{keys}" if keys else None
-    if source and keys and not source[1].startswith("--"):
-        place = f"{source[1]}: {keys}"
-    if unknown := re.search(r"Option '([^']+)' is not accepted", message):
-        reason = f"There is no setting {unknown[1]!r}."
-    elif broken := re.search(r"Failed to parse as YAML: (.*?)(?:Source:|$)", message, re.DOTALL):
-        reason = "This is not valid YAML: " + re.sub(
-            r'\s*in "<unicode string>", (.*)', r" (\1)", broken[1]
-        )
-    elif expected := re.findall(r"Expected type: (?!null)(.*)\. Got value: (.*)", message):
-        reason = f"Expected {expected[-1][0]}, but got {expected[-1][1]:.80}."
-    else:
+def _is_complete_value(value: str, annotation: object) -> bool:
+    """Returns whether a list's flag can take `value` as it is, and not only as one item."""
+    return _accepts(annotation, str) or value.lstrip().startswith(("[", "null"))
+
+
+def _shorten(message: str) -> str:
+    """Cuts jsonargparse's report of every type and format that it tried down to one line."""
+    reason = _reason(message)
+    if reason is None:
         return message
-    return f"{place}: {reason}" if place else reason
+    location = _location(message)
+    return f"{location}: {reason}" if location else reason
+
+
+def _reason(message: str) -> str | None:
+    """Returns what was wrong, or None if the message is of no kind that we know."""
+    unknown = re.search(r"Option '([^']+)' is not accepted", message)
+    if unknown:
+        return f"There is no setting {unknown[1]!r}."
+
+    bad_yaml = re.search(r"Failed to parse as YAML: (.*?)(?:Source:|$)", message, re.DOTALL)
+    if bad_yaml:
+        details = re.sub(r'\s*in "<unicode string>", (.*)', r" (\1)", bad_yaml[1])
+        return f"This is not valid YAML: {details}"
+
+    mismatches = re.findall(r"Expected type: (?!null)(.*)\. Got value: (.*)", message)
+    if mismatches:
+        expected, value = mismatches[-1]  # the innermost attempt is the most specific
+        return f"Expected {expected}, but got {value:.80}."
+    return None
+
+
+def _location(message: str) -> str | None:
+    """Returns the flag, or the config file and the key in it, that a message is about."""
+    key = ".".join(re.findall(r'Parser key "(\w+)"', message))
+    match = re.search(r"Source: (?:config file|command line argument) (.*)", message)
+    if not match:
+        return f"--{key}" if key else None
+    source = match[1]
+    is_file = not source.startswith("--")
+    return f"{source}: {key}" if is_file and key else source

@@ -1,70 +1,86 @@
-"""Parses the command line, and turns a user's mistake into one line."""
+"""The entry point of `tunix-like`. It parses the flags, and reports a mistake in one line."""
 
 import argparse
 import dataclasses
 import io
 import os
-import pkgutil
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import jsonargparse
 
 from tunix_like.cli.commands import COMMANDS, Command
 from tunix_like.cli.flags import parse_flags
+from tunix_like.cli.job import Job
 from tunix_like.errors import HostLost, UserError, printable
 
 PROGRAM = "tunix-like"
+# Settings whose values are Python objects, and which therefore have no flag.
 PYTHON_ONLY = {"optimizer"}
-
-
-class Job:
-    """A parsed command. `job[SomeConfig]` is its settings object of that class."""
-
-    def __init__(self, command: Command, settings: list[Any], yaml: str) -> None:
-        self.command, self._settings, self.yaml = command, settings, yaml
-
-    def __contains__(self, kind: type) -> bool:
-        return any(isinstance(settings, kind) for settings in self._settings)
-
-    def __getitem__(self, kind: type) -> Any:
-        return next(settings for settings in self._settings if isinstance(settings, kind))
+ERROR_STATUS = 2
+CTRL_C_STATUS = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs a command. `arguments` are by default those of the process."""
+    if arguments is None:
+        arguments = sys.argv[1:]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
     try:
-        job = parse(list(sys.argv[1:] if arguments is None else arguments))
-        pkgutil.resolve_name("tunix_like.cli.actions:run")(job)  # imports JAX, so only now
+        job = parse(list(arguments))
+        # This imports JAX, which `--help` and a mistyped flag should not have to wait for.
+        from tunix_like.cli import actions
+
+        actions.run(job)
     except (UserError, OSError, argparse.ArgumentError) as error:
-        print(
-            f"{PROGRAM}: error: {printable(' '.join(str(error).split()))}",
-            file=sys.stderr,
-            flush=True,
-        )
+        one_line = " ".join(str(error).split())
+        print(f"{PROGRAM}: error: {printable(one_line)}", file=sys.stderr, flush=True)
         if isinstance(error, HostLost):
-            os._exit(
-                2
-            )  # an orderly exit would wait for the lost host, and then abort with a page of output
-        sys.exit(2)
+            # An orderly exit would wait for the lost host, and then abort with a page of output.
+            os._exit(ERROR_STATUS)
+        sys.exit(ERROR_STATUS)
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(CTRL_C_STATUS)
 
 
 def parse(arguments: list[str]) -> Job:
+    """Turns a command's name and flags into its settings objects."""
     if not arguments or arguments[0] in ("-h", "--help"):
-        listing = "\n".join(f"  {name:14}{command.summary}" for name, command in COMMANDS.items())
-        print(f"usage: {PROGRAM} COMMAND [--help] [flags]\n\n{listing}")
+        _print_commands()
         sys.exit(0)
     name, *flags = arguments
     if name not in COMMANDS:
         raise UserError(f"Unknown command {name!r}. Commands: {', '.join(COMMANDS)}.")
     command = COMMANDS[name]
+
+    parser = _new_parser(name, command)
+    flag_names = _add_flags(parser, command)
+    parsed = parse_flags(parser, flags, command, flag_names)
+    values = parser.instantiate(parsed)
+    settings = []
+    for settings_class in command.settings:
+        fields = [field.name for field in dataclasses.fields(settings_class)]
+        keywords = {field: values[field] for field in fields if field in flag_names}
+        settings.append(settings_class(**keywords))
+
+    if "allow_changes" in flag_names:
+        # It holds for this one command, and not for whoever reruns the saved config.yaml.
+        parsed["allow_changes"] = False
+    return Job(command, settings, yaml=parser.dump(parsed))
+
+
+def _print_commands() -> None:
+    print(f"usage: {PROGRAM} COMMAND [--help] [flags]\n")
+    for name, command in COMMANDS.items():
+        print(f"  {name:14}{command.summary}")
+
+
+def _new_parser(name: str, command: Command) -> jsonargparse.ArgumentParser:
+    positional = f"{command.positional.upper()}... " if command.positional else ""
     parser = jsonargparse.ArgumentParser(
         prog=f"{PROGRAM} {name}",
-        usage=f"%(prog)s {f'{command.listed.upper()}... ' if command.listed else ''}[flags]",
+        usage=f"%(prog)s {positional}[flags]",
         description=command.summary,
         exit_on_error=False,
         allow_abbrev=False,
@@ -72,25 +88,18 @@ def parse(arguments: list[str]) -> Job:
     parser.add_argument(
         "--config", action="config", help="A YAML file of flags. Later flags override it."
     )
-    known = [parser.add_argument(command.listed, nargs="+").dest] if command.listed else []
-    for kind in command.settings:  # two classes may share a flag
-        known += parser.add_class_arguments(
-            kind, skip={*PYTHON_ONLY, *getattr(kind, "unused", ()), *known}
-        )
-    parsed = parse_flags(parser, flags, command, known)
-    values = parser.instantiate(parsed)
-    settings = [
-        kind(
-            **{
-                field.name: values[field.name]
-                for field in dataclasses.fields(kind)
-                if field.name in known
-            }
-        )
-        for kind in command.settings
-    ]
-    if "allow_changes" in known:
-        parsed["allow_changes"] = (
-            False  # it holds for this one command, and not for whoever reruns the recipe
-        )
-    return Job(command, settings, parser.dump(parsed))
+    return parser
+
+
+def _add_flags(parser: jsonargparse.ArgumentParser, command: Command) -> list[str]:
+    """Adds a flag for each field of the command's settings, and returns the names of the flags."""
+    flag_names: list[str] = []
+    if command.positional:
+        parser.add_argument(command.positional, nargs="+")
+        flag_names.append(command.positional)
+    for settings_class in command.settings:
+        # An algorithm's config lists the inherited fields that it does not read as `unused`.
+        # A field that an earlier class also has shares that class's flag.
+        skipped = {*PYTHON_ONLY, *getattr(settings_class, "unused", ()), *flag_names}
+        flag_names += parser.add_class_arguments(settings_class, skip=skipped)
+    return flag_names
