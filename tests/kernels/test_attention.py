@@ -29,7 +29,7 @@ def assert_same_with_gradients(got, expected, inputs, tolerance):
         np.testing.assert_allclose(np.float32(a), np.float32(b), atol=tolerance, rtol=tolerance)
 
 
-LOGICAL_AXIS_RULES = [
+ATTENTION_VARIANTS = [
     AttentionOptions(0.3),
     AttentionOptions(0.3, window=50),
     AttentionOptions(0.3, soft_cap=2.0),
@@ -46,7 +46,7 @@ def by_the_formula(q, k, v, options):
     )
 
 
-@pytest.mark.parametrize("options", LOGICAL_AXIS_RULES, ids=str)
+@pytest.mark.parametrize("options", ATTENTION_VARIANTS, ids=str)
 @pytest.mark.parametrize(
     ("kernel", "width"),
     [
@@ -119,7 +119,7 @@ def test_blocks_past_the_filled_part_are_not_read():
     ).all()
 
 
-@pytest.mark.parametrize("options", LOGICAL_AXIS_RULES[::2], ids=str)
+@pytest.mark.parametrize("options", ATTENTION_VARIANTS[::2], ids=str)
 def test_the_tpu_decode_kernel_matches_the_plain_one_and_reads_no_further_than_each_row(options):
     q, k, v = normal((4, 2, 3, 8), (4, 2, 768, 8), (4, 2, 768, 8))
     filled = jnp.array([1, 256, 700, 0])
@@ -130,7 +130,7 @@ def test_the_tpu_decode_kernel_matches_the_plain_one_and_reads_no_further_than_e
 
 
 @needs_gpu
-@pytest.mark.parametrize("options", LOGICAL_AXIS_RULES[:2], ids=str)
+@pytest.mark.parametrize("options", ATTENTION_VARIANTS[:2], ids=str)
 def test_cudnn_causal_attention_matches_the_plain_one(options):
     inputs = normal((2, 256, 4, 64), (2, 256, 2, 64), (2, 256, 2, 64), dtype=jnp.bfloat16)
     assert_same_with_gradients(
@@ -153,7 +153,7 @@ def test_cudnn_cached_attention_matches_the_plain_one(queries):
         np.testing.assert_allclose(np.float32(got), expected, atol=2e-2)
 
 
-@pytest.mark.parametrize("options", LOGICAL_AXIS_RULES, ids=str)
+@pytest.mark.parametrize("options", ATTENTION_VARIANTS, ids=str)
 def test_tree_attention_matches_the_formula_on_each_path(options):
     # A prompt of 100 with branches of 90, 1 and 59, then a sequence of 70.
     paths = [np.r_[:190], np.r_[:100, 190], np.r_[:100, 191:250], np.r_[250:320]]

@@ -12,9 +12,9 @@ def draw(logits, count, temperature=1.0, top_k=0, top_p=0.0, token_count=10**6, 
     uniform = (
         np.random.default_rng(0).random((count, 2), np.float32) if uniform is None else uniform
     )
-    how = Sampling(jnp.float32(temperature), jnp.int32(top_k), jnp.float32(top_p), token_count)
+    settings = Sampling(jnp.float32(temperature), jnp.int32(top_k), jnp.float32(top_p), token_count)
     return jax.device_get(
-        jax.jit(sample)(jnp.tile(jnp.asarray(logits, jnp.float32), (count, 1)), uniform, how)
+        jax.jit(sample)(jnp.tile(jnp.asarray(logits, jnp.float32), (count, 1)), uniform, settings)
     )
 
 

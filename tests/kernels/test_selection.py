@@ -53,7 +53,7 @@ WRONG = {
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch, tmp_path):
-    """The device is offered cuDNN's two kernels, for which the reference stands in. Nothing is cached."""
+    """Offers cuDNN's two kernels, for which the reference stands in. Nothing is cached."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(selection, "offered", lambda heads, device: CUDNN)
     monkeypatch.setattr(cudnn, "causal", right_causal)

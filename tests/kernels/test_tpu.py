@@ -18,7 +18,7 @@ from tunix_like.kernels import remat, tpu
 from tunix_like.kernels.attention_options import AttentionOptions
 from tunix_like.kernels.cached_attention import MOST_FUSED_QUERIES, plain_cached
 
-RULE = AttentionOptions(128**-0.5)
+OPTIONS = AttentionOptions(128**-0.5)
 V5E_VMEM_BYTES = 16 * 2**20
 
 
@@ -38,7 +38,7 @@ def kernels(fn, *inputs):
 
 
 def causal_gradient(*qkv, wrap=lambda fn: fn):
-    attend = wrap(functools.partial(tpu.causal, options=RULE))
+    attend = wrap(functools.partial(tpu.causal, options=OPTIONS))
     return jax.grad(lambda *qkv: attend(*qkv).sum().astype(jnp.float32), (0, 1, 2))(*qkv)
 
 
@@ -84,7 +84,7 @@ def lower_for_a_tpu(fn, *inputs):
     ],
 )
 def test_splash_keeps_large_blocks_at_any_width(width, block):
-    (kernel,) = kernels(functools.partial(tpu.causal, options=RULE), *sequences(width))
+    (kernel,) = kernels(functools.partial(tpu.causal, options=OPTIONS), *sequences(width))
     scores = next(equations(kernel, "dot_general")).outvars[0].aval
     assert scores.shape == (block, block)
 
@@ -114,7 +114,7 @@ def test_splash_multiplies_float32_in_full_in_both_passes_and_is_not_recomputed(
 
 
 def test_the_scale_is_not_rounded_to_bfloat16():
-    # The scores are 0 and 128 * 1.75 * scale - 225, where a scale that was rounded to 1 would give -1.
+    # The scores are 0 and 128 * 1.75 * scale - 225, where a scale rounded to 1 would give -1.
     q = jnp.full((1, 2, 1, 129), 1.75, jnp.bfloat16).at[..., 128].set(1)
     k = jnp.zeros_like(q).at[:, 1].set(1).at[:, 1, :, 128].set(-225)
     v = jnp.zeros_like(q).at[:, 1].set(1)
@@ -125,9 +125,9 @@ def test_the_scale_is_not_rounded_to_bfloat16():
 def test_training_and_decoding_round_their_queries_alike():
     q, k, v = normal(*[(1, 128, 2, 128)] * 3, dtype=jnp.bfloat16)
     q = 16 * q  # large scores magnify a difference in rounding
-    trained = tpu.causal(q, k, v, RULE, interpret=True)[:, -1:]
+    trained = tpu.causal(q, k, v, OPTIONS, interpret=True)[:, -1:]
     q, k, v = (x.swapaxes(1, 2) for x in (q[:, -1:], k, v))
-    decoded, _ = tpu.cached(q, k, v, jnp.array([128]), RULE, interpret=True)
+    decoded, _ = tpu.cached(q, k, v, jnp.array([128]), OPTIONS, interpret=True)
     np.testing.assert_allclose(np.float32(trained.swapaxes(1, 2)), decoded, rtol=2**-7, atol=2**-8)
 
 
@@ -138,7 +138,7 @@ def test_the_kernels_blocks_leave_room_in_a_v5es_vmem(head, dtype):
         assert buffered_bytes(kernel) <= 0.75 * V5E_VMEM_BYTES
     for heads, queries, size in [(16, MOST_FUSED_QUERIES, 4096), (64, 1, 4096), (7, 128, 8000)]:
         (kernel,) = kernels(
-            functools.partial(tpu.cached, options=RULE),
+            functools.partial(tpu.cached, options=OPTIONS),
             *decoding(heads, queries, size, head, dtype),
         )
         assert buffered_bytes(kernel) <= V5E_VMEM_BYTES / 2
@@ -146,7 +146,7 @@ def test_the_kernels_blocks_leave_room_in_a_v5es_vmem(head, dtype):
 
 def test_an_ordinary_decode_step_reads_all_of_its_heads_at_once():
     (kernel,) = kernels(
-        functools.partial(tpu.cached, options=RULE), *decoding(8, 2, 1024, 128, jnp.bfloat16)
+        functools.partial(tpu.cached, options=OPTIONS), *decoding(8, 2, 1024, 128, jnp.bfloat16)
     )
     assert kernel.invars[2].aval.shape == (8, 256, 128)
 
@@ -160,12 +160,12 @@ def test_decoding_matches_the_plain_kernel_in_groups_of_heads_and_at_any_cache_s
         *normal((2, heads, queries, 8), (2, heads, size, 8), (2, heads, size, 8)),
         jnp.array([size, 70]),
     )
-    got = tpu.cached(*inputs, RULE, interpret=True)
-    for ours, expected in zip(got, plain_cached(*inputs, None, RULE), strict=True):
+    got = tpu.cached(*inputs, OPTIONS, interpret=True)
+    for ours, expected in zip(got, plain_cached(*inputs, None, OPTIONS), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-5)
     shapes = decoding(heads, queries, size, 128, jnp.bfloat16)
     assert "tpu_custom_call" in lower_for_a_tpu(
-        functools.partial(tpu.cached, options=RULE), *shapes
+        functools.partial(tpu.cached, options=OPTIONS), *shapes
     )
 
 

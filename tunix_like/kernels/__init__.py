@@ -1,1 +1,1 @@
-"""The numerical core: for each operation a plain reference and, where it pays, a platform's tuned path."""
+"""The numerical core. Each operation has a plain reference and, where it pays, a tuned kernel."""

@@ -1,4 +1,4 @@
-"""What attention computes, whichever kernel computes it."""
+"""The settings that define a layer's attention, whichever kernel computes it."""
 
 import enum
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+# The score of a masked key. It is finite, so that a query that sees no key does not give NaN.
 MASKED = -1e30
 
 
@@ -21,11 +22,23 @@ class Kernel(enum.StrEnum):
 
 @dataclass(frozen=True)
 class AttentionOptions:
+    """The static settings of one attention layer.
+
+    Attributes:
+        scale: The factor on each product of a query and a key, usually 1 / sqrt(head size).
+        window: The size of the sliding window. A query sees this many keys, its own among them.
+        soft_cap: If given, each score x becomes `soft_cap * tanh(x / soft_cap)`.
+        kernels: The fused kernels that may be used. `load` chooses them for the device.
+    """
+
     scale: float
-    window: int | None = None  # a query sees this many keys, its own among them
+    window: int | None = None
     soft_cap: float | None = None
-    kernels: frozenset[Kernel] = frozenset()  # those that may be used, which `load` decides
+    kernels: frozenset[Kernel] = frozenset()
 
     def scores(self, products: jax.Array) -> jax.Array:
+        """Turns the dot products of queries and keys into the scores that the softmax takes."""
         scaled = products * self.scale
-        return scaled if self.soft_cap is None else self.soft_cap * jnp.tanh(scaled / self.soft_cap)
+        if self.soft_cap is None:
+            return scaled
+        return self.soft_cap * jnp.tanh(scaled / self.soft_cap)

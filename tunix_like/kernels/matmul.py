@@ -1,4 +1,4 @@
-"""Matrix products at the precision that their inputs promise."""
+"""Matrix products that keep the precision of their inputs' dtype on every platform."""
 
 import functools
 from collections.abc import Callable
@@ -11,15 +11,19 @@ from tunix_like.devices import sharding
 
 
 def contract(subscripts: str, a: Array, b: Array) -> Array:
-    """`jnp.einsum`, except that accelerators may not round float32 inputs down, as they do by default."""
-    return jnp.einsum(
-        subscripts, a, b, precision=jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
-    )
+    """Computes `jnp.einsum`, but does not let an accelerator round float32 inputs down."""
+    precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+    return jnp.einsum(subscripts, a, b, precision=precision)
 
 
 def contract_wide(subscripts: str, a: Array, b: Array) -> Array:
-    """A float32 result. The gradient's products run in the inputs' type, where JAX would run them in float32."""
-    return contract(subscripts, a, b) if a.dtype == jnp.float32 else _widen(subscripts, a, b)
+    """Computes `contract` with a float32 result.
+
+    The gradient's products run in the inputs' dtype, where JAX would run them in float32.
+    """
+    if a.dtype == jnp.float32:
+        return contract(subscripts, a, b)
+    return _widen(subscripts, a, b)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -27,23 +31,31 @@ def _widen(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
 
 
+def _widen_forward(subscripts: str, a: Array, b: Array) -> tuple[Array, tuple[Array, Array]]:
+    return _widen(subscripts, a, b), (a, b)
+
+
 def _widen_backward(
     subscripts: str, inputs: tuple[Array, Array], grad: Array
 ) -> tuple[Array, Array]:
-    return jax.vjp(functools.partial(contract, subscripts), *inputs)[1](
-        grad.astype(inputs[0].dtype)
-    )
+    a, b = inputs
+    _, pullback = jax.vjp(functools.partial(contract, subscripts), a, b)
+    return pullback(grad.astype(a.dtype))
 
 
-_widen.defvjp(lambda subscripts, a, b: (_widen(subscripts, a, b), (a, b)), _widen_backward)
+_widen.defvjp(_widen_forward, _widen_backward)
 
 
 def project(
-    x: Float[Array, "*b t i"],
-    weight: Float[Array, "*b o i"],
-    product: Callable[..., Array] = contract,
-) -> Float[Array, "*b t o"]:
-    """`x @ weight.mT`. A CPU repacks the right side of each product, so for a few tokens the weight goes left."""
-    if 16 * x.shape[-2] <= x.shape[-1] and sharding.platform() == "cpu":
-        return jax.lax.optimization_barrier(product("...oi,...ti->...ot", weight, x)).mT
+    x: Float[Array, "*batch tokens inputs"],
+    weight: Float[Array, "*batch outputs inputs"],
+    product: Callable[[str, Array, Array], Array] = contract,
+) -> Float[Array, "*batch tokens outputs"]:
+    """Computes `x @ weight.mT` with `product`, which is `contract` or `contract_wide`."""
+    token_count, input_width = x.shape[-2:]
+    if 16 * token_count <= input_width and sharding.platform() == "cpu":
+        # A CPU repacks the right operand of each product, so for a few tokens the weight goes on
+        # the left. The barrier keeps XLA from swapping the operands back.
+        transposed = product("...oi,...ti->...ot", weight, x)
+        return jax.lax.optimization_barrier(transposed).mT
     return product("...ti,...oi->...to", x, weight)

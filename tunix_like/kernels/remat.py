@@ -1,20 +1,24 @@
-"""What a backward pass computes again, so that the forward pass need not keep it.
+"""Gradient checkpointing: what a backward pass recomputes, so that the forward need not keep it.
 
-The two passes are separate programs, so XLA can't undo the recomputation by merging them.
+The two passes are separate programs, so XLA can't undo the recomputation by merging them, and
+`prevent_cse` is not needed.
 """
 
 import functools
-from typing import Any
 
 import jax
+from jax.extend.core import Primitive
 
-KEPT = "kept"  # the name under which a linear layer or a kernel offers its results
+# The `checkpoint_name` of the results of linear layers and attention kernels.
+KEPT = "kept"
 
 
-def _worth_keeping(primitive: Any, *args: Any, **params: Any) -> bool:
+def _worth_keeping(primitive: Primitive, *args: object, **params: object) -> bool:
+    """Returns whether a result is cuDNN's attention or is named `KEPT`."""
     return "attention" in primitive.name or params.get("name") == KEPT
 
 
+# Wraps a function so that its backward pass recomputes all of it.
 everything = functools.partial(jax.checkpoint, prevent_cse=False)
-# All but the results of linear layers and of fused attention.
+# The same, except that the results of linear layers and of fused attention are kept.
 cheap_parts = functools.partial(everything, policy=_worth_keeping)

@@ -1,7 +1,10 @@
-"""Moves between a flat list of unique tokens and a `[rows, width]` view of it as whole sequences.
+"""Moves between a flat list of unique tokens and a view of that list as whole, padded sequences.
 
-A token may stand in several rows of the view, always in the same column. One of those slots is its home. Both
-directions, and both of their gradients, are gathers: accelerators are slow at scatter-adds, and unrepeatable.
+A token in a shared prefix stands in several sequences of the view, always in the same column. One
+of those slots is its home, where its output is computed. Both directions, and both of their
+gradients, are gathers, because scatter-adds on accelerators are slow and not deterministic.
+
+Shapes: b sequences, t columns, n heads, h head size.
 """
 
 from typing import NamedTuple
@@ -14,54 +17,64 @@ from tunix_like.kernels.matmul import contract
 
 
 class View(NamedTuple):
-    token: Int[Array, "rows width"]  # the flat index in each slot; -1 in padding
-    home: Int[Array, " tokens"]  # row * width + column; -1 for a padding token
+    """The indices that lay out a flat list of tokens as a [b, t] batch.
+
+    Attributes:
+        token: For each slot, its token's index in the flat list, or -1 for padding.
+        home: For each token, its home slot as `sequence * t + column`, or -1 for padding.
+    """
+
+    token: Int[Array, "b t"]
+    home: Int[Array, " tokens"]
 
 
-def _take(x: Array, index: Array) -> Array:
-    """`x[index]`, with zeros where the index is -1."""
-    present = jnp.expand_dims(index >= 0, range(index.ndim, index.ndim + x.ndim - 1))
-    return jnp.where(present, x.at[jnp.maximum(index, 0)].get(mode="promise_in_bounds"), 0)
+@jax.custom_vjp
+def spread(x: Float[Array, "tokens n h"], view: View) -> Float[Array, "b t n h"]:
+    """Copies each token to all of its slots, as keys and values need."""
+    return _take_or_zero(x, view.token)
 
 
-def _at_home(view: View) -> Array:
-    """`view.token`, with -1 in every slot that is not its token's home."""
+@jax.custom_vjp
+def place(x: Float[Array, "tokens n h"], view: View) -> Float[Array, "b t n h"]:
+    """Copies each token to its home slot alone, which is enough for queries."""
     slots = jnp.arange(view.token.size).reshape(view.token.shape)
-    return jnp.where(view.home[view.token] == slots, view.token, -1)
-
-
-def _read_homes(x: Array, view: View) -> Array:
-    return _take(x.reshape(-1, *x.shape[2:]), view.home)
+    is_home = view.home[view.token] == slots
+    return _take_or_zero(x, jnp.where(is_home, view.token, -1))
 
 
 @jax.custom_vjp
-def spread(x: Float[Array, "tokens n h"], view: View) -> Float[Array, "rows width n h"]:
-    """Copies each token to all of its slots."""
-    return _take(x, view.token)
-
-
-def _spread_backward(view: View, grad: Array) -> tuple[Array, None]:
-    same = (view.token.T[:, :, None] == view.token.T[:, None, :]).astype(
-        grad.dtype
-    )  # [width, rows, rows]
-    summed = contract("wrs,swd->rwd", same, grad.reshape(*grad.shape[:2], -1))
-    return _read_homes(summed.reshape(grad.shape), view), None
-
-
-@jax.custom_vjp
-def place(x: Float[Array, "tokens n h"], view: View) -> Float[Array, "rows width n h"]:
-    """Copies each token to its home alone, which is enough for queries."""
-    return _take(x, _at_home(view))
-
-
-@jax.custom_vjp
-def collect(x: Float[Array, "rows width n h"], view: View) -> Float[Array, "tokens n h"]:
-    """Reads each token from its home."""
+def collect(x: Float[Array, "b t n h"], view: View) -> Float[Array, "tokens n h"]:
+    """Reads each token from its home slot."""
     return _read_homes(x, view)
 
 
-spread.defvjp(lambda x, view: (spread(x, view), view), _spread_backward)
-place.defvjp(lambda x, view: (place(x, view), view), lambda view, grad: (collect(grad, view), None))
+def _take_or_zero(x: Array, index: Array) -> Array:
+    """Returns `x[index]`, with zeros where the index is -1."""
+    feature_axes = range(index.ndim, index.ndim + x.ndim - 1)
+    is_present = jnp.expand_dims(index >= 0, feature_axes)
+    gathered = x.at[jnp.maximum(index, 0)].get(mode="promise_in_bounds")
+    return jnp.where(is_present, gathered, 0)
+
+
+def _read_homes(x: Float[Array, "b t n h"], view: View) -> Float[Array, "tokens n h"]:
+    return _take_or_zero(x.reshape(-1, *x.shape[2:]), view.home)
+
+
+def _spread_backward(view: View, grad: Float[Array, "b t n h"]) -> tuple[Array, None]:
+    """Sums the gradients of each token's slots. They share a column, so a matmul can add them."""
+    is_same_token = view.token.T[:, :, None] == view.token.T[:, None, :]  # [t, b, b]
+    same_token = is_same_token.astype(grad.dtype)
+    summed = contract("wrs,swd->rwd", same_token, grad.reshape(*grad.shape[:2], -1))
+    return _read_homes(summed.reshape(grad.shape), view), None
+
+
+spread.defvjp(fwd=lambda x, view: (spread(x, view), view), bwd=_spread_backward)
+# `place` and `collect` are each other's transpose, and so each other's gradient.
+place.defvjp(
+    fwd=lambda x, view: (place(x, view), view),
+    bwd=lambda view, grad: (collect(grad, view), None),
+)
 collect.defvjp(
-    lambda x, view: (collect(x, view), view), lambda view, grad: (place(grad, view), None)
+    fwd=lambda x, view: (collect(x, view), view),
+    bwd=lambda view, grad: (place(grad, view), None),
 )
