@@ -49,8 +49,8 @@ ENTRY %main (a: bf16[32768,1024]) -> f32[512,1024] {
 def test_each_kernel_is_counted_as_worked_by_hand():
     module = hlo.parse(PROGRAM)
     found = {
-        one.name: cost
-        for one, cost in costs.itemize(module, module.entry, H100, costs.Usage(steps=3))
+        instruction.name: cost
+        for instruction, cost in costs.itemize(module, module.entry, H100, costs.Usage(steps=3))
     }
     assert list(found) == ["embed", "append", "product", "negated", "sum"]
     assert (found["embed"].bytes_read, found["embed"].bytes_written) == (MIB + 512 * 4, 2 * MIB)

@@ -1,4 +1,7 @@
-"""JAX's own detection runs on fake environments. Its network calls are mocks, so nothing is sent or listened for."""
+"""JAX's own detection runs on fake environments.
+
+Its network calls are mocks, so nothing is sent or listened for.
+"""
 
 import os
 from types import SimpleNamespace
@@ -37,7 +40,7 @@ def metadata(monkeypatch):
 
 @pytest.fixture
 def launch(monkeypatch, metadata):
-    """Initializes in an environment. Returns what JAX would have connected with, or None if it stayed alone."""
+    """Initializes in an environment. Returns what JAX would connect with, or None if alone."""
     for name in [name for name in os.environ if name.startswith(LAUNCHER_VARIABLES)]:
         monkeypatch.delenv(name)
     state, config = distributed.State(), mock.MagicMock()

@@ -1,16 +1,17 @@
-"""Counts a compiled program's operations, memory traffic and collectives, and estimates its time from them.
+"""Estimates a compiled program's time from its operations, memory traffic and collectives.
 
-Each kernel takes the longer of its operations' time and its bytes' time, plus a fixed time to start. Kernels and
-collectives run one after another.
+This is a roofline model, in which kernels and collectives run one after another:
+
+    kernel seconds     = launch time + max(operations / FLOP rate, bytes / memory bandwidth)
+    collective seconds = latency + bytes received / link bandwidth
 """
 
 import functools
 import math
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from tunix_like.devices import hlo
+from tunix_like.devices import hlo, hlo_counts
 from tunix_like.devices.chips import Chip
 from tunix_like.devices.hlo import Computation, Instruction, Module
 
@@ -18,41 +19,48 @@ from tunix_like.devices.hlo import Computation, Instruction, Module
 MATMUL_EFFICIENCY = 0.9
 ATTENTION_EFFICIENCY = 0.3
 BANDWIDTH_EFFICIENCY = 0.9
+# The time to launch a kernel.
 KERNEL_SECONDS = 3e-6
-# A kernel's result that takes up to this share of the L2 cache is read from there, and this many times as fast.
+# A kernel's result that takes up to L2_SHARE of the L2 cache is read L2_SPEEDUP times as fast.
 L2_SHARE = 0.25
 L2_SPEEDUP = 2
 # These two are assumptions: no collective has been timed.
 LINK_LATENCY = 10e-6
 NETWORK_LATENCY = 30e-6
 
-# These launch nothing, or only wait for what was counted when it started.
-FREE = {
-    *("parameter", "constant", "tuple", "get-tuple-element", "bitcast"),
-    *("after-all", "add-dependency", "opt-barrier", "partition-id", "replica-id"),
+OPCODES_WITHOUT_KERNEL = {
+    "parameter",
+    "constant",
+    "tuple",
+    "get-tuple-element",
+    "bitcast",
+    "after-all",
+    "add-dependency",
+    "opt-barrier",
+    "partition-id",
+    "replica-id",
 }
 COLLECTIVES = {"all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute"}
-SLICES = {"slice", "dynamic-slice", "gather"}
-IN_PLACE = {"dynamic-update-slice": 1, "scatter": 2}  # with the operand that holds the update
-RELAYOUTS = {"bitcast", "reshape", "transpose", "copy", "convert"}
 
 
 @dataclass(frozen=True)
 class Usage:
-    """What a call does that its program's text does not say."""
+    """The facts about one call that depend on its data, and so are not in its program's text.
 
-    steps: int = 1  # of an outermost loop whose length depends on the data
-    filled: tuple[
-        tuple[tuple[int, ...], float], ...
-    ] = ()  # each KV cache's shape on a device, and the share in use
-    costly_branches: bool = (
-        False  # whether a conditional takes its slowest branch, and not its fastest
-    )
+    Attributes:
+        steps: The number of iterations of an outermost loop whose length is not fixed.
+        filled: For each KV cache, its shape on one device and the share of it that is in use.
+        costly_branches: Whether a conditional takes its slowest branch, and not its fastest.
+    """
+
+    steps: int = 1
+    filled: tuple[tuple[tuple[int, ...], float], ...] = ()
+    costly_branches: bool = False
 
 
 @dataclass(frozen=True)
 class Cost:
-    """For one device."""
+    """The work and the time of one device. Costs can be added, and multiplied by a number."""
 
     flops: float = 0
     bytes_read: float = 0  # from the device's memory
@@ -61,245 +69,226 @@ class Cost:
     collectives: float = 0
     collective_bytes: float = 0
     collective_seconds: float = 0
-    seconds: float = 0  # with the collectives'
+    seconds: float = 0  # includes `collective_seconds`
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(
-            *(
-                mine + theirs
-                for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)
-            )
-        )
+        return Cost(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
     def __mul__(self, times: float) -> "Cost":
-        return Cost(*(times * value for value in vars(self).values()))
+        return Cost(**{name: times * value for name, value in vars(self).items()})
+
+
+def total(items: Iterable[tuple[Instruction, Cost]]) -> Cost:
+    """Adds up the costs that `itemize` yields."""
+    return sum((cost for _, cost in items), Cost())
 
 
 @functools.lru_cache(1024)
 def estimate(module: Module, chip: Chip, usage: Usage) -> Cost:
-    """The cost of one call."""
-    return sum((cost for _, cost in itemize(module, module.entry, chip, usage)), Cost())
+    """Returns the cost of one call of a program."""
+    return total(itemize(module, module.entry, chip, usage))
 
 
 def decode_loop(module: Module) -> Computation:
-    """The body of the program's largest outermost loop."""
-    bodies = [body for one in module.entry.instructions for body in module.called(one, "body")]
+    """Returns the body of the program's largest outermost loop."""
+    bodies = []
+    for instruction in module.entry.instructions:
+        bodies += module.called(instruction, "body")
     return max(bodies, key=lambda body: len(body.instructions))
 
 
 def itemize(
     module: Module, computation: Computation, chip: Chip, usage: Usage
 ) -> Iterator[tuple[Instruction, Cost]]:
-    """Each kernel and collective that a computation runs, with the cost of all of its repetitions."""
+    """Yields each kernel and collective that a computation runs, with the cost of all its runs."""
     for instruction in computation.instructions:
+        # An asynchronous operation has a "-start" and a "-done", and is counted when it starts.
         opcode = instruction.opcode.removesuffix("-start")
-        if opcode in FREE or opcode.endswith("-done"):
+        if opcode in OPCODES_WITHOUT_KERNEL or opcode.endswith("-done"):
             continue
         if opcode == "while":
-            (body,) = module.called(instruction, "body")
             is_outermost = computation is module.entry
-            trips = _known_trips(instruction) or (
-                usage.steps if is_outermost else _blocks_read(module, body, usage)
-            )
-            yield from ((inner, cost * trips) for inner, cost in itemize(module, body, chip, usage))
+            yield from _itemize_loop(module, instruction, is_outermost, chip, usage)
         elif opcode == "conditional":
-            branches = [
-                list(itemize(module, branch, chip, usage))
-                for name in ("branch_computations", "true_computation", "false_computation")
-                for branch in module.called(instruction, name)
-            ]
-            pick = max if usage.costly_branches else min
-            yield from pick(branches, key=lambda items: sum(cost.seconds for _, cost in items))
+            yield from _itemize_conditional(module, instruction, chip, usage)
         elif opcode in ("call", "async"):
-            (called,) = module.called(instruction, "to_apply") or module.called(
-                instruction, "calls"
-            )
-            yield from itemize(module, called, chip, usage)
+            callees = module.called(instruction, "to_apply") or module.called(instruction, "calls")
+            (callee,) = callees
+            yield from itemize(module, callee, chip, usage)
         elif opcode in COLLECTIVES:
-            yield instruction, _collective(module, instruction, opcode, chip)
+            yield instruction, _collective_cost(module, instruction, opcode, chip)
+        elif "__cudnn$fmha" in instruction.attributes:
+            yield instruction, _cudnn_attention_cost(instruction, chip, usage)
+        elif instruction.opcode == "fusion":
+            yield instruction, _fusion_cost(module, instruction, chip)
         else:
-            yield instruction, _kernel(module, instruction, chip, usage)
+            yield instruction, _single_operation_cost(instruction, chip)
 
 
-def _known_trips(loop: Instruction) -> int | None:
-    found = re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes)
-    return int(found[1]) if found else None
+def _itemize_loop(
+    module: Module, loop: Instruction, is_outermost: bool, chip: Chip, usage: Usage
+) -> Iterator[tuple[Instruction, Cost]]:
+    (body,) = module.called(loop, "body")
+    iterations: float | None = hlo_counts.known_trip_count(loop)
+    if not iterations:
+        iterations = usage.steps if is_outermost else _cache_blocks_read(module, body, usage)
+    for instruction, cost in itemize(module, body, chip, usage):
+        yield instruction, cost * iterations
 
 
-def _blocks_read(module: Module, body: Computation, usage: Usage) -> float:
-    """An inner loop of unknown length reads a KV cache block by block, as far as the cache is filled."""
-    for instruction in _with_fused(module, body):
-        if instruction.opcode == "dynamic-slice":
-            whole, block = instruction.operands[0].shapes[0], instruction.shapes[0]
-            for shape, share in usage.filled:
-                if math.prod(shape) == whole.size:
-                    blocks = whole.size / block.size
-                    return min(
-                        share * blocks + 0.5, blocks
-                    )  # on average, half of the last block is not yet filled
+def _cache_blocks_read(module: Module, body: Computation, usage: Usage) -> float:
+    """Returns the mean number of iterations of an inner loop whose length is not fixed.
+
+    Such a loop reads a KV cache block by block, as far as the cache is filled.
+    """
+    for instruction in module.instructions_with_fused(body):
+        if instruction.opcode != "dynamic-slice":
+            continue
+        array_size = instruction.operands[0].shapes[0].size
+        for cache_shape, filled_share in usage.filled:
+            if math.prod(cache_shape) == array_size:
+                block_count = array_size / instruction.shapes[0].size
+                # On average, half of the last block is not yet filled.
+                return min(filled_share * block_count + 0.5, block_count)
     return 1
 
 
-def _with_fused(module: Module, computation: Computation) -> Iterator[Instruction]:
-    for instruction in computation.instructions:
-        yield instruction
-        for fused in module.called(instruction, "calls"):
-            yield from _with_fused(module, fused)
+def _itemize_conditional(
+    module: Module, conditional: Instruction, chip: Chip, usage: Usage
+) -> list[tuple[Instruction, Cost]]:
+    branches = []
+    for attribute in ("branch_computations", "true_computation", "false_computation"):
+        for branch in module.called(conditional, attribute):
+            branches.append(list(itemize(module, branch, chip, usage)))
+    pick = max if usage.costly_branches else min
+    return pick(branches, key=lambda items: total(items).seconds)
 
 
-def _kernel(module: Module, instruction: Instruction, chip: Chip, usage: Usage) -> Cost:
-    if "__cudnn$fmha" in instruction.attributes:
-        return _attention(instruction, chip, usage)
-    if instruction.opcode == "fusion":
-        (fused,) = module.called(instruction, "calls")
-        assert fused.root
-        inside = list(_with_fused(module, fused))
-        parameters = {one.number: one for one in fused.instructions if one.opcode == "parameter"}
-        shares = [
-            _share_read(parameters[i], parameters[i].users)
-            for i in range(len(instruction.operands))
-        ]
-        written = _bytes_written(fused.root)
+def _fusion_cost(module: Module, fusion: Instruction, chip: Chip) -> Cost:
+    (fused,) = module.called(fusion, "calls")
+    assert fused.root
+    shares_by_index = {
+        instruction.parameter_index: hlo_counts.share_read(instruction, instruction.users)
+        for instruction in fused.instructions
+        if instruction.opcode == "parameter"
+    }
+    shares_read = [shares_by_index[index] for index in range(len(fusion.operands))]
+    bytes_written = hlo_counts.bytes_written(fused.root)
+    flops, compute_seconds = _matmul_work(module.instructions_with_fused(fused), chip)
+    return _roofline(fusion, flops, compute_seconds, shares_read, bytes_written, chip)
+
+
+def _single_operation_cost(kernel: Instruction, chip: Chip) -> Cost:
+    shares_read = [hlo_counts.share_read(operand, [kernel]) for operand in kernel.operands]
+    if hlo_counts.is_cublas_call(kernel):
+        bytes_written = kernel.shapes[0].bytes  # its last result is only its workspace
     else:
-        inside = [instruction]
-        shares = [_share_read(one, [instruction]) for one in instruction.operands]
-        # A library call's last result is its workspace.
-        written = (
-            instruction.shapes[0].bytes
-            if "__cublas" in instruction.attributes
-            else _bytes_written(instruction)
-        )
-    flops = arithmetic_seconds = 0.0
-    for product in inside:
-        if count := _product_flops(product):
-            in_float32 = product.operands[0].shapes[0].dtype == "f32"
-            flops += count
-            arithmetic_seconds += count / (
-                MATMUL_EFFICIENCY * (chip.single_flops if in_float32 else chip.half_flops)
-            )
-    return _bounded(instruction, flops, arithmetic_seconds, shares, written, chip)
+        bytes_written = hlo_counts.bytes_written(kernel)
+    flops, compute_seconds = _matmul_work([kernel], chip)
+    return _roofline(kernel, flops, compute_seconds, shares_read, bytes_written, chip)
 
 
-def _bounded(
+def _matmul_work(instructions: Iterable[Instruction], chip: Chip) -> tuple[float, float]:
+    """Returns the operations of the matrix products among `instructions`, and their seconds."""
+    total_flops = 0.0
+    seconds = 0.0
+    for instruction in instructions:
+        flops = hlo_counts.matmul_flops(instruction)
+        if flops:
+            in_float32 = instruction.operands[0].shapes[0].dtype == "f32"
+            peak_rate = chip.single_flops if in_float32 else chip.half_flops
+            total_flops += flops
+            seconds += flops / (MATMUL_EFFICIENCY * peak_rate)
+    return total_flops, seconds
+
+
+def _cudnn_attention_cost(call: Instruction, chip: Chip, usage: Usage) -> Cost:
+    """Returns the cost of cuDNN's attention, which skips masked blocks and unfilled cache."""
+    queries = call.operands[0].shapes[0]
+    keys = call.operands[1].shapes[0]
+    filled_share = 1.0
+    if '"mask_type":"PADDING"' in call.attributes:
+        filled_share = dict(usage.filled).get(keys.dims, 1.0)
+    visible_share = 0.5 if '"mask_type":"CAUSAL"' in call.attributes else filled_share
+
+    matmuls = 5 if "Backward" in call.attributes else 2
+    score_count = math.prod(call.integers("dimensions"))
+    head_dim = queries.dims[-1]
+    flops = 2 * matmuls * visible_share * score_count * head_dim
+    compute_seconds = flops / (ATTENTION_EFFICIENCY * chip.half_flops)
+
+    shares_read = [1.0] * len(call.operands)
+    shares_read[1:3] = [filled_share, filled_share]  # the keys and the values
+    bytes_written = sum(shape.bytes for shape in call.shapes[:-1])  # the last is its workspace
+    return _roofline(call, flops, compute_seconds, shares_read, bytes_written, chip)
+
+
+def _roofline(
     kernel: Instruction,
     flops: float,
-    arithmetic_seconds: float,
-    shares: list[float],
-    written: float,
+    compute_seconds: float,
+    shares_read: list[float],
+    bytes_written: float,
     chip: Chip,
 ) -> Cost:
-    """`shares` say how much of each operand the kernel reads."""
-    read = cached = 0.0
-    for operand, share in zip(kernel.operands, shares, strict=True):
-        if _is_cached(operand, chip):
-            cached += share * operand.bytes
+    """Returns the cost of a kernel that reads the given share of each of its operands."""
+    bytes_read = 0.0
+    bytes_cached = 0.0
+    for operand, share in zip(kernel.operands, shares_read, strict=True):
+        if _is_in_l2_cache(operand, chip):
+            bytes_cached += share * operand.bytes
         else:
-            read += share * operand.bytes
-    memory_seconds = (read + written + cached / L2_SPEEDUP) / (
-        BANDWIDTH_EFFICIENCY * chip.bandwidth
-    )
+            bytes_read += share * operand.bytes
+    traffic = bytes_read + bytes_written + bytes_cached / L2_SPEEDUP
+    memory_seconds = traffic / (BANDWIDTH_EFFICIENCY * chip.bandwidth)
     return Cost(
-        flops,
-        read,
-        cached,
-        written,
-        seconds=KERNEL_SECONDS + max(arithmetic_seconds, memory_seconds),
+        flops=flops,
+        bytes_read=bytes_read,
+        bytes_cached=bytes_cached,
+        bytes_written=bytes_written,
+        seconds=KERNEL_SECONDS + max(compute_seconds, memory_seconds),
     )
 
 
-def _is_cached(value: Instruction, chip: Chip) -> bool:
-    """Whether a value is a small result of an earlier kernel. A weight never is, nor a cache updated in place."""
+def _is_in_l2_cache(value: Instruction, chip: Chip) -> bool:
+    """Returns whether a value is a small result of an earlier kernel on a GPU.
+
+    A weight never is, and neither is a KV cache that a scatter has updated in place.
+    """
     if not chip.architecture or value.bytes > L2_SHARE * chip.architecture.l2_bytes:
         return False
     producer = hlo.origin(value)
     return producer.opcode != "parameter" and "scatter" not in producer.name
 
 
-def _share_read(value: Instruction, users: list[Instruction]) -> float:
-    """How much of a value its users read: a slice reads only a part, and an update in place reads nothing."""
-    share = 0.0
-    for user in users:
-        is_first = user.operands[0] is value
-        if is_first and user.opcode in SLICES:
-            share += user.shapes[0].size / max(value.shapes[0].size, 1)
-        elif user.opcode in RELAYOUTS and user.users and value.opcode in {"parameter", *RELAYOUTS}:
-            share += _share_read(user, user.users)
-        elif not (is_first and user.opcode in IN_PLACE):
-            return 1.0
-    return min(share, 1.0)
-
-
-def _bytes_written(result: Instruction) -> float:
-    if result.opcode in ("tuple", "bitcast"):
-        return sum(map(_bytes_written, result.operands))
-    return (
-        result.operands[IN_PLACE[result.opcode]].bytes
-        if result.opcode in IN_PLACE
-        else result.bytes
-    )
-
-
-def _product_flops(instruction: Instruction) -> float:
-    """The operations of a matrix product, and 0 for anything else."""
-    if instruction.opcode == "dot":
-        side, summed = 0, instruction.integers("lhs_contracting_dims")
-    elif instruction.opcode == "custom-call" and "__cublas" in instruction.attributes:
-        side, summed = 0, instruction.integers("lhs_contracting_dimensions")
-    elif labels := re.search(
-        r"\bdim_labels=\w+?_(\w+)->", instruction.attributes
-    ):  # a TPU's are convolutions
-        side, summed = 1, [labels[1].index("i")]
-    else:
-        return 0.0
-    dims = instruction.operands[side].shapes[0].dims
-    return 2.0 * instruction.shapes[0].size * math.prod(dims[axis] for axis in summed)
-
-
-def _attention(call: Instruction, chip: Chip, usage: Usage) -> Cost:
-    """A call to cuDNN, which skips masked blocks and the unfilled part of a cache."""
-    queries, keys = (operand.shapes[0] for operand in call.operands[:2])
-    filled = (
-        dict(usage.filled).get(keys.dims, 1.0)
-        if '"mask_type":"PADDING"' in call.attributes
-        else 1.0
-    )
-    visible = 0.5 if '"mask_type":"CAUSAL"' in call.attributes else filled
-    products = 5 if "Backward" in call.attributes else 2
-    flops = 2 * products * visible * math.prod(call.integers("dimensions")) * queries.dims[-1]
-    shares = [1.0, filled, filled, *[1.0] * len(call.operands[3:])]
-    written = sum(shape.bytes for shape in call.shapes[:-1])
-    return _bounded(
-        call, flops, flops / (ATTENTION_EFFICIENCY * chip.half_flops), shares, written, chip
-    )
-
-
-def _collective(module: Module, instruction: Instruction, kind: str, chip: Chip) -> Cost:
-    group = hlo.first_group(instruction, module.partitions)
-    given, others = sum(operand.bytes for operand in instruction.operands), len(group) - 1
-    received = {
-        "all-gather": given * others,
-        "all-reduce": 2 * given * others / len(group),
-        "reduce-scatter": given * others / len(group),
-        "all-to-all": given * others / len(group),
-        "collective-permute": given,
-    }[kind]
-    hosts = len({device // chip.devices_per_host for device in group})
-    seconds = collective_seconds(received, chip, len(group), hosts)
+def _collective_cost(module: Module, collective: Instruction, opcode: str, chip: Chip) -> Cost:
+    group = hlo.first_group(collective, module.partitions)
+    peers = len(group) - 1
+    input_bytes = sum(operand.bytes for operand in collective.operands)
+    received_bytes = {
+        "all-gather": input_bytes * peers,
+        "all-reduce": 2 * input_bytes * peers / len(group),
+        "reduce-scatter": input_bytes * peers / len(group),
+        "all-to-all": input_bytes * peers / len(group),
+        "collective-permute": input_bytes,
+    }[opcode]
+    host_count = len({device // chip.devices_per_host for device in group})
+    seconds = collective_seconds(received_bytes, chip, len(group), host_count)
     return Cost(
-        collectives=1, collective_bytes=received, collective_seconds=seconds, seconds=seconds
+        collectives=1, collective_bytes=received_bytes, collective_seconds=seconds, seconds=seconds
     )
 
 
 def collective_seconds(received_bytes: float, chip: Chip, devices: int, hosts: int = 1) -> float:
-    """The time of a ring over some devices. Across hosts, each device brings a network link of its own."""
+    """Returns the time of a ring collective in which each device receives `received_bytes`."""
     if hosts == 1:
         return LINK_LATENCY + received_bytes / chip.link_bandwidth
-    return NETWORK_LATENCY + received_bytes / min(
-        chip.link_bandwidth, chip.network_bandwidth * devices / hosts
-    )
+    # Each of a host's devices brings a network link of its own.
+    host_bandwidth = chip.network_bandwidth * devices / hosts
+    return NETWORK_LATENCY + received_bytes / min(chip.link_bandwidth, host_bandwidth)
 
 
-def transfer(size: float, chip: Chip) -> Cost:
-    """The cost of a copy from other devices."""
-    seconds = collective_seconds(size, chip, 2)
-    return Cost(collective_bytes=size, collective_seconds=seconds, seconds=seconds)
+def transfer(received_bytes: float, chip: Chip) -> Cost:
+    """Returns the cost of a copy from other devices."""
+    seconds = collective_seconds(received_bytes, chip, devices=2)
+    return Cost(collective_bytes=received_bytes, collective_seconds=seconds, seconds=seconds)

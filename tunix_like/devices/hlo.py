@@ -1,21 +1,43 @@
-"""Reads the text of a program that XLA has optimized."""
+"""Parses HLO, the text of a program that XLA has optimized.
+
+A module is a list of computations, and a computation a list of instructions, one on each line:
+
+    ENTRY %main (x: f32[8,4]) -> f32[8,8] {
+      %x = f32[8,4]{1,0} parameter(0)
+      ROOT %y = f32[8,8]{1,0} dot(%x, %x), lhs_contracting_dims={1}, rhs_contracting_dims={1}
+    }
+"""
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-COMPUTATION = re.compile(r"(?P<entry>ENTRY )?%(?P<name>\S+) \(.*\{$")
+COMPUTATION_HEADER = re.compile(r"(?P<entry>ENTRY )?%(?P<name>\S+) \(.*\{$")
 INSTRUCTION = re.compile(
-    r"\s+(?P<root>ROOT )?%(?P<name>\S+) = (?P<type>.*?) (?P<opcode>[a-z][a-z0-9-]*)\((?P<operands>.*?)\)(?P<rest>.*)"
+    r"\s+(?P<root>ROOT )?%(?P<name>\S+) = (?P<type>.*?) "
+    r"(?P<opcode>[a-z][a-z0-9-]*)\((?P<operands>.*?)\)(?P<attributes>.*)"
 )
 ARRAY_TYPE = re.compile(r"\b(pred|[a-z]+\d+\w*)\[([\d,]*)\]")
 NAME = re.compile(r"%([\w.-]+)")
 
+# XLA has four ways to write the groups of devices in a collective. The fourth, `{}`, means all.
+# {{0,4},{1,5}}
+LISTED_GROUPS = re.compile(r"(?:replica_groups|source_target_pairs)=\{\{(?P<first>[\d,]+)\}")
+# [4,2]<=[2,4]T(1,0)
+RESHAPED_GROUPS = re.compile(r"replica_groups=\[\d+,(?P<size>\d+)\]<=(?P<order>\S+?),?(?: |$)")
+# mesh['a'=2,'b'=4], device_ids=([4,2]T(1,0)) {'b'}
+MESH_GROUPS = re.compile(
+    r"replica_groups=mesh\[(?P<mesh>.*?)\](?:, device_ids=\((?P<order>.*?)\))? \{(?P<axes>.*?)\}"
+)
+
 
 class Shape(NamedTuple):
+    """An array's type, such as `bf16[512,1024]`."""
+
     dtype: str
     dims: tuple[int, ...]
 
@@ -26,17 +48,30 @@ class Shape(NamedTuple):
     @property
     def bytes(self) -> float:
         bits = re.search(r"\d+", self.dtype)
-        return self.size * (int(bits[0]) / 8 if bits else 1)
+        element_bytes = int(bits[0]) / 8 if bits else 1  # `pred` has no number
+        return self.size * element_bytes
 
 
 @dataclass(eq=False, repr=False)
 class Instruction:
+    """One line of a computation, which also stands for the value that it computes.
+
+    Attributes:
+        name: Its name, without the %.
+        opcode: Its operation, such as "dot" or "fusion".
+        shapes: The arrays in its result. There are several if that is a tuple.
+        operands: The instructions whose results it reads.
+        attributes: The rest of its line.
+        parameter_index: Which of its computation's parameters it is, if it is one.
+        users: The instructions that read its result.
+    """
+
     name: str
     opcode: str
-    shapes: list[Shape]  # of its result, which may be a tuple
+    shapes: list[Shape]
     operands: list["Instruction"]
-    attributes: str  # the rest of its line
-    number: int | None  # of a parameter
+    attributes: str
+    parameter_index: int | None
     users: list["Instruction"] = field(default_factory=list)
 
     def __repr__(self) -> str:
@@ -47,90 +82,120 @@ class Instruction:
         return sum(shape.bytes for shape in self.shapes)
 
     def integers(self, attribute: str) -> list[int]:
-        """A list such as `lhs_contracting_dims={0,1}`, or one in the JSON of the back end's settings."""
-        found = re.search(rf'\b{attribute}(?:=\{{|":\[)([^}}\]]*)', self.attributes)
-        return [int(number) for number in re.findall(r"\d+", found[1])] if found else []
+        """Reads a list that is written `name={0,1}` or, in the back end's JSON, `"name":[0,1]`."""
+        match = re.search(rf'\b{attribute}(?:=\{{|":\[)([^}}\]]*)', self.attributes)
+        return _integers_in(match[1]) if match else []
 
 
 @dataclass(eq=False)
 class Computation:
+    """A function of the program. Its `root` is the instruction whose result it returns."""
+
     instructions: list[Instruction] = field(default_factory=list)
     root: Instruction | None = None
 
 
 @dataclass(eq=False)
 class Module:
+    """A whole program, which starts at `entry` and runs on `partitions` devices."""
+
     computations: dict[str, Computation]
     entry: Computation
-    partitions: int  # the number of devices that run it
+    partitions: int
 
     def called(self, instruction: Instruction, attribute: str) -> list[Computation]:
-        """The computations that an attribute such as `calls` or `body` names."""
-        found = re.search(rf"\b{attribute}=(%[\w.-]+|\{{[^}}]*\}})", instruction.attributes)
-        return [self.computations[name] for name in NAME.findall(found[1])] if found else []
+        """Returns the computations that an attribute such as `calls` or `body` names."""
+        match = re.search(rf"\b{attribute}=(%[\w.-]+|\{{[^}}]*\}})", instruction.attributes)
+        if not match:
+            return []
+        return [self.computations[name] for name in NAME.findall(match[1])]
+
+    def instructions_with_fused(self, computation: Computation) -> Iterator[Instruction]:
+        """Yields a computation's instructions, and those inside each of its fusions."""
+        for instruction in computation.instructions:
+            yield instruction
+            for fused in self.called(instruction, "calls"):
+                yield from self.instructions_with_fused(fused)
 
 
 def parse(text: str) -> Module:
+    """Parses the result of `jax.stages.Compiled.as_text`."""
     computations: dict[str, Computation] = {}
-    entry = current = Computation()
-    by_name: dict[str, Instruction] = {}
+    instructions: dict[str, Instruction] = {}
+    current = Computation()
+    entry = current
     for line in text.splitlines():
-        if header := COMPUTATION.match(line):
-            current = computations[header["name"]] = Computation()
-            entry = current if header["entry"] else entry
-        elif found := INSTRUCTION.match(line):
-            operands = [by_name[name] for name in NAME.findall(found["operands"])]
-            number = int(found["operands"]) if found["opcode"] == "parameter" else None
-            attributes = found["rest"].replace(
-                '": ', '":'
-            )  # the JSON in them comes with and without spaces
-            instruction = Instruction(
-                found["name"], found["opcode"], _shapes(found["type"]), operands, attributes, number
-            )
-            for operand in operands:
-                operand.users.append(instruction)
-            by_name[instruction.name] = instruction
+        if header := COMPUTATION_HEADER.match(line):
+            current = Computation()
+            computations[header["name"]] = current
+            if header["entry"]:
+                entry = current
+        elif match := INSTRUCTION.match(line):
+            instruction = _instruction(match, instructions)
+            instructions[instruction.name] = instruction
             current.instructions.append(instruction)
-            current.root = instruction if found["root"] else current.root
-    partitions = re.search(r"\bnum_partitions=(\d+)", text.partition("\n")[0])
+            if match["root"]:
+                current.root = instruction
+
+    first_line = text.partition("\n")[0]
+    partitions = re.search(r"\bnum_partitions=(\d+)", first_line)
     return Module(computations, entry, int(partitions[1]) if partitions else 1)
 
 
-def _shapes(text: str) -> list[Shape]:
-    return [
-        Shape(dtype, tuple(map(int, re.findall(r"\d+", dims))))
-        for dtype, dims in ARRAY_TYPE.findall(text)
-    ]
+def _instruction(match: re.Match[str], earlier: dict[str, Instruction]) -> Instruction:
+    """Builds the instruction of one line, and adds it to the users of its operands."""
+    arrays = ARRAY_TYPE.findall(match["type"])
+    instruction = Instruction(
+        name=match["name"],
+        opcode=match["opcode"],
+        shapes=[Shape(dtype, tuple(_integers_in(dims))) for dtype, dims in arrays],
+        operands=[earlier[name] for name in NAME.findall(match["operands"])],
+        # The JSON in the attributes comes with and without spaces.
+        attributes=match["attributes"].replace('": ', '":'),
+        parameter_index=int(match["operands"]) if match["opcode"] == "parameter" else None,
+    )
+    for operand in instruction.operands:
+        operand.users.append(instruction)
+    return instruction
+
+
+def _integers_in(text: str) -> list[int]:
+    return [int(digits) for digits in re.findall(r"\d+", text)]
 
 
 def origin(value: Instruction) -> Instruction:
-    """The kernel or the parameter whose memory a value is a view of."""
+    """Returns the kernel or the parameter whose memory a value is a view of."""
     while value.opcode in ("bitcast", "get-tuple-element"):
         value = value.operands[0]
     return value
 
 
 def first_group(collective: Instruction, partitions: int) -> list[int]:
-    """The devices that take part in a collective with the first one. XLA has four ways to write that."""
-    attributes = collective.attributes
-    if listed := re.search(r"(?:replica_groups|source_target_pairs)=\{\{([\d,]+)\}", attributes):
-        return [int(number) for number in listed[1].split(",")]
-    if counted := re.search(r"replica_groups=\[\d+,(\d+)\]<=(\S+?),? ", attributes + " "):
-        return _device_order(counted[2])[: int(counted[1])].tolist()
-    if on_mesh := re.search(
-        r"replica_groups=mesh\[(.*?)\](?:, device_ids=\((.*?)\))? \{(.*?)\}", attributes
-    ):
-        sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", on_mesh[1])}
-        order = _device_order(on_mesh[2]) if on_mesh[2] else np.arange(partitions)
-        spanned = re.findall(r"'(\w+)'", on_mesh[3])
-        index = tuple(slice(None) if name in spanned else 0 for name in sizes)
-        return np.ravel(order.reshape(list(sizes.values()))[index]).tolist()
+    """Returns the devices in the first of a collective's groups."""
+    if listed := LISTED_GROUPS.search(collective.attributes):
+        return _integers_in(listed["first"])
+    if reshaped := RESHAPED_GROUPS.search(collective.attributes):
+        return _device_order(reshaped["order"])[: int(reshaped["size"])].tolist()
+    if on_mesh := MESH_GROUPS.search(collective.attributes):
+        return _first_group_on_mesh(on_mesh, partitions)
     return list(range(partitions))
 
 
+def _first_group_on_mesh(match: re.Match[str], partitions: int) -> list[int]:
+    """Returns the devices along the collective's axes, at index 0 of each other axis."""
+    axis_sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", match["mesh"])}
+    order = _device_order(match["order"]) if match["order"] else np.arange(partitions)
+    mesh = order.reshape(list(axis_sizes.values()))
+    collective_axes = re.findall(r"'(\w+)'", match["axes"])
+    index = tuple(slice(None) if name in collective_axes else 0 for name in axis_sizes)
+    return np.ravel(mesh[index]).tolist()
+
+
 def _device_order(text: str) -> np.ndarray:
-    """Reads `[2,8]T(1,0)` as a count that is reshaped and then transposed, and `3,0,1,2` as it stands."""
-    shape, _, axes = (list(map(int, re.findall(r"\d+", part))) for part in text.partition("T"))
+    """Reads `3,0,1,2` as it stands, and `[2,8]T(1,0)` as arange(16), reshaped and transposed."""
     if not text.startswith("["):
-        return np.array(shape)
-    return np.arange(math.prod(shape)).reshape(shape).transpose(axes or range(len(shape))).ravel()
+        return np.array(_integers_in(text))
+    shape_text, _, axes_text = text.partition("T")
+    shape = _integers_in(shape_text)
+    axes = _integers_in(axes_text) or range(len(shape))
+    return np.arange(math.prod(shape)).reshape(shape).transpose(axes).ravel()

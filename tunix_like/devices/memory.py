@@ -1,93 +1,102 @@
-"""How much memory the devices have free, and how much arrays take of it."""
+"""Measures the devices' free memory, refuses jobs that don't fit, and retries after running out."""
 
 import functools
 import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from jax.sharding import Mesh
 
 from tunix_like import profiling
 from tunix_like.devices import hosts, sharding, simulation
+from tunix_like.devices.chips import GIB
 from tunix_like.errors import OutOfMemory, UserError
 
 Result = TypeVar("Result")
 
-# The share of an accelerator's pool that is planned with. The rest is left to fragmentation.
+# The share of an accelerator's memory pool that plans may use. The rest is left to fragmentation.
 USABLE_SHARE = 0.97
-# A host's memory also holds the program and its data.
+# The same for a host's memory, which also holds the program and its data.
 USABLE_HOST_SHARE = 0.85
-# After running out of memory, the next plan may take this share of what the failed one was expected to.
+# After running out of memory, the next plan may take this share of the failed plan's estimate.
 SHRINK_SHARE = 0.6
 
-
-def device_bytes(tree: Any) -> int:
-    """The bytes that one device holds of a tree of arrays."""
-    return sum(map(simulation.shard_bytes, jax.tree.leaves(tree)))
+CONTAINER_LIMIT_FILE = Path("/sys/fs/cgroup/memory.max")
 
 
-def _host_bytes() -> int:
-    """A container may be allowed less than the machine has."""
-    total, limit = (
-        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
-        Path("/sys/fs/cgroup/memory.max"),
-    )
-    return (
-        min(total, int(text))
-        if limit.is_file() and (text := limit.read_text().strip()).isdigit()
-        else total
-    )
-
-
-def _limit_and_use(mesh: Mesh) -> tuple[int, int]:
-    """The bytes that may be planned with on one of this host's devices, and those that its fullest one holds."""
-    if dry_run := simulation.current():
-        return int(USABLE_SHARE * dry_run.target.pool_bytes), dry_run.bytes_in_use(mesh)
-    statistics = [device.memory_stats() for device in mesh.local_devices]
-    if all(statistics):
-        limit = min(one["bytes_limit"] for one in statistics)
-        return int(USABLE_SHARE * limit), max(one["bytes_in_use"] for one in statistics)
-    count = len(mesh.local_devices)  # CPU devices share their host's memory
-    return int(USABLE_HOST_SHARE * _host_bytes()) // count, sum(
-        x.nbytes for x in jax.live_arrays()
-    ) // count
+def device_bytes(tree: object) -> int:
+    """Returns the bytes that one device holds of a pytree of arrays."""
+    return sum(simulation.shard_bytes(array) for array in jax.tree.leaves(tree))
 
 
 def spare_bytes(mesh: Mesh) -> int:
-    """The memory that each device of the mesh has free, as all hosts agree."""
+    """Returns the free memory of the mesh's fullest device. All hosts must ask together."""
     sharding.require_present(mesh)
-    return min(limit - used for limit, used in hosts.gather(lambda: _limit_and_use(mesh)))
+    return min(hosts.gather(lambda: _local_spare_bytes(mesh)))
 
 
-def require_fit(fits: object, message: str) -> None:
-    if not fits:
-        refuse(UserError(message))
+def _local_spare_bytes(mesh: Mesh) -> int:
+    """Returns the free memory of the fullest of this host's devices in the mesh."""
+    if dry_run := simulation.current():
+        return int(USABLE_SHARE * dry_run.target.pool_bytes) - dry_run.bytes_in_use(mesh)
+
+    all_stats = [device.memory_stats() for device in mesh.local_devices]
+    if all(all_stats):
+        limit = min(stats["bytes_limit"] for stats in all_stats)
+        in_use = max(stats["bytes_in_use"] for stats in all_stats)
+        return int(USABLE_SHARE * limit) - in_use
+
+    # CPU devices report nothing, and share their host's memory.
+    device_count = len(mesh.local_devices)
+    limit = int(USABLE_HOST_SHARE * _host_bytes())
+    in_use = sum(array.nbytes for array in jax.live_arrays())
+    return limit // device_count - in_use // device_count
+
+
+def _host_bytes() -> int:
+    """Returns the machine's memory, or its container's limit if that is lower."""
+    machine_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if CONTAINER_LIMIT_FILE.is_file():
+        limit = CONTAINER_LIMIT_FILE.read_text().strip()
+        if limit.isdigit():  # without a limit, the file says "max"
+            return min(machine_bytes, int(limit))
+    return machine_bytes
 
 
 def refuse(error: UserError) -> None:
-    """Refuses a job that does not fit. A dry run takes note of the message and goes on, to find the job's peak."""
+    """Raises `error` for a job that does not fit. A dry run notes it and goes on to its peak."""
     dry_run = simulation.current()
     if not dry_run:
         raise error
     dry_run.shortfalls.append(str(error))
 
 
+def require_fit(fits: object, message: str) -> None:
+    """Refuses the job with `message`, unless `fits` is true."""
+    if not fits:
+        refuse(UserError(message))
+
+
 def require_room(mesh: Mesh, needs: dict[str, float], advice: str) -> None:
-    """`needs` are bytes on each device, by what they are for."""
+    """Refuses the job unless each device has room for `needs`, which maps purposes to bytes."""
     spare = spare_bytes(mesh)
-    listed = ", ".join(f"{size / 2**30:.2f} GiB for {name}" for name, size in needs.items() if size)
-    message = f"Beyond what it holds, each device needs {listed}, but has {max(spare, 0) / 2**30:.2f} GiB free."
-    require_fit(sum(needs.values()) <= spare, f"{message} {advice}")
+    listing = ", ".join(f"{size / GIB:.2f} GiB for {name}" for name, size in needs.items() if size)
+    require_fit(
+        sum(needs.values()) <= spare,
+        f"Beyond what it holds, each device needs {listing}, "
+        f"but has {max(spare, 0) / GIB:.2f} GiB free. {advice}",
+    )
 
 
 def record_plan(mesh: Mesh, further_bytes: float) -> None:
-    """Tells a dry run how much a planner expects to allocate, which it reports beside the compiled programs' peak."""
+    """Tells a dry run how much more a planner expects to allocate, for its `planned_bytes`."""
     if dry_run := simulation.current():
-        phase, planned = profiling.current_phase(), dry_run.bytes_in_use(mesh) + int(further_bytes)
-        dry_run.planned[phase] = max(dry_run.planned.get(phase, 0), planned)
+        phase = profiling.current_phase()
+        planned_bytes = dry_run.bytes_in_use(mesh) + int(further_bytes)
+        dry_run.planned[phase] = max(dry_run.planned.get(phase, 0), planned_bytes)
 
 
 def retrying(attempt: Callable[[], Result], shrink: Callable[[], bool], remedy: str) -> Result:

@@ -3,27 +3,28 @@
 import collections
 import math
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import numpy as np
 from jax.experimental import mesh_utils
 
 from tunix_like.errors import require
 
 
-def arrange(devices: Sequence[Any], sizes: Sequence[int]) -> np.ndarray:
-    """All of a job's devices, as an array of shape `sizes`, which are those of data, fsdp, expert and tp.
+def arrange(devices: Sequence[jax.Device], sizes: Sequence[int]) -> np.ndarray:
+    """Returns all of a job's devices as an array of shape `sizes`: data, fsdp, expert and tp.
 
-    Devices with the same `slice_index` have fast links between them: they are a TPU slice, or the GPUs of one host or
-    NVLink domain. The slower network between slices goes to `data` first, then to `fsdp` and `expert`.
+    Devices with the same `slice_index` have fast links between them: they are a TPU slice, or the
+    GPUs of one host or NVLink domain. The slower network between slices goes to `data` first, then
+    to `fsdp` and `expert`.
     """
+    needed = math.prod(sizes)
     require(
-        math.prod(sizes) == len(devices),
-        f"A mesh of sizes {tuple(sizes)} needs {math.prod(sizes)} devices, and there are {len(devices)}.",
+        needed == len(devices),
+        f"A mesh of sizes {tuple(sizes)} needs {needed} devices, and there are {len(devices)}.",
     )
-    slice_sizes = list(
-        collections.Counter(getattr(device, "slice_index", 0) for device in devices).values()
-    )
+    slice_indices = [getattr(device, "slice_index", 0) for device in devices]
+    slice_sizes = list(collections.Counter(slice_indices).values())
     platform = devices[0].platform
     if len(slice_sizes) > 1 and platform == "tpu":
         return _across_tpu_slices(devices, sizes, slice_sizes)
@@ -33,34 +34,36 @@ def arrange(devices: Sequence[Any], sizes: Sequence[int]) -> np.ndarray:
 
 
 def _across_tpu_slices(
-    devices: Sequence[Any], sizes: Sequence[int], slice_sizes: list[int]
+    devices: Sequence[jax.Device], sizes: Sequence[int], slice_sizes: list[int]
 ) -> np.ndarray:
+    """Factors each axis into a part across slices and a part within one, outermost axis first."""
     require(
         len(set(slice_sizes)) == 1,
         f"The TPU slices have {slice_sizes} devices, but a mesh needs slices of one size.",
     )
-    _require_tp_within_slices(sizes, slice_sizes)
+    slice_size = slice_sizes[0]
+    tp = sizes[-1]
+    require(
+        slice_size % tp == 0,
+        f"tp is {tp}, but it must stay within a TPU slice, since every layer waits for its "
+        f"exchanges. Give a tp that divides {slice_size}, and put the rest of the devices on data "
+        "or fsdp.",
+    )
+
+    shape_across_slices = []
+    shape_within_slice = []
     slices_left = len(slice_sizes)
-    between_slices = []
     for size in sizes:
-        between_slices.append(math.gcd(size, slices_left))
-        slices_left //= between_slices[-1]
-    within_slice = [size // between for size, between in zip(sizes, between_slices, strict=True)]
+        slices_spanned = math.gcd(size, slices_left)
+        shape_across_slices.append(slices_spanned)
+        shape_within_slice.append(size // slices_spanned)
+        slices_left //= slices_spanned
     return mesh_utils.create_hybrid_device_mesh(
-        within_slice, between_slices, devices, allow_split_physical_axes=True
+        shape_within_slice, shape_across_slices, devices, allow_split_physical_axes=True
     )
 
 
-def _across_gpu_hosts(devices: Sequence[Any], sizes: Sequence[int]) -> np.ndarray:
+def _across_gpu_hosts(devices: Sequence[jax.Device], sizes: Sequence[int]) -> np.ndarray:
     # Ids follow the processes, which a launcher may have dealt out to the hosts in turn.
     by_host = sorted(devices, key=lambda device: (device.slice_index, device.id))
     return np.array(by_host).reshape(sizes)
-
-
-def _require_tp_within_slices(sizes: Sequence[int], slice_sizes: list[int]) -> None:
-    tp, largest = sizes[-1], math.gcd(*slice_sizes)
-    require(
-        largest % tp == 0,
-        f"tp is {tp}, but it must stay within a TPU slice, since every layer waits for its exchanges. "
-        f"Give a tp that divides {largest}, and put the rest of the devices on data or fsdp.",
-    )
