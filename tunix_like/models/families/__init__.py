@@ -1,4 +1,4 @@
-"""One small file a model family. Importing this package registers them."""
+"""Translates each model family's config.json into a `ModelSpec`. Importing this registers them."""
 
 from tunix_like.models.families import gemma, llama, qwen
 

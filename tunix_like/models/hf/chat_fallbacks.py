@@ -1,175 +1,61 @@
 """Extends a chat template that would refuse tools or system text or, worse, leave them out.
 
-Each fallback is Jinja that rewrites `messages` before the model's own template reads them. Training, sampling and the
-export all use the extended template, so a server renders what was trained.
+Each fallback is Jinja that rewrites `messages` before the model's own template reads them.
+Training, sampling and the export all use the extended template, so a server renders what was
+trained.
 """
 
 import datetime
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jinja2
 
-from tunix_like.models.hf.folder import Tokenizer
+from tunix_like.models.hf import fallback_templates
+from tunix_like.models.hf.folder import JsonObject, Tokenizer
 
 Message = Mapping[str, Any]
 
 # What a template raises when it can't render a conversation.
 TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ValueError, LookupError)
 
-# Templates that print today's date get Llama 3's own fallback, so that a prompt has the same tokens on any day.
-TODAY = re.compile(r"strftime_now\(\s*([\"'])(.*?)\1\s*\)")
+# Of a tokenizer's named templates, these are the two that transformers chooses between by itself.
+AUTOMATIC_TEMPLATES = ("default", "tool_use")
+
+# A template that prints today's date gets Llama 3's default date instead, so that a prompt has the
+# same tokens on any day.
+TODAYS_DATE_CALL = re.compile(r"strftime_now\(\s*([\"'])(?P<format>.*?)\1\s*\)")
 FIXED_DATE = datetime.datetime(2024, 7, 26)
 
-# llama.cpp must be able to run this Jinja too. It has no `dict()`, and its `selectattr` needs a value to compare with.
-TEXT_MACRO = r"""
-{%- macro fallback_text(content) %}
-    {%- if content is string %}{{- content }}
-    {%- elif content %}{{- content | map(attribute='text') | join('') }}
-    {%- endif %}
-{%- endmacro %}
-"""
+# Mistral's templates accept only tool call ids of nine characters.
+NINE_CHARACTER_ID = "call00000"
 
-INLINE_TOOLS = r"""
-{#- Tool schemas, calls and results become text, in the Hermes format. #}
-{%- set fallback = namespace(needed=false, messages=[], parts=[]) %}
-{%- for message in messages if message['role'] == 'tool' or 'tool_calls' in message %}
-    {%- set fallback.needed = true %}
-{%- endfor %}
-{%- if tools or fallback.needed %}
-    {%- for message in messages %}
-        {%- if message['role'] == 'tool' %}
-            {%- set result = '<tool_response>\n' ~ fallback_text(message['content']) ~ '\n</tool_response>' %}
-            {%- set fallback.parts = fallback.parts + [result] %}
-            {%- if loop.last or messages[loop.index0 + 1]['role'] != 'tool' %}
-                {%- set results = {'role': 'user', 'content': fallback.parts | join('\n')} %}
-                {%- set fallback.messages = fallback.messages + [results] %}
-                {%- set fallback.parts = [] %}
-            {%- endif %}
-        {%- elif message['tool_calls'] %}
-            {%- set fallback.parts = [fallback_text(message['content'])] if message['content'] else [] %}
-            {%- for call in message['tool_calls'] %}
-                {%- set given = call['function']['arguments'] %}
-                {%- set arguments = given if given is string else given | tojson %}
-                {%- set json = '{"name": ' ~ call['function']['name'] | tojson ~ ', "arguments": ' ~ arguments ~ '}' %}
-                {%- set fallback.parts = fallback.parts + ['<tool_call>\n' ~ json ~ '\n</tool_call>'] %}
-            {%- endfor %}
-            {%- set text = fallback.parts | join('\n') %}
-            {%- set calls = {'role': 'assistant', 'content': text} %}
-            {%- if message['reasoning_content'] %}
-                {%- set calls = {'role': 'assistant', 'content': text,
-                                 'reasoning_content': message['reasoning_content']} %}
-            {%- endif %}
-            {%- set fallback.messages = fallback.messages + [calls] %}
-            {%- set fallback.parts = [] %}
-        {%- else %}
-            {%- set fallback.messages = fallback.messages + [message] %}
-        {%- endif %}
-    {%- endfor %}
-    {%- if tools %}
-        {%- set fallback.system = 'You can call these tools:\n<tools>\n' %}
-        {%- for tool in tools %}
-            {%- set fallback.system = fallback.system ~ tool | tojson ~ '\n' %}
-        {%- endfor %}
-        {%- set fallback.system = fallback.system ~ '</tools>\nTo call one, write:\n'
-            ~ '<tool_call>\n{"name": ..., "arguments": {...}' ~ '}\n</tool_call>' %}
-        {%- if messages[0]['role'] == 'system' %}
-            {%- set fallback.system = fallback_text(messages[0]['content']) ~ '\n\n' ~ fallback.system %}
-            {%- set fallback.messages = fallback.messages[1:] %}
-        {%- endif %}
-        {%- set fallback.messages = [{'role': 'system', 'content': fallback.system}] + fallback.messages %}
-    {%- endif %}
-    {%- set messages = fallback.messages %}
-    {%- set tools = none %}
-{%- endif %}
-"""
-
-SHORTEN_CALL_IDS = r"""
-{#- A tool call's id that does not have nine characters is replaced by one that does. #}
-{%- set fallback = namespace(needed=false, messages=[], calls=[], renamed=[]) %}
-{%- for message in messages if 'tool_calls' in message %}
-    {%- set fallback.needed = true %}
-{%- endfor %}
-{%- if fallback.needed %}
-    {%- for message in messages %}
-        {%- if message['tool_calls'] %}
-            {%- set fallback.calls = [] %}
-            {%- set fallback.renamed = [] %}
-            {%- set position = ('000' ~ loop.index0)[-4:] %}
-            {%- for call in message['tool_calls'] %}
-                {%- set id = call['id'] if call['id'] | length == 9 else 'id' ~ position ~ ('00' ~ loop.index0)[-3:] %}
-                {%- set renamed = {'id': id, 'type': 'function', 'function': call['function']} %}
-                {%- set fallback.calls = fallback.calls + [renamed] %}
-                {%- set fallback.renamed = fallback.renamed + [[call['id'], id]] %}
-            {%- endfor %}
-            {%- set fallback.message = {'role': 'assistant', 'content': message['content'] or '',
-                                        'tool_calls': fallback.calls} %}
-            {%- if message['reasoning_content'] %}
-                {%- set fallback.message = {'role': 'assistant', 'content': message['content'] or '',
-                                            'tool_calls': fallback.calls,
-                                            'reasoning_content': message['reasoning_content']} %}
-            {%- endif %}
-        {%- else %}
-            {%- set fallback.message = message %}
-            {%- for ids in fallback.renamed if message['role'] == 'tool' and ids[0] == message['tool_call_id'] %}
-                {%- set fallback.message = {'role': 'tool', 'name': message['name'] or '',
-                                            'content': message['content'], 'tool_call_id': ids[1]} %}
-            {%- endfor %}
-        {%- endif %}
-        {%- set fallback.messages = fallback.messages + [fallback.message] %}
-    {%- endfor %}
-    {%- set messages = fallback.messages %}
-{%- endif %}
-"""
-
-# FIRST is the index of the first message to which this applies.
-FOLD_SYSTEM = r"""
-{#- A system message for which there is no place opens the user's next message. #}
-{%- if messages[FIRST:] | selectattr('role', 'equalto', 'system') | list %}
-    {%- set fallback = namespace(messages=messages[:FIRST], pending='') %}
-    {%- for message in messages[FIRST:] %}
-        {%- if message['role'] == 'system' %}
-            {%- set fallback.pending = fallback.pending ~ fallback_text(message['content']) ~ '\n\n' %}
-        {%- elif not fallback.pending %}
-            {%- set fallback.messages = fallback.messages + [message] %}
-        {%- elif message['role'] == 'user' %}
-            {%- set text = fallback.pending ~ fallback_text(message['content']) %}
-            {%- set fallback.messages = fallback.messages + [{'role': 'user', 'content': text}] %}
-            {%- set fallback.pending = '' %}
-        {%- else %}
-            {%- set alone = {'role': 'user', 'content': fallback.pending | trim} %}
-            {%- set fallback.messages = fallback.messages + [alone, message] %}
-            {%- set fallback.pending = '' %}
-        {%- endif %}
-    {%- endfor %}
-    {%- if fallback.pending %}
-        {%- set fallback.messages = fallback.messages + [{'role': 'user', 'content': fallback.pending | trim}] %}
-    {%- endif %}
-    {%- set messages = fallback.messages %}
-{%- endif %}
-"""
+USER_MESSAGE: Message = {"role": "user", "content": "?"}
 
 
 def exported_template(tokenizer: Tokenizer) -> str | dict[str, str] | None:
-    """The chat template that training and sampling use: the tokenizer's own, after the fallbacks that it needs.
+    """Returns the chat template that training and sampling use, or a dict of them by name.
 
-    Today's date is replaced by a fixed one. A template that was exported needs no more, so it comes back unchanged.
+    That is the tokenizer's own, with the fallbacks that it needs and a fixed date in place of
+    today's. A template that was exported before needs neither, so it comes back unchanged.
     """
-    own = tokenizer.chat_template
-    if isinstance(own, dict):
-        # These are the two that transformers chooses between by itself.
-        return {
-            name: _undated(
-                _extended(tokenizer, template) if name in ("default", "tool_use") else template
-            )
-            for name, template in own.items()
-        }
-    return _undated(_extended(tokenizer, own)) if own else None
+    original = tokenizer.chat_template
+    if isinstance(original, dict):
+        templates = {}
+        for name, template in original.items():
+            if name in AUTOMATIC_TEMPLATES:
+                template = _with_fallbacks(tokenizer, template)
+            templates[name] = _with_fixed_date(template)
+        return templates
+    if not original:
+        return None
+    return _with_fixed_date(_with_fallbacks(tokenizer, original))
 
 
-def probe_tool(name: str) -> dict[str, Any]:
-    """The schema of a tool with one argument, `key`, to find out what a template does with tools."""
+def probe_tool(name: str) -> JsonObject:
+    """Returns the schema of a tool with one argument, `key`, to test a template with."""
     parameters = {
         "type": "object",
         "properties": {"key": {"type": "string", "description": "?"}},
@@ -181,8 +67,8 @@ def probe_tool(name: str) -> dict[str, Any]:
     }
 
 
-def probe_call(name: str, value: str, call_id: str = "call00000") -> dict[str, Any]:
-    """A call of a `probe_tool`."""
+def probe_call(name: str, value: str, call_id: str = NINE_CHARACTER_ID) -> JsonObject:
+    """Returns a call of a `probe_tool`, with `value` as its argument."""
     return {
         "id": call_id,
         "type": "function",
@@ -190,24 +76,32 @@ def probe_call(name: str, value: str, call_id: str = "call00000") -> dict[str, A
     }
 
 
-def _undated(template: str) -> str:
-    return TODAY.sub(lambda call: repr(FIXED_DATE.strftime(call[2])), template)
+def _with_fixed_date(template: str) -> str:
+    return TODAYS_DATE_CALL.sub(lambda call: repr(FIXED_DATE.strftime(call["format"])), template)
 
 
-def _extended(tokenizer: Tokenizer, template: str) -> str:
-    """Finds what the template lacks by rendering small conversations and looking for their words."""
+@dataclass(frozen=True)
+class _TemplateProbe:
+    """Finds what a template lacks by rendering small conversations and looking for their words."""
 
-    def render(messages: Sequence[Message], tools: Sequence[Any] | None = None) -> str:
+    tokenizer: Tokenizer
+    template: str
+
+    def render(self, messages: Sequence[Message], tools: list[JsonObject] | None = None) -> str:
+        """Returns the rendered prompt, or an empty string if the template refuses the messages."""
         try:
-            return tokenizer.apply_chat_template(
-                messages, tools, chat_template=template, tokenize=False, add_generation_prompt=True
+            return self.tokenizer.apply_chat_template(
+                messages,
+                tools,
+                chat_template=self.template,
+                tokenize=False,
+                add_generation_prompt=True,
             )
         except TEMPLATE_ERRORS:
             return ""
 
-    user = {"role": "user", "content": "?"}
-
-    def shows_tools(call_id: str) -> bool:
+    def shows_tools(self, call_id: str) -> bool:
+        """Returns whether a tool's schema, a call with this id and its result all appear."""
         call = {
             "role": "assistant",
             "content": "",
@@ -219,32 +113,44 @@ def _extended(tokenizer: Tokenizer, template: str) -> str:
             "tool_call_id": call_id,
             "content": "probe_result",
         }
-        text = render([user, call, result], [probe_tool("called"), probe_tool("probe_schema")])
+        tools = [probe_tool("called"), probe_tool("probe_schema")]
+        text = self.render([USER_MESSAGE, call, result], tools)
         return all(word in text for word in ("probe_schema", "probe_argument", "probe_result"))
 
-    # Some templates can't render anything without tools, and others nothing without a variable of their own.
-    some_tools = None if render([user]) else [probe_tool("called")]
-    if not render([user], some_tools):
+    def tool_fallback(self) -> str:
+        """Returns the Jinja that the template needs for tools, if any."""
+        if not self.shows_tools(NINE_CHARACTER_ID):
+            return fallback_templates.INLINE_TOOLS
+        if not self.shows_tools("call_of_another_length"):
+            return fallback_templates.SHORTEN_CALL_IDS
+        return ""
+
+    def system_fallback(self, tools: list[JsonObject] | None) -> str:
+        """Returns the Jinja that the template needs for system messages, if any."""
+        first = {"role": "system", "content": "probe_first"}
+        if "probe_first" not in self.render([first, USER_MESSAGE], tools):
+            return fallback_templates.FOLD_SYSTEM.replace("FIRST", "0")
+
+        answer = {"role": "assistant", "content": "!"}
+        later = {"role": "system", "content": "probe_later"}
+        text = self.render([first, USER_MESSAGE, answer, later, USER_MESSAGE], tools)
+        shows_both = "probe_first" in text and "probe_later" in text
+        if text and not shows_both:  # it drops one of them without an error
+            return fallback_templates.FOLD_SYSTEM.replace("FIRST", "1")
+        return ""
+
+
+def _with_fallbacks(tokenizer: Tokenizer, template: str) -> str:
+    """Returns the template, after the fallbacks that it needs."""
+    probe = _TemplateProbe(tokenizer, template)
+    required_tools = None
+    if not probe.render([USER_MESSAGE]):
+        # Some templates can't render anything without tools.
+        required_tools = [probe_tool("called")]
+        if not probe.render([USER_MESSAGE], required_tools):
+            return template  # it needs a variable of its own, so it can't be probed
+
+    fallbacks = probe.tool_fallback() + probe.system_fallback(required_tools)
+    if not fallbacks:
         return template
-
-    fallbacks = []
-    if not shows_tools("call00000"):
-        fallbacks.append(INLINE_TOOLS)
-    elif not shows_tools("call_of_another_length"):
-        fallbacks.append(SHORTEN_CALL_IDS)
-
-    first = {"role": "system", "content": "probe_first"}
-    later = {"role": "system", "content": "probe_later"}
-    with_both = render(
-        [first, user, {"role": "assistant", "content": "!"}, later, user], some_tools
-    )
-    if "probe_first" not in render([first, user], some_tools):
-        fallbacks.append(FOLD_SYSTEM.replace("FIRST", "0"))
-    elif with_both and not ("probe_first" in with_both and "probe_later" in with_both):
-        fallbacks.append(FOLD_SYSTEM.replace("FIRST", "1"))
-
-    return (
-        "".join([TEXT_MACRO.lstrip(), *map(str.lstrip, fallbacks), template])
-        if fallbacks
-        else template
-    )
+    return fallback_templates.TEXT_MACRO + fallbacks + template

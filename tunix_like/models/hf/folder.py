@@ -1,4 +1,4 @@
-"""Finds a model's Hugging Face folder, and reads everything in it but the weights."""
+"""Finds a model's Hugging Face folder, and reads its config and its tokenizer."""
 
 import functools
 import json
@@ -7,26 +7,28 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-import huggingface_hub
-import huggingface_hub.utils
 from huggingface_hub import errors as hub_errors
 
 import tunix_like.models.families  # noqa: F401  (registers them)
 from tunix_like import registry
 from tunix_like.errors import UserError, require
 from tunix_like.models.families.common import Config, only
-from tunix_like.models.hf import sentence_pieces, staging
+from tunix_like.models.hf import hub, sentence_pieces, staging
 
-# A tokenizer of transformers. The class is not named, because importing it takes seconds.
-Tokenizer = Any
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast as Tokenizer
+else:
+    Tokenizer = Any  # importing the class takes seconds, so only type checkers do
 
+JsonObject = dict[str, Any]
+
+# Everything that is read from a model's folder, but for the weights.
 SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
-# Of a repository's subfolders, only the one with further chat templates is read.
-NESTED_FILES = ["*/*.json", "*/*.safetensors", "*/*.model", "*/*.txt"]
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model")
-TOKENIZER_SETTINGS = (
+TOKENIZER_SETTING_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -34,12 +36,11 @@ TOKENIZER_SETTINGS = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
-HUB_SECONDS = 15
 
 
 @functools.cache
-def _transformers() -> Any:
-    # It announces on import that there is no PyTorch, which nothing here needs.
+def _transformers() -> ModuleType:
+    """Imports transformers, without its notice that PyTorch is missing: nothing here needs it."""
     logging.getLogger("transformers").addFilter(
         lambda record: "PyTorch was not found" not in record.getMessage()
     )
@@ -48,20 +49,8 @@ def _transformers() -> Any:
     return transformers
 
 
-class _SlowOnly(huggingface_hub.utils.tqdm):
-    """A progress bar that stays hidden for files that are already cached."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"delay": 2})
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    """The hub reminds everyone without a token that a token would raise their rate limit."""
-    return "unauthenticated requests" not in record.getMessage()
-
-
 def locate(name: str | os.PathLike[str], patterns: list[str]) -> Path:
-    """A local folder as it is, or the cached copy of a hub repository's files that match `patterns`."""
+    """Returns a model's folder. For a hub id, the files that match `patterns` are downloaded."""
     path = Path(name).expanduser()
     if path.is_dir():
         staging.finish_interrupted(path)
@@ -70,55 +59,11 @@ def locate(name: str | os.PathLike[str], patterns: list[str]) -> Path:
         not path.exists(),
         f"The model {str(name)!r} is a file. Give the folder that holds config.json.",
     )
-    logging.getLogger("huggingface_hub.utils._http").addFilter(_is_news)
-    silence = None
-    try:
-        silence = _why_the_hub_is_silent(str(name))
-        options: Any = {
-            "ignore_patterns": NESTED_FILES,
-            "tqdm_class": _SlowOnly,
-            "local_files_only": bool(silence),
-        }
-        return Path(
-            huggingface_hub.snapshot_download(str(name), allow_patterns=patterns, **options)
-        )
-    except (
-        hub_errors.IncompleteSnapshotError
-    ) as error:  # whatever reads a missing file will name it
-        return Path(error.snapshot_path)
-    except hub_errors.HFValidationError as error:
-        raise UserError(
-            f"There is no model folder {str(name)!r}, and it is not a hub id either."
-        ) from error
-    except hub_errors.GatedRepoError as error:
-        raise UserError(
-            f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
-        ) from error
-    except hub_errors.RepositoryNotFoundError as error:
-        raise UserError(
-            f"{str(name)!r} is neither a folder nor a model on the hub. For a private one, run `hf auth login`."
-        ) from error
-    except (
-        Exception
-    ) as error:  # after its own retries, the hub passes on the errors of its HTTP and Xet clients
-        reason = str(silence or error).strip().partition("\n")[0] or type(error).__name__
-        raise UserError(
-            f"{str(name)!r} is not a folder, and could not be downloaded: {reason}"
-        ) from error
+    return hub.download(str(name), patterns)
 
 
-def _why_the_hub_is_silent(name: str) -> Exception | None:
-    """A download first asks about the repository with no time limit, even if every file is cached."""
-    try:
-        huggingface_hub.model_info(name, timeout=HUB_SECONDS)
-    except hub_errors.HfHubHTTPError:  # an answer, which the download will get too
-        return None
-    except Exception as error:
-        return error
-    return None
-
-
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> JsonObject:
+    """Reads a file that must exist and hold a JSON object."""
     require(path.is_file(), f"{path} is missing.")
     try:
         content = json.loads(path.read_bytes())
@@ -129,37 +74,52 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def complete_config(stored: Config) -> Config:
-    """A `config.json` with its class's defaults filled in and older spellings translated."""
+    """Returns a `config.json` with transformers' defaults filled in and old names translated."""
     model_type = stored.get("model_type", "")
-    registry.families[model_type]
+    registry.families[model_type]  # the lookup raises for a family that is not registered
     only(stored, "quantization_config", None)
     only(stored, "transformers_weights", None, "model.safetensors")
     only(stored, "is_causal", True)  # a family sees only the text_config, if there is one
-    if (
-        model_type not in _transformers().CONFIG_MAPPING
-    ):  # a user's family that transformers does not know
-        return stored
-    logger = logging.getLogger("transformers.modeling_rope_utils")
-    level = logger.level
-    logger.setLevel(logging.ERROR)  # it warns of RoPE settings that the family then refuses by name
+    if model_type not in _transformers().CONFIG_MAPPING:
+        return stored  # a user's own family, which transformers does not know
+
+    # transformers warns of RoPE settings that the family then refuses by name.
+    rope_logger = logging.getLogger("transformers.modeling_rope_utils")
+    previous_level = rope_logger.level
+    rope_logger.setLevel(logging.ERROR)
     try:
-        return _transformers().AutoConfig.for_model(**json.loads(json.dumps(stored))).to_dict()
+        deep_copy = json.loads(json.dumps(stored))  # transformers changes nested settings in place
+        return _transformers().AutoConfig.for_model(**deep_copy).to_dict()
     except (hub_errors.StrictDataclassError, KeyError, ValueError) as error:
         raise UserError(f"config.json is not valid for a {model_type} model: {error}") from error
     finally:
-        logger.setLevel(level)
+        rope_logger.setLevel(previous_level)
+
+
+def stop_ids(*configs: Config) -> frozenset[int]:
+    """Returns every id that any of the configs gives as its `eos_token_id`."""
+    ids = set()
+    for config in configs:
+        eos = config.get("eos_token_id")
+        if isinstance(eos, list):
+            ids.update(eos)
+        elif eos is not None:
+            ids.add(eos)
+    return frozenset(ids)
 
 
 def load_tokenizer(folder: Path, base: Path | None = None) -> Tokenizer:
-    """From tokenizer.json or, where there is none, from a SentencePiece model.
+    """Loads a tokenizer from tokenizer.json or, where there is none, from a SentencePiece model.
 
-    An adapter's folder may hold a whole tokenizer, or only settings such as a template. The rest is then its `base`'s.
+    An adapter's folder may hold a whole tokenizer, or only settings such as a chat template. The
+    rest then comes from `base`, the folder of its base model.
     """
-    places = [folder] if base is None or _has_vocabulary(folder) else [base, folder]
-    require(_has_vocabulary(places[0]), f"{places[0]} has no tokenizer.json or tokenizer.model.")
+    folders = [folder] if base is None or _has_vocabulary(folder) else [base, folder]
+    require(_has_vocabulary(folders[0]), f"{folders[0]} has no tokenizer.json or tokenizer.model.")
     try:
-        is_whole = places == [folder] and (folder / "tokenizer.json").is_file()
-        return _from_json(folder) if is_whole else _assembled(places)
+        if (folder / "tokenizer.json").is_file():
+            return _load_from_json(folder)
+        return _assemble_tokenizer(folders)
     except UserError:
         raise
     except ValueError as error:
@@ -169,59 +129,60 @@ def load_tokenizer(folder: Path, base: Path | None = None) -> Tokenizer:
 
 
 def adds_bos(tokenizer: Tokenizer) -> bool:
-    """Whether the tokenizer puts its BOS token before a text."""
-    return tokenizer("a", verbose=False)["input_ids"][:1] == [tokenizer.bos_token_id]
+    """Returns whether the tokenizer puts its BOS token before a text."""
+    token_ids = tokenizer("a", verbose=False)["input_ids"]
+    return token_ids[:1] == [tokenizer.bos_token_id]
 
 
 def _has_vocabulary(folder: Path) -> bool:
     return any((folder / name).is_file() for name in VOCABULARY_FILES)
 
 
-def _from_json(folder: Path) -> Tokenizer:
+def _load_from_json(folder: Path) -> Tokenizer:
     # `AutoTokenizer` rebuilds the tokenizer from its class, and can lose rules that the file holds.
     tokenizer = _transformers().PreTrainedTokenizerFast.from_pretrained(folder)
-    if (
-        not tokenizer.chat_template and (folder / "chat_template.json").is_file()
-    ):  # where a processor keeps it
-        tokenizer.chat_template = read_json(folder / "chat_template.json")["chat_template"]
+    processor_template = folder / "chat_template.json"  # where a multimodal processor keeps it
+    if not tokenizer.chat_template and processor_template.is_file():
+        tokenizer.chat_template = read_json(processor_template)["chat_template"]
     return tokenizer
 
 
-def _assembled(places: list[Path]) -> Tokenizer:
-    """The vocabulary of the first folder, with the settings of all of them. Later ones come first."""
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        (scratch / "additional_chat_templates").mkdir()
-        settings: dict[str, Any] = {}
-        for place in places:
-            own = (
-                read_json(place / "tokenizer_config.json")
-                if (place / "tokenizer_config.json").is_file()
-                else {}
-            )
-            if own.get("chat_template"):  # an earlier folder's file would win over it
-                (scratch / "chat_template.jinja").unlink(missing_ok=True)
-            settings |= own
-            for path in (path for pattern in TOKENIZER_SETTINGS for path in place.glob(pattern)):
-                shutil.copyfile(path, scratch / path.relative_to(place))
-        (scratch / "tokenizer_config.json").write_text(json.dumps(settings))
-
-        named: dict[str, str] = {}
-        if (places[0] / "tokenizer.json").is_file():
-            shutil.copyfile(places[0] / "tokenizer.json", scratch / "tokenizer.json")
+def _assemble_tokenizer(folders: list[Path]) -> Tokenizer:
+    """Loads the vocabulary of the first folder, with the settings of all of them."""
+    vocabulary_folder = folders[0]
+    special_tokens: dict[str, str] = {}
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
+        tokenizer_config = _merge_tokenizer_settings(folders, scratch)
+        if (vocabulary_folder / "tokenizer.json").is_file():
+            shutil.copyfile(vocabulary_folder / "tokenizer.json", scratch / "tokenizer.json")
         else:
-            core, named = sentence_pieces.convert(places[0] / "tokenizer.model", settings)
-            core.save(str(scratch / "tokenizer.json"))
-        tokenizer = _from_json(scratch)
-    tokenizer.add_special_tokens(
-        {role: text for role, text in named.items() if not getattr(tokenizer, role)}
-    )
-    tokenizer.name_or_path = str(places[0])
+            pieces_path = vocabulary_folder / "tokenizer.model"
+            backend, special_tokens = sentence_pieces.convert(pieces_path, tokenizer_config)
+            backend.save(str(scratch / "tokenizer.json"))
+        tokenizer = _load_from_json(scratch)
+
+    unset = {role: text for role, text in special_tokens.items() if not getattr(tokenizer, role)}
+    tokenizer.add_special_tokens(unset)
+    tokenizer.name_or_path = str(vocabulary_folder)
     return tokenizer
 
 
-def stop_ids(*configs: Config) -> frozenset[int]:
-    found = [config.get("eos_token_id") for config in configs]
-    return frozenset(
-        i for ids in found if ids is not None for i in (ids if isinstance(ids, list) else [ids])
-    )
+def _merge_tokenizer_settings(folders: list[Path], target: Path) -> JsonObject:
+    """Copies the folders' tokenizer settings to `target`, where later ones override earlier ones.
+
+    Returns the merged tokenizer_config.json.
+    """
+    (target / "additional_chat_templates").mkdir()
+    merged_config: JsonObject = {}
+    for folder in folders:
+        config_path = folder / "tokenizer_config.json"
+        config = read_json(config_path) if config_path.is_file() else {}
+        if config.get("chat_template"):  # an earlier folder's template file would win over it
+            (target / "chat_template.jinja").unlink(missing_ok=True)
+        merged_config |= config
+        for pattern in TOKENIZER_SETTING_FILES:
+            for path in folder.glob(pattern):
+                shutil.copyfile(path, target / path.relative_to(folder))
+    (target / "tokenizer_config.json").write_text(json.dumps(merged_config))
+    return merged_config

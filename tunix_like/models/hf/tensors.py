@@ -1,10 +1,10 @@
-"""Reads and writes safetensors files, single or sharded, a slice or a file at a time."""
+"""Reads safetensors files a slice at a time, and writes them a file at a time."""
 
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,88 +12,119 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
 
 from tunix_like.devices import arrays, simulation
 from tunix_like.errors import UserError, require
 from tunix_like.models.hf.folder import read_json
 
+# A model's weights are in one file, or in several that an index lists.
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+# `write` starts a new file before one would grow past this size.
 FILE_BYTES = 4 * 2**30
 DTYPES = {"F64": jnp.float64, "F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
 
 
+class _LazyTensor(Protocol):
+    """The result of safetensors' `get_slice`, which reads only the part that is indexed."""
+
+    def get_shape(self) -> list[int]: ...
+
+    def get_dtype(self) -> str: ...
+
+    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray: ...
+
+
 def weight_files(folder: Path) -> list[Path]:
-    """The files that transformers would read, which prefers a single file to an index."""
+    """Returns the files that transformers would read, which prefers a single file to an index."""
     if (folder / SINGLE).is_file():
         return [folder / SINGLE]
     if (folder / INDEX).is_file():
-        return [
-            folder / Path(name).name
-            for name in sorted(set(read_json(folder / INDEX)["weight_map"].values()))
-        ]
+        file_names = set(read_json(folder / INDEX)["weight_map"].values())
+        # Only the last part of a name counts, so an index can't point outside the folder.
+        return [folder / Path(name).name for name in sorted(file_names)]
     return []
 
 
 class StoredTensors:
-    """The tensors of some files, by name. Nothing is read until it is asked for."""
+    """The tensors of some safetensors files, by name. Nothing is read until it is asked for.
+
+    Attributes:
+        metadata: The metadata of all of the files.
+        dtypes: Each tensor's dtype, or None if it is not one of `DTYPES`.
+    """
 
     def __init__(self, files: list[Path]) -> None:
-        self._slices: dict[str, Any] = {}
-        self._files: dict[str, Any] = {}
+        self._tensors: dict[str, _LazyTensor] = {}
+        self._file_of_tensor: dict[str, safetensors.safe_open] = {}
         self.metadata: dict[str, str] = {}
         for path in files:
-            require(path.is_file(), f"{path} is missing.")
-            try:
-                file = safetensors.safe_open(path, framework="numpy")
-            except safetensors.SafetensorError as error:
-                raise UserError(f"{path} is damaged or incomplete: {error}") from error
-            self._slices |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  (not a dict)
-            self._files |= dict.fromkeys(file.keys(), file)
+            file = _open(path)
+            for name in file.keys():  # noqa: SIM118  (not a dict)
+                self._tensors[name] = file.get_slice(name)
+                self._file_of_tensor[name] = file
             self.metadata |= file.metadata() or {}
         self.dtypes = {
-            name: DTYPES.get(tensor.get_dtype()) for name, tensor in self._slices.items()
+            name: DTYPES.get(tensor.get_dtype()) for name, tensor in self._tensors.items()
         }
 
     def host(self, name: str) -> np.ndarray:
-        return self._files[name].get_tensor(name)
+        """Reads a whole tensor into the host's memory."""
+        return self._file_of_tensor[name].get_tensor(name)
 
     def read(
-        self, names: list[str], shape: tuple[int, ...], placement: NamedSharding, dtype: Any
+        self, names: list[str], shape: tuple[int, ...], placement: NamedSharding, dtype: DTypeLike
     ) -> jax.Array:
-        """One tensor, or several stacked. It reads only the slices that this process's devices hold."""
-        stacked, tensors = len(names) > 1, [self._slices[name] for name in names]
-        for name, tensor in zip(names, tensors, strict=True):
-            found, wanted = tuple(tensor.get_shape()), shape[stacked:]
-            require(
-                found == wanted,
-                f"The weight {name} has shape {found}, but the config implies {wanted}.",
-            )
-            require(
-                self.dtypes[name],
-                f"The weight {name} is {tensor.get_dtype()}. Supported: {', '.join(DTYPES)}.",
-            )
+        """Reads one tensor onto devices, or several that are stacked along a new first axis.
 
-        def piece(index: Any) -> np.ndarray:
-            found = (
-                np.stack([tensor[index[1:]] for tensor in tensors[index[0]]])
-                if stacked
-                else tensors[0][index]
-            )
-            return found.astype(dtype, copy=False)
+        `shape` is that of the result. Each process reads only the slices that its devices hold.
+        """
+        is_stacked = len(names) > 1
+        tensors = [self._tensors[name] for name in names]
+        for name in names:
+            self._require_readable(name, shape[1:] if is_stacked else shape)
 
-        return arrays.read_weight(shape, dtype, placement, piece)
+        def read_shard(index: tuple[slice, ...]) -> np.ndarray:
+            if is_stacked:
+                shard = np.stack([tensor[index[1:]] for tensor in tensors[index[0]]])
+            else:
+                shard = tensors[0][index]
+            return shard.astype(dtype, copy=False)
+
+        return arrays.read_weight(shape, dtype, placement, read_shard)
+
+    def _require_readable(self, name: str, expected_shape: tuple[int, ...]) -> None:
+        tensor = self._tensors[name]
+        stored_shape = tuple(tensor.get_shape())
+        require(
+            stored_shape == expected_shape,
+            f"The weight {name} has shape {stored_shape}, but the config implies {expected_shape}.",
+        )
+        require(
+            self.dtypes[name],
+            f"The weight {name} is {tensor.get_dtype()}. Supported: {', '.join(DTYPES)}.",
+        )
+
+
+def _open(path: Path) -> safetensors.safe_open:
+    require(path.is_file(), f"{path} is missing.")
+    try:
+        return safetensors.safe_open(path, framework="numpy")
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is damaged or incomplete: {error}") from error
 
 
 @dataclass
 class AssumedTensors:
-    """Stands for the tensors in a dry run, which never reads a slice."""
+    """Stands in for `StoredTensors` in a dry run, which needs no weight files."""
 
-    dtypes: dict[str, Any]
+    dtypes: dict[str, DTypeLike]
 
     def read(
-        self, names: list[str], shape: tuple[int, ...], placement: NamedSharding, dtype: Any
+        self, names: list[str], shape: tuple[int, ...], placement: NamedSharding, dtype: DTypeLike
     ) -> jax.Array:
+        """Returns a placeholder, which takes the tensor's memory in the dry run."""
         dry_run = simulation.current()
         assert dry_run
         return dry_run.allocate(shape, dtype, placement, arrays.WEIGHTS)
@@ -103,30 +134,46 @@ Tensors = StoredTensors | AssumedTensors
 
 
 def write_file(path: Path, tensors: Mapping[str, np.ndarray], **metadata: str) -> None:
-    """Writes one file, with the permissions that any new file would get."""
+    """Writes one safetensors file, with the permissions that any new file would get."""
     path.touch()
-    mode = path.stat().st_mode
+    default_mode = path.stat().st_mode
     # safetensors writes an array's buffer as it lies, whatever its strides.
     contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     safetensors.numpy.save_file(contiguous, path, metadata={"format": "pt"} | metadata)
-    path.chmod(mode)  # it puts a private temporary file in the place of ours
+    path.chmod(default_mode)  # safetensors has put a private temporary file in the place of ours
 
 
 def write(folder: Path, sizes: Mapping[str, int], fetch: Callable[[str], np.ndarray]) -> None:
-    """Writes the tensors named in `sizes` (their bytes), holding one file's worth in memory at a time."""
+    """Writes a model's tensors, holding one file's worth of them in memory at a time.
+
+    Args:
+        folder: The folder to write to.
+        sizes: The bytes of each tensor, by name.
+        fetch: Returns a tensor, given its name. It is called once for each, in the order of
+            `sizes`.
+    """
+    groups = _group_into_files(sizes)
+    if len(groups) == 1:
+        write_file(folder / SINGLE, {name: fetch(name) for name in sizes})
+        return
+
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(groups, start=1):
+        file_name = f"model-{number:05d}-of-{len(groups):05d}.safetensors"
+        write_file(folder / file_name, {name: fetch(name) for name in names})
+        weight_map |= dict.fromkeys(names, file_name)
+    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+    (folder / INDEX).write_text(json.dumps(index, indent=2))
+
+
+def _group_into_files(sizes: Mapping[str, int]) -> list[list[str]]:
+    """Cuts the names into runs of at most `FILE_BYTES`. A larger tensor gets a file of its own."""
     groups: list[list[str]] = [[]]
-    used = 0
+    group_bytes = 0
     for name, size in sizes.items():
-        if groups[-1] and used + size > FILE_BYTES:
+        if groups[-1] and group_bytes + size > FILE_BYTES:
             groups.append([])
-            used = 0
+            group_bytes = 0
         groups[-1].append(name)
-        used += size
-    places: dict[str, str] = {}
-    for i, names in enumerate(groups, 1):
-        file = SINGLE if len(groups) == 1 else f"model-{i:05d}-of-{len(groups):05d}.safetensors"
-        write_file(folder / file, {name: fetch(name) for name in names})
-        places |= dict.fromkeys(names, file)
-    if len(groups) > 1:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
-        (folder / INDEX).write_text(json.dumps(index, indent=2))
+        group_bytes += size
+    return groups
