@@ -180,10 +180,9 @@ def _fusion_cost(module: Module, fusion: Instruction, chip: Chip) -> Cost:
 
 def _single_operation_cost(kernel: Instruction, chip: Chip) -> Cost:
     shares_read = [hlo_counts.share_read(operand, [kernel]) for operand in kernel.operands]
+    bytes_written = hlo_counts.bytes_written(kernel)
     if hlo_counts.is_cublas_call(kernel):
         bytes_written = kernel.shapes[0].bytes  # its last result is only its workspace
-    else:
-        bytes_written = hlo_counts.bytes_written(kernel)
     flops, compute_seconds = _matmul_work([kernel], chip)
     return _roofline(kernel, flops, compute_seconds, shares_read, bytes_written, chip)
 

@@ -63,10 +63,8 @@ def qwen3_5(config: Config) -> ModelSpec:
     )
     layers = []
     for kind in common.layer_kinds(config):
-        mixer: AttentionSpec | DeltaSpec
-        if kind == "linear_attention":
-            mixer = delta_rule
-        else:
+        mixer: AttentionSpec | DeltaSpec = delta_rule
+        if kind != "linear_attention":
             mixer = common.attention(config, kind, qk_norm=True, output_gate=True)
         layers.append(LayerSpec(mixer=mixer, mlp=common.mlp(config)))
     # The checkpoints also hold a head for multi-token prediction.

@@ -86,11 +86,10 @@ class StoredTensors:
             self._require_readable(name, shape[1:] if is_stacked else shape)
 
         def read_shard(index: tuple[slice, ...]) -> np.ndarray:
-            if is_stacked:
-                shard = np.stack([tensor[index[1:]] for tensor in tensors[index[0]]])
-            else:
-                shard = tensors[0][index]
-            return shard.astype(dtype, copy=False)
+            if not is_stacked:
+                return tensors[0][index].astype(dtype, copy=False)
+            slices = [tensor[index[1:]] for tensor in tensors[index[0]]]
+            return np.stack(slices).astype(dtype, copy=False)
 
         return arrays.read_weight(shape, dtype, placement, read_shard)
 
