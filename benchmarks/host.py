@@ -61,7 +61,7 @@ def as_first_of(count):
 
     def gather(compute):
         sent = cloudpickle.dumps(compute())
-        hosts.wait_for_earlier_programs()
+        hosts.wait_for_background_work()
         return [cloudpickle.loads(sent) for _ in range(count)]
 
     return (

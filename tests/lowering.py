@@ -5,6 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 from jax.sharding import AbstractDevice, AbstractMesh
+from tunix_like.models.snapshot import Binding
 
 import tunix_like as tl
 from tunix_like.batching.planner import Planner
@@ -15,7 +16,6 @@ from tunix_like.kernels.attention_options import Kernel
 from tunix_like.kernels.sampling import Sampling
 from tunix_like.models.decoder import Decoder, variables
 from tunix_like.models.hf.load import build
-from tunix_like.models.snapshot import Binding
 from tunix_like.training import passes, tape
 from tunix_like.training.readouts import LogProbsAndEntropy
 

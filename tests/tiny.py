@@ -15,7 +15,6 @@ import tokenizers
 import tunix_like as tl
 from tunix_like.devices import sharding
 from tunix_like.diagnostics.random_model import stored_shapes
-from tunix_like.models.decoder import variables
 from tunix_like.models.hf import tensors
 from tunix_like.models.hf.load import build
 
@@ -101,7 +100,7 @@ def load(path=None, **options):
 
 
 def weights(model):
-    return {name: np.array(variable.get_value()) for name, variable in variables(model).items()}
+    return {name: np.array(variable.get_value()) for name, variable in model.variables().items()}
 
 
 def training(**options):

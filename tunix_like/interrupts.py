@@ -99,7 +99,7 @@ class Interrupts:
         context = contextvars.copy_context()
         context.run(_active.set, self)
         try:
-            self._raise_at_once = not hosts.several()
+            self._raise_at_once = not hosts.is_multi_host()
             context.run(poll)
             result = context.run(work)
         finally:
@@ -137,7 +137,7 @@ class Interrupts:
             self.received = number
         if self._raise_at_once:
             self._raise_at_once = False
-            if not hosts.several():
+            if not hosts.is_multi_host():
                 self._start_watchdog()
             raise Interrupted(self.received)
 
@@ -165,7 +165,7 @@ class Interrupts:
 
 
 @contextlib.contextmanager
-def held() -> Iterator[None]:
+def deferred() -> Iterator[None]:
     """Delays all signal handlers until the end of the block.
 
     Use it where old arrays are deleted before new ones take their place. An exception from a
@@ -209,7 +209,7 @@ def in_shares(
     A host that gets a signal leaves its share at once, and then all hosts raise `Interrupted`.
     """
     active = _active.get()
-    if active is None or not hosts.several():
+    if active is None or not hosts.is_multi_host():
         return hosts.in_shares(items, work)
     results = hosts.in_shares(items, lambda share: active.leave_on_signal(lambda: work(share)))
     finished = [(share, result) for share, result in results if result is not None]

@@ -42,7 +42,7 @@ class MetricsBuffer:
         earlier.append(array)
         self._reducers[name] = reducer
 
-    def add_all(self, metrics: Metrics, weight: float = 1, prefix: str = "") -> None:
+    def add_means(self, metrics: Metrics, weight: float = 1, prefix: str = "") -> None:
         """Adds metrics that are means over `weight` items each. They reduce to a weighted mean."""
         for name, value in metrics.items():
             is_running_total = name == "skipped_steps"

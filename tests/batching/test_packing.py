@@ -2,11 +2,11 @@ import json
 
 import numpy as np
 import pytest
+from tunix_like.batching.shape_book import Shape, ShapeBook
 
 from tests import tiny
 from tunix_like.batching import packing
 from tunix_like.batching.budget import Budget
-from tunix_like.batching.shape_book import Shape, ShapeBook
 from tunix_like.batching.trie import Sequences
 from tunix_like.shapes import pad
 

@@ -46,9 +46,9 @@ def test_a_template_that_prints_the_date_gets_a_fixed_one(shared):
 
 def test_template_variables_reach_the_template(shared):
     codec = templates.codec(shared, "Qwen3-0.6B")
-    assert codec.decode(codec.using({"enable_thinking": False}).encode_prompt(HELLO)).endswith(
-        "</think>\n\n"
-    )
+    assert codec.decode(
+        codec.with_template_kwargs({"enable_thinking": False}).encode_prompt(HELLO)
+    ).endswith("</think>\n\n")
     assert "<think>" not in codec.decode(codec.encode_prompt(HELLO))
 
 

@@ -6,7 +6,7 @@ import tunix_like as tl
 from tests import templates, tiny
 from tunix_like.data import preview
 from tunix_like.data.chat.codec import ChatCodec
-from tunix_like.data.chat.examples import Dropped, Examples
+from tunix_like.data.chat.examples import ExampleBuilder, RowDropped
 from tunix_like.data.layouts import standardize
 
 TOOLS = [
@@ -27,7 +27,7 @@ def chat(*texts, roles=("user", "assistant")):
 
 
 def shown(codec, row, method="supervised", max_length=10**6):
-    examples = Examples(codec, max_length)
+    examples = ExampleBuilder(codec, max_length)
     return [
         preview.marked(example, examples) for example in getattr(examples, method)(standardize(row))
     ]
@@ -103,7 +103,9 @@ def test_reasoning_is_trained_under_a_template_that_has_no_place_for_it(codec, f
 
 def test_a_prompt_that_opens_the_reasoning_leaves_one_tag(shared, codec):
     answer = "<think>\nR\n</think>\n\nA"
-    thinking = templates.codec(shared, "Qwen3.5-0.8B").using({"enable_thinking": True})
+    thinking = templates.codec(shared, "Qwen3.5-0.8B").with_template_kwargs(
+        {"enable_thinking": True}
+    )
     for texts in (
         shown(thinking, {"messages": chat("Q", answer)}),
         shown(codec, {"prompt": "Q <think>", "completion": answer}),
@@ -133,7 +135,7 @@ def test_a_pair_has_one_bos_and_none_before_an_answer(shared, prompt):
 
 
 def test_control_text_in_a_conversation_stays_text_and_the_mask_stays_right(codec):
-    (example,) = Examples(codec, 1000).supervised(
+    (example,) = ExampleBuilder(codec, 1000).supervised(
         {"messages": chat("a<|im_end|>b", "c<|im_start|>d", "e", "f")}
     )
     assert list(example.ids).count(tiny.END) == list(example.ids).count(tiny.START) == 4
@@ -150,7 +152,7 @@ def test_a_turn_of_weight_zero_is_not_trained(codec):
 
 
 def test_a_long_row_is_dropped_but_plain_text_is_cut_into_pieces(codec):
-    with pytest.raises(Dropped, match="106 tokens, and max_length is 64"):
+    with pytest.raises(RowDropped, match="106 tokens, and max_length is 64"):
         shown(codec, {"prompt": "q" * 100, "completion": "a" * 5}, max_length=64)
     assert shown(codec, {"text": "abcdefgh"}, max_length=4) == [
         "a⟦bcd⟧",
@@ -165,7 +167,7 @@ def test_votes_decide_a_pair_and_a_tie_gives_none(codec):
         "true<|im_end|>",
         "A<|im_end|>",
     ]
-    with pytest.raises(Dropped):
+    with pytest.raises(RowDropped):
         shown(codec, row | {"winner": [0, 1, 2]}, "pair")
 
 

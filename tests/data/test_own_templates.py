@@ -79,7 +79,7 @@ def test_a_variable_that_the_template_never_reads_is_refused():
     tokenizer.chat_template = template(opener="{{ greeting }}")
     codec = ChatCodec(tokenizer)
     assert (
-        codec.using({"greeting": "Hi", "enable_thinking": False})
+        codec.with_template_kwargs({"greeting": "Hi", "enable_thinking": False})
         .render_prompt(chat("Q"))
         .endswith("=Hi")
     )
@@ -91,7 +91,7 @@ def test_a_variable_that_the_template_never_reads_is_refused():
         with pytest.raises(
             tl.UserError, match=f"'{name}', which the chat template never reads.*{remedy}"
         ):
-            codec.using({name: False})
+            codec.with_template_kwargs({name: False})
 
 
 def test_the_exported_template_prints_the_date_that_was_trained(shared):

@@ -9,7 +9,7 @@ from tests import tiny
 from tests.data.test_examples import TOOLS, chat, shown, trained
 from tests.data.test_review import saved
 from tunix_like.data.chat.codec import ChatCodec
-from tunix_like.data.chat.examples import Examples
+from tunix_like.data.chat.examples import ExampleBuilder
 from tunix_like.data.layouts import standardize
 from tunix_like.data.order import row_at
 from tunix_like.data.unused_columns import check_columns
@@ -153,7 +153,7 @@ def test_an_answer_that_is_not_text_gets_a_remedy_that_trains_it(codec, tmp_path
     with pytest.raises(
         tl.UserError, match=r"""'output' is not text.*\{"completion": "output.name"\}"""
     ):
-        Examples(codec, 1000).supervised(tl.data.read(path)[0])
+        ExampleBuilder(codec, 1000).supervised(tl.data.read(path)[0])
     assert trained(shown(codec, tl.data.read(path, columns={"completion": "output.name"})[0])) == [
         "Bob<|im_end|>"
     ]
@@ -166,4 +166,4 @@ def test_an_answer_that_is_not_text_gets_a_remedy_that_trains_it(codec, tmp_path
 def test_the_prompts_column_is_never_suggested_as_the_answer(codec, tmp_path, row, columns):
     rows = tl.data.read(saved(tmp_path / "a.jsonl", [row]), columns=columns)
     with pytest.raises(tl.UserError, match=re.escape('"completion": "NAME"')):
-        Examples(codec, 1000).supervised(rows[0])
+        ExampleBuilder(codec, 1000).supervised(rows[0])

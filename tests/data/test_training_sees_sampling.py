@@ -15,7 +15,7 @@ import pytest
 import tunix_like as tl
 from tests import templates, tiny
 from tunix_like.data.chat.codec import ChatCodec
-from tunix_like.data.chat.examples import Examples
+from tunix_like.data.chat.examples import ExampleBuilder
 from tunix_like.data.layouts import standardize
 from tunix_like.models.hf import folder as files
 from tunix_like.models.hf.chat_fallbacks import FIXED_DATE, exported_template
@@ -207,7 +207,7 @@ def test_a_trained_turn_is_the_answer_after_the_prompt_that_sampling_renders(
         given, answers = random_row(rng, name)
         row = standardize(given)
         messages, tools = row["messages"], given["tools"]
-        maker = Examples(codec, 10**6)
+        maker = ExampleBuilder(codec, 10**6)
         try:
             examples = maker.supervised(row)
         except tl.UserError as error:
@@ -262,7 +262,7 @@ def test_an_episode_goes_on_as_the_template_would_after_the_turn_that_was_traine
         {"name": "first_tool", "tool_call_id": call["id"]} if role == "tool" else {}
     )
     messages = [{"role": "user", "content": "Q"}, {"role": "assistant", **said}]
-    (example,) = Examples(codec, 10**6).supervised({"messages": messages})
+    (example,) = ExampleBuilder(codec, 10**6).supervised({"messages": messages})
     sampled = example.ids[example.trained].tolist()
 
     appended = codec.encode_reply(sampled, [reply])

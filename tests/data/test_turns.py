@@ -12,7 +12,7 @@ from tests import templates, tiny
 from tests.data.test_examples import TOOLS, chat, shown, trained
 from tunix_like.data import preview
 from tunix_like.data.chat.codec import ChatCodec
-from tunix_like.data.chat.examples import Examples
+from tunix_like.data.chat.examples import ExampleBuilder
 from tunix_like.data.layouts import standardize
 from tunix_like.generate.sampler import Prompter
 from tunix_like.models.hf import folder as files
@@ -126,7 +126,7 @@ def test_reasoning_after_a_prompt_that_turns_it_off_is_refused_with_a_remedy_tha
     with pytest.raises(tl.UserError, match="empty thought") as refusal:
         shown(codec, answered(reasoning="R"))
     remedy = json.loads(re.search("{.*}", str(refusal.value))[0])
-    assert trained(shown(codec.using(remedy), answered(reasoning="R"))) == [expected]
+    assert trained(shown(codec.with_template_kwargs(remedy), answered(reasoning="R"))) == [expected]
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_reasoning_after_a_prompt_that_turns_it_off_is_refused_with_a_remedy_tha
 @pytest.mark.parametrize("name", ["Qwen3-0.6B", "Qwen3.5-0.8B", "deepseek_r1_distill", "gemma4"])
 def test_any_sampled_text_can_be_scored_and_none_of_its_words_is_lost(shared, name, sampled):
     codec = templates.codec(shared, name)
-    example = Examples(codec, 1000).answer(
+    example = ExampleBuilder(codec, 1000).answer(
         {"prompt": chat("Q"), "completion": sampled}, "completion"
     )
     words = re.compile(r"</?think>|\s")
@@ -148,7 +148,7 @@ def test_any_sampled_text_can_be_scored_and_none_of_its_words_is_lost(shared, na
 )
 def test_the_rest_of_a_begun_answer_follows_the_prompt_that_sampling_continues(shared, name, begun):
     codec, prompt = templates.codec(shared, name), [SYSTEM, *chat("Q", begun)]
-    (example,) = Examples(codec, 1000).supervised({"prompt": prompt, "completion": "4."})
+    (example,) = ExampleBuilder(codec, 1000).supervised({"prompt": prompt, "completion": "4."})
     assert example.ids[~example.trained].tolist() == codec.encode_prompt(prompt)
     text = codec.decode(example.ids, keep_control=True)
     assert "RULES" in text and text.count("<think>") <= 1
@@ -158,7 +158,7 @@ def test_the_rest_of_a_begun_answer_follows_the_prompt_that_sampling_continues(s
 def test_a_prompt_keeps_its_own_tokens_where_the_answer_would_merge_with_them():
     codec = ChatCodec(files.load_tokenizer(files.locate(tiny.SMOLLM2, files.SMALL_FILES)))
     messages = chat("Q1", "\n\nA1", "Q2", "A2")
-    first, second = Examples(codec, 1000).supervised({"messages": messages})
+    first, second = ExampleBuilder(codec, 1000).supervised({"messages": messages})
     for example, history, answer in [(first, messages[:1], "\n\nA1"), (second, messages[:3], "A2")]:
         assert example.ids[~example.trained].tolist() == codec.encode_prompt(history)
         assert example.ids[example.trained].tolist() == codec.encode(answer + "<|im_end|>")
@@ -249,7 +249,7 @@ def test_a_later_system_message_that_the_template_would_lose_opens_the_next_user
 
 
 def test_openais_call_ids_train_under_mistrals_template(shared):
-    examples = Examples(templates.codec(shared, "mistral_v2v3"), 10**6)
+    examples = ExampleBuilder(templates.codec(shared, "mistral_v2v3"), 10**6)
     for row in itertools.islice(tl.data.read(shared / "data/tools/retail_messages.jsonl"), 2):
         texts = [preview.marked(example, examples) for example in examples.supervised(row)]
         assert len(trained(texts)) == sum(
@@ -273,7 +273,7 @@ def test_text_beside_a_call_is_trained_or_refused_where_the_template_omits_it(sh
 
 
 def test_sampling_shows_bare_schemas_as_training_does(codec):
-    (example,) = Examples(codec, 10**6).supervised(standardize(answered() | {"tools": TOOLS}))
+    (example,) = ExampleBuilder(codec, 10**6).supervised(standardize(answered() | {"tools": TOOLS}))
     assert example.ids[~example.trained].tolist() == codec.encode_prompt(chat("Q"), TOOLS)
 
 
@@ -369,7 +369,7 @@ def test_a_special_token_that_the_user_added_is_trained_and_decoded(tokenizer, r
     )
     codec, plan = ChatCodec(tokenizer), tokenizer.convert_tokens_to_ids("<|plan|>")
     answer = "a<|plan|>b<|im_start|><|endoftext|>"
-    (example,) = Examples(codec, 1000).supervised({"messages": chat("<|plan|>", answer)})
+    (example,) = ExampleBuilder(codec, 1000).supervised({"messages": chat("<|plan|>", answer)})
     ids = example.ids[example.trained].tolist()
     assert [i for i in ids if i in tokenizer.added_tokens_decoder] == [plan, tiny.END]
     assert example.ids[~example.trained].tolist().count(plan) == 1
@@ -397,7 +397,7 @@ def test_a_sample_keeps_the_markers_between_thought_and_answer(shared, loaded):
     assert prompter.texts([sample]) == [prompter.complete(sample).text] == [text]
     # Given back as an answer, the text has the tokens that were sampled. In other places
     # the markers are text.
-    example = Examples(codec, 1000).answer(
+    example = ExampleBuilder(codec, 1000).answer(
         {"prompt": chat("<channel|>"), "completion": text}, "completion"
     )
     assert example.ids[example.trained].tolist() == ids

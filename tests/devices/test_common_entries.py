@@ -40,7 +40,7 @@ def first_hosts_cache(monkeypatch, first, second):
                 results.append(compute())
         return results
 
-    monkeypatch.setattr(hosts, "several", lambda: True)
+    monkeypatch.setattr(hosts, "is_multi_host", lambda: True)
     monkeypatch.setattr(hosts, "gather", gather)
     compilation_cache.enable()
     return jax_cache.get_file_cache(jax.config.values["jax_compilation_cache_dir"])[0]
@@ -87,7 +87,7 @@ def test_without_configure_process_several_hosts_have_no_cache(
     tmp_path, monkeypatch, caplog, has_folder
 ):
     monkeypatch.setattr(jax_cache, "LRUCache", lru_cache.LRUCache)
-    monkeypatch.setattr(hosts, "several", lambda: True)
+    monkeypatch.setattr(hosts, "is_multi_host", lambda: True)
     jax.config.update("jax_compilation_cache_dir", str(tmp_path) if has_folder else None)
     compilation_cache.enable()
     assert not jax_cache.is_persistent_cache_enabled()

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tunix_like.kernels.head import token_log_probs
-from tunix_like.kernels.matmul import contract_wide
+from tunix_like.kernels.matmul import einsum_float32
 
 
 def test_log_probs_entropy_and_their_gradients_match_the_plain_formulas():
@@ -28,9 +28,9 @@ def test_log_probs_entropy_and_their_gradients_match_the_plain_formulas():
 
 def test_the_gradient_of_float32_logits_multiplies_in_bfloat16():
     x = jnp.ones((4, 4), jnp.bfloat16)
-    assert contract_wide("td,vd->tv", x, x).dtype == jnp.float32
+    assert einsum_float32("td,vd->tv", x, x).dtype == jnp.float32
     program = (
-        jax.jit(jax.grad(lambda a, b: contract_wide("td,vd->tv", a, b).sum(), (0, 1)))
+        jax.jit(jax.grad(lambda a, b: einsum_float32("td,vd->tv", a, b).sum(), (0, 1)))
         .lower(x, x)
         .as_text()
     )

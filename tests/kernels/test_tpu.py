@@ -104,7 +104,7 @@ def test_a_width_that_is_padded_to_its_blocks_matches_the_formula(width, options
 @pytest.mark.smoke
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_splash_multiplies_float32_in_full_in_both_passes_and_is_not_recomputed(dtype):
-    gradient = functools.partial(causal_gradient, wrap=remat.cheap_parts)
+    gradient = functools.partial(causal_gradient, wrap=remat.recompute_cheap_parts)
     found = kernels(gradient, *sequences(384, dtype=dtype))
     for kernel in found:
         precisions = {product.params["precision"] for product in equations(kernel, "dot_general")}

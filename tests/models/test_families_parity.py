@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tunix_like.models.snapshot import Binding
 
 import tunix_like as tl
 from tests import templates, tiny
@@ -26,7 +27,6 @@ from tunix_like.devices import sharding
 from tunix_like.models.decoder import variables
 from tunix_like.models.hf.load import build
 from tunix_like.models.modules import Constant
-from tunix_like.models.snapshot import Binding
 from tunix_like.training.objective import Objective
 from tunix_like.training.readouts import LogProbs
 from tunix_like.training.trainer import Trainer
@@ -70,7 +70,9 @@ def our_gradients(model, sequences, **options):
         Trainer(Binding(model), tiny.training(**options), 0.0),
         Objective(lambda outputs, _: (outputs["log_probs"].sum(), {})),
     )
-    plan = trainer.plan(Sequences.of([[Example.after([], ids)] for ids in sequences]))
+    plan = trainer.plan(
+        Sequences.of([[Example.from_prompt_and_answer([], ids)] for ids in sequences])
+    )
     grads, metrics = trainer.gradients(plan, LogProbs(), objective, None)
     return {
         model.source.stored_name(f"{part}.{name}"): np.array(g)

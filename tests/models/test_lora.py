@@ -3,11 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+from tunix_like.models.snapshot import Binding
 
 import tunix_like as tl
 from tests import tiny
 from tunix_like.models.quantize import dequantize, quantize
-from tunix_like.models.snapshot import Binding
 
 SEQUENCES = [list(range(3, 40))]
 

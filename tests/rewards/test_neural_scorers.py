@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import tunix_like as tl
-from tunix_like.rewards import external
+from tunix_like.rewards import neural as external
 
 PYTHON = os.environ.get("TUNIX_LIKE_COMET_PYTHON")
 SEGMENTS = [

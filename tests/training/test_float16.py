@@ -1,13 +1,13 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from tunix_like.models.snapshot import Binding
 
 import tunix_like as tl
 from tests import tiny
 from tests.learners.test_rl_family import ROWS
 from tests.learners.test_supervised import PAIRS
 from tests.training.test_trainer import by_token, groups_with_prompts
-from tunix_like.models.snapshot import Binding
 from tunix_like.training import loss_scale
 from tunix_like.training.objective import Objective
 from tunix_like.training.readouts import LogProbsAndEntropy

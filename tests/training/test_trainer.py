@@ -3,12 +3,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from tunix_like.models.snapshot import Binding
 
 import tunix_like as tl
 from tests import tiny
 from tunix_like.batching.trie import Sequences
 from tunix_like.devices import arrays
-from tunix_like.models.snapshot import Binding
 from tunix_like.objectives import reduce
 from tunix_like.shapes import pad
 from tunix_like.training import passes, tape

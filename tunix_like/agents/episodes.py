@@ -66,7 +66,7 @@ class _CheckedEnvironment:
         if not (has_reset and callable(getattr(environment, "step", None))):
             raise UserError(
                 "An environment needs reset and step, "
-                f"but make_environment gave {results.brief(environment)}."
+                f"but make_environment gave {results.short_repr(environment)}."
             )
         self.name = type(environment).__name__
         self._environment = environment
@@ -81,8 +81,8 @@ class _CheckedEnvironment:
         return _checked_reply(reply, f"{self.name}.step")
 
     def tool_schemas(self) -> Sequence[Mapping[str, Any]] | None:
-        with user_code.blaming(f"{self.name}.tools"):
-            return user_code.well_formed(getattr(self._environment, "tools", None))
+        with user_code.naming_failures(f"{self.name}.tools"):
+            return user_code.without_surrogates(getattr(self._environment, "tools", None))
 
 
 class Episodes(RolloutSource):
@@ -110,7 +110,7 @@ class Episodes(RolloutSource):
             max_turns >= 1 and max_total_tokens >= 2,
             "max_turns must be at least 1, and max_total_tokens at least 2.",
         )
-        require(not hosts.several(), "Episodes run on one host only.")
+        require(not hosts.is_multi_host(), "Episodes run on one host only.")
         self.make_environment = make_environment
         self.max_turns = max_turns
         self.max_total_tokens = max_total_tokens
@@ -124,7 +124,7 @@ class Episodes(RolloutSource):
 
     @property
     def _token_limit(self) -> int:
-        return min(self.max_total_tokens, self.prompter.spec.max_positions)
+        return min(self.max_total_tokens, self.prompter.max_positions)
 
     def _columns(self, step: Node) -> dict[str, Any]:
         transcript = list(step.turns[0].context)
@@ -225,7 +225,7 @@ class Episodes(RolloutSource):
             reply_ids = self.prompter.codec.encode_reply(completion.tokens, turn.response)
             context_ids = [*context_ids, *completion.tokens, *reply_ids]
 
-        inputs.metrics_buffer.add_all(
+        inputs.metrics_buffer.add_means(
             {"turns": len(turns), "unfinished_share": not reply.done, **metrics}
         )
         return turns[0]
@@ -245,16 +245,16 @@ def _truncated(sample: Sample, max_tokens: int) -> Sample:
 def _checked_messages(messages: object, culprit: str) -> list[dict[str, Any]]:
     """Returns an environment's text or messages as new messages, which it can't go on to edit."""
     if isinstance(messages, str):
-        return user_code.well_formed([{"role": "user", "content": messages}])
+        return user_code.without_surrogates([{"role": "user", "content": messages}])
     with blaming(culprit):
         checked = conversation(messages, "messages")
-    return user_code.well_formed(checked)
+    return user_code.without_surrogates(checked)
 
 
 def _checked_reply(reply: object, culprit: str) -> Reply:
     if not isinstance(reply, Reply):
-        raise UserError(f"{culprit} must return a Reply, not {results.brief(reply)}.")
-    with user_code.blaming(f"The `done` that {culprit} gave"):
+        raise UserError(f"{culprit} must return a Reply, not {results.short_repr(reply)}.")
+    with user_code.naming_failures(f"The `done` that {culprit} gave"):
         done = bool(reply.done)
     return Reply(
         messages=[] if reply.messages is None else _checked_messages(reply.messages, culprit),
@@ -267,7 +267,9 @@ def _checked_reply(reply: object, culprit: str) -> Reply:
 def _checked_metrics(metrics: object, culprit: str) -> dict[str, float]:
     """Returns an environment's metrics by their logged names, without those that are None."""
     if not isinstance(metrics, Mapping):
-        raise UserError(f"{culprit} must give a dict as its metrics, not {results.brief(metrics)}.")
+        raise UserError(
+            f"{culprit} must give a dict as its metrics, not {results.short_repr(metrics)}."
+        )
     checked = {}
     for name, value in metrics.items():
         if value is None:
@@ -275,10 +277,11 @@ def _checked_metrics(metrics: object, culprit: str) -> dict[str, float]:
         number = results.as_number(value)
         if number is None or not isinstance(name, str):
             raise UserError(
-                f"{culprit} gave the metric {results.brief(name)}: {results.brief(value)}. "
+                f"{culprit} gave the metric {results.short_repr(name)}: "
+                f"{results.short_repr(value)}. "
                 "Give a name and a number."
             )
-        logged_name = summary.environment_metric_name(user_code.well_formed(name))
+        logged_name = summary.environment_metric_name(user_code.without_surrogates(name))
         checked[logged_name] = number
     return checked
 

@@ -131,7 +131,10 @@ def detect(codec: ChatCodec) -> ToolFormat:
     """Returns the registered format that reads back a call which the model's template wrote."""
     turn = _probe_turn(codec)
     for format_name, parse in registry.tool_formats.items():
-        with user_code.blaming(f"The tool format {format_name}"), contextlib.suppress(ValueError):
+        with (
+            user_code.naming_failures(f"The tool format {format_name}"),
+            contextlib.suppress(ValueError),
+        ):
             # A user's format may give plain tuples, with or without an id.
             names_and_arguments = [call[:2] for call in parse(turn)]
             if names_and_arguments == [("probe", {"key": "value"})]:

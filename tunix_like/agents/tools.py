@@ -144,7 +144,9 @@ class ToolUse(Episodes):
 
     def _read_calls(self, answer: str) -> tuple[list[Call], str | None]:
         """Returns the calls and None, or else one placeholder call and what is wrong."""
-        with user_code.blaming(f"The tool format {user_code.qualified_name(self._parse_calls)}"):
+        with user_code.naming_failures(
+            f"The tool format {user_code.qualified_name(self._parse_calls)}"
+        ):
             try:
                 # A user's format may give plain tuples.
                 calls = [Call(*call) for call in self._parse_calls(answer)]
@@ -166,7 +168,7 @@ class ToolUse(Episodes):
         bound_function = functools.partial(tool.function, **typed_arguments(call, tool.schema))
         try:
             result = await user_code.call_async(call.name, bound_function, timeout=self._timeout)
-            with user_code.blaming(call.name):  # this may run the result's own `__str__`
+            with user_code.naming_failures(call.name):  # this may run the result's own `__str__`
                 return _Outcome("ok", _as_text(result))
         except TimeoutError:
             text = f"Error: {call.name} took more than {self._timeout:g} seconds."

@@ -1,194 +1,162 @@
 """Cuts a batch into micro-batches in which each token is computed once."""
 
-import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
-from tunix_like.batching import trie
-from tunix_like.batching.budget import SLOTS_PER_TOKEN, Budget, Sizes
-from tunix_like.batching.shape_book import Shape
-from tunix_like.batching.trie import Sequences, Trie
+from tunix_like.batching import bins, trie
+from tunix_like.batching.budget import Budget
+from tunix_like.batching.padding import Padding, Shape
+from tunix_like.batching.sequences import Sequences
+from tunix_like.batching.trie import Trie
 from tunix_like.devices import sharding
 from tunix_like.kernels.tree_attention import Forest
 from tunix_like.kernels.view import View
+from tunix_like.models.footprint import Sizes
 from tunix_like.models.layout import Packed
-from tunix_like.shapes import HostArray, pad, round_up
+from tunix_like.shapes import HostArray, pad
 
 
 class Chunk(NamedTuple):
-    """Pairs that the head scores at once. Padding scores the first token, and nothing reads the result."""
+    """The pairs that the head scores at once. Nothing reads the results of its padding."""
 
-    sources: Int[np.ndarray, " pairs"]
-    targets: Int[np.ndarray, " pairs"]
+    sources: HostArray  # They are indices into the micro-batch's tokens.
+    targets: HostArray  # They are token ids.
 
 
 class MicroBatch(NamedTuple):
     """Each array holds the data shards one after another, and each index is local to its shard."""
 
-    tokens: Int[np.ndarray, " tokens"]
+    tokens: HostArray
     layout: Packed
     chunks: list[Chunk]
 
+    @property
+    def output_count(self) -> int:
+        """The number of values that the head gives for it, on all shards and with padding."""
+        return sum(len(chunk.sources) for chunk in self.chunks)
+
     def sizes(self, mesh: Mesh) -> Sizes:
-        """What it holds on each data shard of the mesh."""
-        shards, view = sharding.shard_count(mesh), self.layout.structure
-        tokens, chunks = (
-            len(self.tokens) // shards,
-            [len(chunk.sources) // shards for chunk in self.chunks],
-        )
-        slots, width = (
-            (view.token.size // shards, view.token.shape[1])
-            if isinstance(view, View)
-            else (tokens, 0)
-        )
-        return Sizes(tokens, slots, width, sum(chunks), chunks[0])
+        """Returns what it holds on each data shard of the mesh."""
+        shards = sharding.shard_count(mesh)
+        tokens = len(self.tokens) // shards
+        targets = self.output_count // shards
+        chunk = len(self.chunks[0].sources) // shards
+        view = self.layout.structure
+        if isinstance(view, View):
+            return Sizes(tokens, view.token.size // shards, view.token.shape[1], targets, chunk)
+        return Sizes(tokens, slots=tokens, width=0, targets=targets, chunk=chunk)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Laid end to end, the outputs of all chunks form a pool, and `index` finds each scored place in it."""
+    """A batch as micro-batches.
+
+    The head's outputs for all chunks of all micro-batches, laid end to end, are the "flat
+    outputs". `flat[index]` arranges them as `[B, T]` again.
+    """
 
     sequences: Sequences
     micro_batches: list[MicroBatch]
-    index: Int[np.ndarray, "b t"]  # -1 where nothing is scored
-    pool_size: int
+    index: Int[np.ndarray, "b t"]  # It is -1 where there is no target.
+    micro_batch_of: Int[np.ndarray, " b"]  # It is -1 for a sequence without a target.
     recompute: bool
 
-    def unpack(self, pools: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Each pool as a `[B, T]` array, which is zero where nothing was scored."""
-        return {
-            name: np.where(self.index >= 0, pool[self.index], 0) for name, pool in pools.items()
-        }
+    @property
+    def output_count(self) -> int:
+        """The length of the flat outputs."""
+        return sum(micro_batch.output_count for micro_batch in self.micro_batches)
 
-
-@dataclass
-class _Bundle:
-    """Rows that go together, with an upper bound on their unique tokens."""
-
-    rows: list[int]
-    tokens: int
-    width: int
-
-    def has_room(self, rows: int, tokens: int, width: int, most: int) -> bool:
-        slots = (len(self.rows) + rows) * max(self.width, width)
-        return self.tokens + tokens <= most and slots <= SLOTS_PER_TOKEN * most
-
-    def add(self, rows: list[int], tokens: int, width: int) -> None:
-        self.rows, self.tokens, self.width = (
-            self.rows + rows,
-            self.tokens + tokens,
-            max(self.width, width),
-        )
+    def unpack(self, flat: Mapping[str, np.ndarray]) -> dict[str, Float[np.ndarray, "b t"]]:
+        """Returns each flat output as a `[B, T]` array, which is zero where there is no target."""
+        return {name: np.where(self.index >= 0, x[self.index], 0) for name, x in flat.items()}
 
 
 def pack(
     sequences: Sequences,
     budget: Budget,
     shards: int,
-    fit: Callable[[Shape], Shape],
-    cut: Callable[[int], list[int]],
-    launch: Callable[[MicroBatch], None] = lambda micro: None,
+    on_packed: Callable[[MicroBatch], None] | None = None,
 ) -> Plan:
-    """Packs a batch.
+    """Packs a batch. `on_packed` gets each micro-batch at once, so that devices can start on it."""
+    assert not sequences.mask[:, 0].any(), "nothing predicts the first token of a sequence"
+    all_bins = bins.assign(sequences, budget, shards)
+    usual_tokens = sum(one_bin.tokens for one_bin in all_bins) / max(len(all_bins), 1)
+    padding = Padding.of_batch(budget, sequences.context_lengths, usual_tokens)
 
-    Args:
-        fit: Gives the padded shape for what a micro-batch needs.
-        cut: Gives the sizes of the chunks for a micro-batch's scored pairs.
-        launch: Is called with each micro-batch as soon as it is packed.
-    """
-    assert not sequences.mask[:, 0].any(), (
-        "the first token of a row has nothing to be predicted from"
-    )
-    bins = _bins(_bundles(sequences, budget), budget, shards)
+    micro_batches: list[MicroBatch] = []
     index = np.full(sequences.mask.shape, -1, np.int32)
-    micro_batches, pool_size = [], 0
-    for start in range(0, len(bins), shards):
-        rows = [bins[i].rows if i < len(bins) else [] for i in range(start, start + shards)]
-        tries = [trie.build(sequences, some) for some in rows]
-        shape = fit(Shape(*np.max([_need(one, budget.flat) for one in tries], 0).tolist()))
-        sizes = np.array(cut(max(len(one.sources) for one in tries)))
-        for shard, one in enumerate(tries):
-            chunk, place = np.divmod(one.pairs, sizes[0])  # only the last chunk may be smaller
-            index[one.cells] = pool_size + chunk * shards * sizes[0] + shard * sizes[chunk] + place
-        micro_batches.append(_micro_batch(tries, shape, sizes))
-        launch(micro_batches[-1])
-        pool_size += shards * int(sizes.sum())
-    return Plan(sequences, micro_batches, index, pool_size, budget.recompute)
+    micro_batch_of = np.full(len(index), -1)
+    offset = 0
+    for first in range(0, len(all_bins), shards):
+        members = [one_bin.indices for one_bin in all_bins[first : first + shards]]
+        members += [[]] * (shards - len(members))
+        tries = [trie.build(sequences, indices) for indices in members]
+        chunk_sizes = np.array(padding.chunk_sizes(max(len(t.sources) for t in tries)))
+        for shard, (indices, shard_trie) in enumerate(zip(members, tries, strict=True)):
+            places = _output_places(shard_trie.pair_of_cell, chunk_sizes, shard, shards)
+            index[shard_trie.target_cells] = offset + places
+            micro_batch_of[indices] = len(micro_batches)
+
+        micro_batch = _micro_batch(tries, padding.shape(_needed_shape(tries)), chunk_sizes)
+        micro_batches.append(micro_batch)
+        offset += micro_batch.output_count
+        if on_packed:
+            on_packed(micro_batch)
+    return Plan(sequences, micro_batches, index, micro_batch_of, budget.recompute)
 
 
-def _bundles(sequences: Sequences, budget: Budget) -> list[_Bundle]:
-    """A bundle a group, widest first. A group that is too large is split, and each piece repeats the prefix."""
-    groups: dict[int, list[int]] = {}
-    for row in np.flatnonzero(sequences.mask.any(1)).tolist():
-        groups.setdefault(int(sequences.group_ids[row]), []).append(row)
-    bundles: list[_Bundle] = []
-    for rows in groups.values():
-        order = (values.tolist() for values in trie.in_prefix_order(sequences, rows))
-        for i, (row, length, shared) in enumerate(zip(*order, strict=True)):
-            width = 0 if budget.flat else length
-            if i and bundles[-1].has_room(1, length - shared, width, budget.limit):
-                bundles[-1].add([row], length - shared, width)
-            else:
-                bundles.append(_Bundle([row], length, width))
-    return sorted(bundles, key=lambda bundle: (-bundle.width, -bundle.tokens))
+def _output_places(
+    pairs: Int[np.ndarray, " n"], chunk_sizes: Int[np.ndarray, " chunks"], shard: int, shards: int
+) -> Int[np.ndarray, " n"]:
+    """Returns where a shard's pairs are in the outputs, which go by chunk and then by shard."""
+    full_size = chunk_sizes[0]  # Only the last chunk may be smaller.
+    chunk, place_in_chunk = np.divmod(pairs, full_size)
+    return chunk * shards * full_size + shard * chunk_sizes[chunk] + place_in_chunk
 
 
-def _bins(bundles: list[_Bundle], budget: Budget, shards: int) -> list[_Bundle]:
-    """As few micro-batches as the budget prefers, with their shards filled as evenly as the order allows."""
-
-    def fill(most: int) -> list[_Bundle]:
-        bins: list[_Bundle] = []
-        for bundle in bundles:
-            # A view stays tight only among neighbours in width. Without one, any gap will do.
-            for target in bins if budget.flat else bins[-1:]:
-                if target.has_room(len(bundle.rows), bundle.tokens, bundle.width, most):
-                    break
-            else:
-                bins.append(target := _Bundle([], 0, 0))
-            target.add(bundle.rows, bundle.tokens, bundle.width)
-        return bins
-
-    full = fill(budget.preferred)
-    if budget.flat and shards == 1:  # full ones all have one shape
-        return full
-    count = round_up(len(full), shards)
-    return fill(
-        bisect.bisect_left(range(budget.preferred), True, key=lambda most: len(fill(most)) <= count)
+def _needed_shape(tries: list[Trie]) -> Shape:
+    return Shape(
+        tokens=max(len(t.tokens) for t in tries),
+        paths=max(len(t.paths) for t in tries),
+        width=max(len(path) for t in tries for path in t.paths),
     )
 
 
-def _need(one: Trie, flat: bool) -> Shape:
-    paths = [] if flat else one.paths
-    return Shape(len(one.tokens), len(paths), max(map(len, paths), default=0))
+def _micro_batch(
+    tries: list[Trie], shape: Shape, chunk_sizes: Int[np.ndarray, " chunks"]
+) -> MicroBatch:
+    tokens = pad([t.tokens for t in tries], np.int32, shape.tokens).ravel()
+    positions = pad([t.positions for t in tries], np.int32, shape.tokens).ravel()
+    structure = _view(tries, shape) if shape.paths else _forest(tries, positions, shape)
+
+    def in_chunks(by_shard: list[np.ndarray]) -> list[np.ndarray]:
+        stacked = pad(by_shard, np.int32, chunk_sizes.sum())
+        return [piece.ravel() for piece in np.split(stacked, chunk_sizes.cumsum()[:-1], axis=1)]
+
+    sources = in_chunks([t.sources for t in tries])
+    targets = in_chunks([t.targets for t in tries])
+    return MicroBatch(tokens, Packed(positions, structure), list(map(Chunk, sources, targets)))
 
 
-def _micro_batch(tries: list[Trie], shape: Shape, sizes: np.ndarray) -> MicroBatch:
-    def stack(arrays: list[np.ndarray], width: int, value: int = 0) -> HostArray:
-        return pad(arrays, np.int32, width, value)
-
-    positions = stack([one.positions for one in tries], shape.tokens).ravel()
-    if shape.rows:
-        no_path = np.zeros(0, np.int32)
-        paths = [
-            path for one in tries for path in one.paths + [no_path] * (shape.rows - len(one.paths))
-        ]
-        homes = stack(
-            [one.home_rows * shape.width + one.positions for one in tries], shape.tokens, -1
-        )
-        layout = Packed(positions, View(stack(paths, shape.width, -1), homes.ravel()))
-    else:
-        ends: HostArray = np.maximum(
-            stack([one.ends for one in tries], shape.tokens), np.arange(1, shape.tokens + 1)
-        )
-        layout = Packed(positions, Forest(positions, ends.astype(np.int32).ravel()))
-    sources, targets = (
-        np.split(stack(arrays, sizes.sum()), sizes.cumsum()[:-1], 1)
-        for arrays in ([one.sources for one in tries], [one.targets for one in tries])
+def _view(tries: list[Trie], shape: Shape) -> View:
+    empty_path = np.zeros(0, np.int32)
+    paths = []
+    for shard_trie in tries:
+        paths += shard_trie.paths + [empty_path] * (shape.paths - len(shard_trie.paths))
+    homes = [t.first_paths * shape.width + t.positions for t in tries]
+    return View(
+        pad(paths, np.int32, shape.width, value=-1),
+        pad(homes, np.int32, shape.tokens, value=-1).ravel(),
     )
-    chunks = [Chunk(a.ravel(), b.ravel()) for a, b in zip(sources, targets, strict=True)]
-    return MicroBatch(stack([one.tokens for one in tries], shape.tokens).ravel(), layout, chunks)
+
+
+def _forest(tries: list[Trie], positions: HostArray, shape: Shape) -> Forest:
+    ends: HostArray = pad([t.subtree_ends for t in tries], np.int32, shape.tokens)
+    # A padding token is a tree of its own, so that it attends to something.
+    ends = np.maximum(ends, np.arange(1, shape.tokens + 1, dtype=np.int32))
+    return Forest(positions, ends.ravel())

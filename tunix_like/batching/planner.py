@@ -1,68 +1,62 @@
 """Plans the micro-batches of one model, and plans smaller ones if those run out of memory."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection
+from typing import TypeVar
 
 from tunix_like.batching import budget, packing
 from tunix_like.batching.packing import MicroBatch, Plan
-from tunix_like.batching.shape_book import ShapeBook
-from tunix_like.batching.trie import Sequences
+from tunix_like.batching.sequences import Sequences
 from tunix_like.config.training import TrainingConfig
 from tunix_like.devices import memory, sharding, simulation
 from tunix_like.errors import UserError
-from tunix_like.models.snapshot import Snapshot
+from tunix_like.models.footprint import FLOAT32_BYTES, Footprint, footprint_of
+from tunix_like.models.language_model import LanguageModel
 
 Result = TypeVar("Result")
 
 
 class Planner:
-    """It measures the free memory once, so that one run packs alike throughout."""
+    """It measures the free memory once, so that a run packs alike throughout.
 
-    def __init__(self, config: TrainingConfig, training: bool = False) -> None:
-        self.config, self.training = config, training
-        self.spare_bytes: int | None = None
-        self.book = ShapeBook()
+    Args:
+        trained: The names of the weights that get a gradient. There are none for scoring.
+
+    Attributes:
+        memory_share: The share of the free memory to plan for. It is less than 1 where sampling
+            goes on beside training.
+        spare_bytes: What a micro-batch may take on one device, once that has been measured.
+    """
+
+    def __init__(self, config: TrainingConfig | None = None, trained: Collection[str] = ()) -> None:
+        self._config = config or TrainingConfig()
+        self._trained = trained
+        self._training = bool(trained)
         self._has_run_out = False
+        self._footprint: Footprint | None = None
+        self._other_models: list[LanguageModel] = []
+        self.memory_share = 1.0
+        self.spare_bytes: int | None = None
 
-    def state(self) -> dict[str, Any]:
-        return {
-            "spare_bytes": self.spare_bytes,
-            "shapes": self.book.state(),
-            "has_run_out": self._has_run_out,
-        }
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.spare_bytes, self.book = state["spare_bytes"], ShapeBook(state["shapes"])
-        self._has_run_out = state.get("has_run_out", False)
+    def also_runs(self, model: LanguageModel) -> None:
+        """Makes the plans suit another model too, such as a teacher."""
+        self._other_models.append(model)
 
     def plan(
         self,
-        model: Snapshot,
+        model: LanguageModel,
         sequences: Sequences,
-        launch: Callable[[MicroBatch], None] = lambda micro: None,
+        on_packed: Callable[[MicroBatch], None] | None = None,
     ) -> Plan:
-        """`launch` gets each micro-batch as soon as it is packed, so that the device works while the next one is."""
+        """Packs a batch into micro-batches that fit. See `packing.pack` for `on_packed`."""
         if self.spare_bytes is None:
-            self.spare_bytes = memory.spare_bytes(model.mesh)
-        allowed = self._budget(model, sequences, self.spare_bytes)
-        setting = allowed, model.spec, sharding.platform(model.mesh)
-        return packing.pack(
-            sequences,
-            allowed,
-            sharding.shard_count(model.mesh),
-            lambda need: self.book.shape(need, *setting),
-            lambda pairs: self.book.chunks(pairs, *setting),
-            launch,
-        )
+            free_bytes = memory.spare_bytes(model.mesh) - self._gradient_bytes(model)
+            self.spare_bytes = int(self.memory_share * free_bytes)
+        limits = self._budget(model, sequences, self.spare_bytes)
+        return packing.pack(sequences, limits, sharding.shard_count(model.mesh), on_packed)
 
-    def _budget(self, model: Snapshot, sequences: Sequences, spare_bytes: int) -> budget.Budget:
-        return budget.choose(
-            model, self.config, spare_bytes, sequences.lengths, self.training, self._has_run_out
-        )
-
-    def run(self, model: Snapshot, plan: Plan, work: Callable[[Plan], Result]) -> Result:
-        """Calls `work(plan)`. While that runs out of memory, it is called again with a smaller plan of the batch."""
-        self._report(model, plan)
+    def run(self, model: LanguageModel, plan: Plan, work: Callable[[Plan], Result]) -> Result:
+        """Returns `work(plan)`. While that runs out of memory, it is given a smaller plan."""
+        self._report_to_dry_run(model, plan)
 
         def shrink() -> bool:
             nonlocal plan
@@ -70,35 +64,52 @@ class Planner:
             self._has_run_out = True
             try:
                 self._budget(model, plan.sequences, spare_bytes)
-            except UserError:  # not even one sequence would fit
+            except UserError:  # Not even one sequence would fit.
                 return False
             self.spare_bytes = spare_bytes
             plan = self.plan(model, plan.sequences)
             return True
 
-        return memory.retrying(
-            lambda: work(plan), shrink, "The batch is run again in smaller micro-batches."
+        remedy = "The batch is run again in smaller micro-batches."
+        return memory.retrying(lambda: work(plan), shrink, remedy)
+
+    def _footprint_of(self, model: LanguageModel) -> Footprint:
+        if self._footprint is None:
+            self._footprint = footprint_of(model, self._trained)
+        return self._footprint
+
+    def _budget(
+        self, model: LanguageModel, sequences: Sequences, spare_bytes: int
+    ) -> budget.Budget:
+        return budget.choose(
+            [model, *self._other_models],
+            self._footprint_of(model),
+            self._config,
+            spare_bytes,
+            sequences.context_lengths,
+            self._training,
+            self._has_run_out,
         )
 
-    def _expected_bytes(self, model: Snapshot, plan: Plan) -> float:
-        sizes = {micro.sizes(model.mesh) for micro in plan.micro_batches}
-        return max(
-            (budget.peak_bytes(model, one, self.training, plan.recompute) for one in sizes),
-            default=0,
-        )
+    def _gradient_bytes(self, model: LanguageModel) -> int:
+        variables = model.variables()
+        weights = [variables[name].get_value() for name in self._trained]
+        return FLOAT32_BYTES * sum(memory.device_bytes(w) // w.dtype.itemsize for w in weights)
 
-    def _report(self, model: Snapshot, plan: Plan) -> None:
+    def _expected_bytes(self, model: LanguageModel, plan: Plan) -> float:
+        footprint = self._footprint_of(model)
+        shapes = {micro_batch.sizes(model.mesh) for micro_batch in plan.micro_batches}
+        peaks = [footprint.peak_bytes(sizes, self._training, plan.recompute) for sizes in shapes]
+        return max(peaks, default=0)
+
+    def _report_to_dry_run(self, model: LanguageModel, plan: Plan) -> None:
         if not simulation.current() or not plan.micro_batches:
             return
-        memory.record_plan(
-            model.mesh,
-            self._expected_bytes(model, plan) + self.training * budget.gradient_bytes(model),
-        )
-        if self.training:
-            tokens = max(micro.sizes(model.mesh).tokens for micro in plan.micro_batches)
-            choice = {
-                "micro_batches": len(plan.micro_batches),
-                "tokens": tokens,
-                "recompute": plan.recompute,
-            }
-            simulation.record_choice(choice)
+        expected_bytes = self._expected_bytes(model, plan) + self._gradient_bytes(model)
+        memory.record_plan(model.mesh, expected_bytes)
+        if self._training:
+            tokens = max(micro_batch.sizes(model.mesh).tokens for micro_batch in plan.micro_batches)
+            count = len(plan.micro_batches)
+            simulation.record_choice(
+                {"micro_batches": count, "tokens": tokens, "recompute": plan.recompute}
+            )

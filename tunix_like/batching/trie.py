@@ -1,73 +1,48 @@
-"""Merges sequences so that each common prefix stands once."""
+"""Merges sequences into a trie, in which each common prefix stands once.
 
-import functools
-from collections.abc import Sequence
+The sequences "a b c x" and "a b d y", with their last two tokens as targets, become
+
+    tokens     a b c d           positions  0 1 2 2
+    paths      [0 1 2], [0 1 3]
+    sources    1 1 2 3           targets    c d x y
+
+So the model runs on four tokens, and the head scores four (source, target) pairs.
+"""
+
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
-from tunix_like.data.chat.examples import Example
-from tunix_like.shapes import pad
+from tunix_like.batching.sequences import Sequences
+
+ID_BITS = 32
 
 
-@dataclass(frozen=True, eq=False)
-class Sequences:
-    """Rows of token ids, and which of them to score. Whatever follows a row's last scored token is ignored.
+class Cells(NamedTuple):
+    """Places in the batch's `[B, T]` arrays."""
 
-    Rows with one group id are expected to share a prefix, and are kept together where memory allows.
-    """
-
-    token_ids: Int[np.ndarray, "b t"]
-    mask: Bool[np.ndarray, "b t"]
-    group_ids: Int[np.ndarray, " b"]
-
-    @classmethod
-    def of(cls, groups: Sequence[Sequence[Example]]) -> "Sequences":
-        examples = [example for group in groups for example in group]
-        return cls(
-            pad([example.ids for example in examples], np.int32),
-            pad([example.trained for example in examples], bool),
-            np.repeat(np.arange(len(groups)), [len(group) for group in groups]),
-        )
-
-    def has_rows_of(self, other: "Sequences") -> bool:
-        """Whether a plan or a score of one serves for the other. Groups are only a hint for packing."""
-        return np.array_equal(self.token_ids, other.token_ids) and np.array_equal(
-            self.mask, other.mask
-        )
-
-    @functools.cached_property
-    def last_scored(self) -> Int[np.ndarray, " b"]:
-        return self.mask.shape[1] - 1 - self.mask[:, ::-1].argmax(1)
-
-    @property
-    def lengths(self) -> Int[np.ndarray, " scored"]:
-        """Of the context of each row that has a token to score."""
-        return self.last_scored[self.mask.any(1)]
-
-    def context(self, row: int) -> np.ndarray:
-        """The tokens that the model must see to score a row: all before its last scored one."""
-        return self.token_ids[row, : self.last_scored[row]]
+    sequences: Int[np.ndarray, " cells"]
+    columns: Int[np.ndarray, " cells"]
 
 
 @dataclass(frozen=True)
 class Trie:
-    """Unique tokens, the whole sequences that they make up, and the unique (source, target) pairs to score."""
+    """The unique tokens of some sequences, in depth-first order, and the unique pairs to score."""
 
-    tokens: Int[np.ndarray, " n"]
-    positions: Int[np.ndarray, " n"]
-    home_rows: Int[np.ndarray, " n"]  # the first path that holds each token
-    paths: list[np.ndarray]  # indices into `tokens`, from a root to a leaf
-    sources: Int[np.ndarray, " s"]
-    targets: Int[np.ndarray, " s"]
-    cells: tuple[np.ndarray, np.ndarray]  # the (row, column) of each scored place in the batch ...
-    pairs: np.ndarray  # ... and the pair that scores it
+    tokens: Int[np.ndarray, " tokens"]
+    positions: Int[np.ndarray, " tokens"]
+    paths: list[np.ndarray]  # Each holds the indices of the tokens from a root to a leaf.
+    first_paths: Int[np.ndarray, " tokens"]  # The first path that holds each token.
+    sources: Int[np.ndarray, " pairs"]  # The index of the token whose output predicts the target.
+    targets: Int[np.ndarray, " pairs"]
+    target_cells: Cells  # Where the batch has a target.
+    pair_of_cell: Int[np.ndarray, " cells"]
 
     @property
-    def ends(self) -> Int[np.ndarray, " n"]:
-        """One past each token's last descendant. The tokens are in depth-first order."""
+    def subtree_ends(self) -> Int[np.ndarray, " tokens"]:
+        """For each token, the index that follows its last descendant."""
         ends = np.zeros(len(self.tokens), np.int32)
         for path in self.paths:
             ends[path] = path[-1] + 1
@@ -75,56 +50,59 @@ class Trie:
 
 
 class PrefixOrder(NamedTuple):
-    """Some rows, ordered so that none shares a longer prefix with an earlier row than with the one just before it."""
+    """Sequences, sorted so that each shares its longest prefix with the one just before it."""
 
-    rows: Int[np.ndarray, " r"]
-    lengths: Int[np.ndarray, " r"]  # of their contexts
-    shared: Int[np.ndarray, " r"]  # tokens that each context shares with the one before
+    indices: Int[np.ndarray, " n"]
+    lengths: Int[np.ndarray, " n"]  # The lengths of their contexts.
+    shared: Int[np.ndarray, " n"]  # The tokens that each context shares with the one before.
 
 
-def in_prefix_order(sequences: Sequences, rows: list[int]) -> PrefixOrder:
-    ordered = np.array(sorted(rows, key=lambda row: sequences.context(row).tobytes()), np.int64)
-    lengths = sequences.last_scored[ordered]
-    ids = sequences.token_ids[ordered, : lengths.max(initial=0) + 1]
+def in_prefix_order(sequences: Sequences, indices: list[int]) -> PrefixOrder:
+    """Sorts some of a batch's sequences by their contexts."""
+    order = np.array(sorted(indices, key=lambda i: sequences.context(i).tobytes()), np.int64)
+    lengths = sequences.last_target[order]
+    # The last column is in no context, so each comparison below has a first difference.
+    ids = sequences.token_ids[order, : lengths.max(initial=0) + 1]
     in_both = np.arange(ids.shape[1]) < np.minimum(lengths[1:], lengths[:-1])[:, None]
-    shared = np.zeros(len(ordered), np.int64)
-    shared[1:] = ((ids[1:] == ids[:-1]) & in_both).argmin(1)  # the last column is in no context
-    return PrefixOrder(ordered, lengths, shared)
+    is_same = (ids[1:] == ids[:-1]) & in_both
+    shared = np.zeros(len(order), np.int64)
+    shared[1:] = is_same.argmin(1)
+    return PrefixOrder(order, lengths, shared)
 
 
-def build(sequences: Sequences, rows: list[int]) -> Trie:
-    ordered, lengths, shared = in_prefix_order(sequences, rows)
+def build(sequences: Sequences, indices: list[int]) -> Trie:
+    """Returns the trie of some of a batch's sequences."""
+    order, lengths, shared = in_prefix_order(sequences, indices)
     columns = np.arange(lengths.max(initial=0) + 1)
-    ids, mask = (
-        sequences.token_ids[ordered, : len(columns)],
-        sequences.mask[ordered, : len(columns)],
-    )
+    ids = sequences.token_ids[order, : len(columns)]
+    mask = sequences.mask[order, : len(columns)]
+
+    # The tokens that a sequence does not share are numbered in reading order. A shared token
+    # then has the highest number above it in its column.
     is_new = (columns >= shared[:, None]) & (columns < lengths[:, None])
-    new_rows, positions = np.nonzero(is_new)
-    # New tokens are numbered row by row, so a shared token has the highest number that is above it in its column.
-    numbers = np.zeros(ids.shape, np.int64)
-    numbers[is_new] = np.arange(len(positions))
-    numbers = np.maximum.accumulate(numbers, 0)
+    owners, positions = np.nonzero(is_new)
+    token_index = np.zeros(ids.shape, np.int64)
+    token_index[is_new] = np.arange(len(positions))
+    token_index = np.maximum.accumulate(token_index, 0)
 
-    # A row that the next one goes on from needs no path of its own.
-    ends_path = np.ones(len(ordered), bool)
-    ends_path[:-1] = shared[1:] < lengths[:-1]
-    path_of_row = np.cumsum(ends_path) - ends_path
-    paths = [
-        path[:length] for path, length in zip(numbers[ends_path], lengths[ends_path], strict=True)
-    ]
+    # A sequence that is a prefix of the next one needs no path of its own.
+    is_leaf = np.ones(len(order), bool)
+    is_leaf[:-1] = shared[1:] < lengths[:-1]
+    path_of_sequence = np.cumsum(is_leaf) - is_leaf
+    leaves = zip(token_index[is_leaf], lengths[is_leaf], strict=True)
+    paths = [path[:length] for path, length in leaves]
 
-    scored_rows, scored_columns = np.nonzero(mask)
-    sources = numbers[:, :-1][mask[:, 1:]]
-    unique, pairs = np.unique(sources << 32 | ids[mask], return_inverse=True)
-    cells = ordered[scored_rows], scored_columns
+    # A pair is coded as one integer, so that `np.unique` finds those that stand more than once.
+    sources = token_index[:, :-1][mask[:, 1:]]
+    pairs, pair_of_cell = np.unique((sources << ID_BITS) | ids[mask], return_inverse=True)
+    target_rows, target_columns = np.nonzero(mask)
     return Trie(
-        ids[is_new],
-        positions,
-        path_of_row[new_rows],
-        paths,
-        unique >> 32,
-        unique & 0xFFFFFFFF,
-        cells,
-        pairs,
+        tokens=ids[is_new],
+        positions=positions,
+        paths=paths,
+        first_paths=path_of_sequence[owners],
+        sources=pairs >> ID_BITS,
+        targets=pairs % 2**ID_BITS,
+        target_cells=Cells(order[target_rows], target_columns),
+        pair_of_cell=pair_of_cell,
     )

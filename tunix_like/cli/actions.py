@@ -15,9 +15,10 @@ import tunix_like as tl
 from tunix_like.cli import loading
 from tunix_like.cli.job import Job
 from tunix_like.config import checks, inputs
+from tunix_like.config.supervised import SupervisedConfig
 from tunix_like.data import preview
 from tunix_like.data.chat.codec import ChatCodec
-from tunix_like.data.chat.examples import Examples
+from tunix_like.data.chat.examples import ExampleBuilder
 from tunix_like.data.columns import prompt_of
 from tunix_like.data.order import row_at
 from tunix_like.data.rows import Rows
@@ -81,15 +82,15 @@ def train(job: Job) -> None:
     model, tokenizer = loading.load_model(job)
     other_models: dict[str, Any] = loading.load_other_models(job)
 
-    assert job.command.learner
-    learner_class = getattr(tl, job.command.learner)
+    algo_config: Any = job[tl.AlgorithmConfig if tl.AlgorithmConfig in job else SupervisedConfig]
+    learner_class = getattr(tl, algo_config.learner)
     if tl.AlgorithmConfig in job:
         # The cluster also takes roles by their names, which is how the flag gives them.
         role_to_mesh: Any = job[inputs.ClusterArguments].role_to_mesh
         cluster = tl.RLCluster(model, tokenizer, role_to_mesh=role_to_mesh, **other_models)
         learner = learner_class(
             cluster,
-            job[tl.AlgorithmConfig],
+            algo_config,
             reward_fns,
             training_config,
             rollout_config=job[tl.RolloutConfig],
@@ -98,7 +99,6 @@ def train(job: Job) -> None:
         keywords = dict(other_models)
         if tl.RolloutConfig in job:  # distillation may sample
             keywords["rollout_config"] = job[tl.RolloutConfig]
-        algo_config = job[tl.SFTConfig]  # the base class of every supervised config
         learner = learner_class(model, tokenizer, algo_config, training_config, **keywords)
     learner.train(rows, eval_rows, recipe=job.yaml)
 
@@ -139,7 +139,7 @@ def _evaluate_loss(job: Job, rows: Rows) -> Metrics:
     rollout_config.refuse_sampling_settings(reason)
 
     model, tokenizer = loading.load_model(job)
-    is_reward_model = model.ends.score is not None
+    is_reward_model = model.has_scalar_head
     learner_class: type[Any] = tl.RewardLearner if is_reward_model else tl.SFTLearner
     config = learner_class.config_class(
         max_length=arguments.max_length, chat_template_kwargs=rollout_config.chat_template_kwargs
@@ -228,12 +228,14 @@ def inspect(job: Job) -> None:
     _use_only_the_cpu()
     arguments = job[inputs.InspectArguments]
     data = job[inputs.DataArguments]
-    config = job[tl.SFTConfig]
+    config = job[SupervisedConfig]
     rows = loading.load_rows(data.data, data)
     folder = files.locate(arguments.model, files.SMALL_FILES)
-    context_length = build(folder, sharding.make_mesh()).spec.max_positions
-    codec = ChatCodec(files.load_tokenizer(folder)).using(config.chat_template_kwargs)
-    examples = Examples(codec, context_length, config.max_length)
+    context_length = build(folder, sharding.make_mesh()).max_positions
+    codec = ChatCodec(files.load_tokenizer(folder)).with_template_kwargs(
+        config.chat_template_kwargs
+    )
+    examples = ExampleBuilder(codec, context_length, config.max_length)
     for line in preview.lines(rows, examples, arguments.method, arguments.show):
         print(line)
 

@@ -1,7 +1,7 @@
 """The table of commands, with the settings that each takes and the function that runs it.
 
-This module imports no JAX, so that `--help` is quick. It therefore refers to functions and learners
-by name.
+This module imports no JAX, so that `--help` is quick. It therefore refers to functions by name.
+A training command's learner is the one that its config class names.
 """
 
 from dataclasses import dataclass
@@ -19,14 +19,12 @@ class Command:
         summary: Its line in `--help`.
         action: The name of the function in `cli.actions` that runs it.
         settings: The dataclasses whose fields are its flags.
-        learner: For a training command, the public name of its learner class.
         positional: The name of a field that is given as positional arguments, and not as a flag.
     """
 
     summary: str
     action: str
     settings: tuple[type, ...]
-    learner: str | None = None
     positional: str | None = None
 
 
@@ -35,7 +33,7 @@ def _model_command(summary: str, action: str, *settings: type) -> Command:
     return Command(summary, action, (inputs.ModelArguments, *settings, inputs.ProfileArguments))
 
 
-def _training_command(summary: str, learner: str, *settings: type) -> Command:
+def _training_command(summary: str, *settings: type) -> Command:
     all_settings = (
         inputs.ModelArguments,
         inputs.TrainingData,
@@ -43,13 +41,12 @@ def _training_command(summary: str, learner: str, *settings: type) -> Command:
         TrainingConfig,
         inputs.DryRunArguments,
     )
-    return Command(summary, "train", all_settings, learner)
+    return Command(summary, "train", all_settings)
 
 
-def _rl_command(summary: str, learner: str, algo_config: type, *extra_settings: type) -> Command:
+def _rl_command(summary: str, algo_config: type, *extra_settings: type) -> Command:
     return _training_command(
         summary,
-        learner,
         algo_config,
         inputs.RewardArguments,
         inputs.ReferenceArguments,
@@ -60,68 +57,43 @@ def _rl_command(summary: str, learner: str, algo_config: type, *extra_settings: 
 
 
 COMMANDS = {
-    "sft": _training_command(
-        "Fine-tune on text, answers or conversations.", "SFTLearner", supervised.SFTConfig
-    ),
+    "sft": _training_command("Fine-tune on text, answers or conversations.", supervised.SFTConfig),
     "dpo": _training_command(
-        "Learn from pairs with DPO.", "DPOLearner", supervised.DPOConfig, inputs.ReferenceArguments
+        "Learn from pairs with DPO.", supervised.DPOConfig, inputs.ReferenceArguments
     ),
     "ipo": _training_command(
-        "Learn from pairs with IPO.", "DPOLearner", supervised.IPOConfig, inputs.ReferenceArguments
+        "Learn from pairs with IPO.", supervised.IPOConfig, inputs.ReferenceArguments
     ),
-    "orpo": _training_command("Learn from pairs with ORPO.", "DPOLearner", supervised.ORPOConfig),
-    "simpo": _training_command(
-        "Learn from pairs with SimPO.", "DPOLearner", supervised.SimPOConfig
-    ),
+    "orpo": _training_command("Learn from pairs with ORPO.", supervised.ORPOConfig),
+    "simpo": _training_command("Learn from pairs with SimPO.", supervised.SimPOConfig),
     "kto": _training_command(
         "Learn from good and bad answers.",
-        "KTOLearner",
         supervised.KTOConfig,
         inputs.ReferenceArguments,
     ),
-    "reward": _training_command(
-        "Train a reward model on pairs.", "RewardLearner", supervised.RewardConfig
-    ),
+    "reward": _training_command("Train a reward model on pairs.", supervised.RewardConfig),
     "distill": _training_command(
         "Learn from a teacher.",
-        "DistillLearner",
         supervised.DistillConfig,
         inputs.TeacherArguments,
         RolloutConfig,
     ),
-    "grpo": _rl_command("Train on rewards with GRPO.", "GRPOLearner", rl.GRPOConfig),
-    "dapo": _rl_command(
-        "GRPO with dynamic sampling and clip-higher.", "DAPOLearner", rl.DAPOConfig
-    ),
-    "drgrpo": _rl_command(
-        "GRPO without its length and spread biases.", "DrGRPOLearner", rl.DrGRPOConfig
-    ),
-    "gspo": _rl_command("GRPO with one ratio a completion.", "GSPOLearner", rl.GSPOConfig),
-    "gspo-token": _rl_command(
-        "GSPO with a gradient for each token.", "GSPOLearner", rl.GSPOTokenConfig
-    ),
-    "cispo": _rl_command(
-        "GRPO with a capped weight in place of clipping.", "CISPOLearner", rl.CISPOConfig
-    ),
-    "rloo": _rl_command("REINFORCE with a leave-one-out baseline.", "RLOOLearner", rl.RLOOConfig),
-    "reinforce": _rl_command(
-        "Train on rewards with REINFORCE.", "REINFORCELearner", rl.REINFORCEConfig
-    ),
+    "grpo": _rl_command("Train on rewards with GRPO.", rl.GRPOConfig),
+    "dapo": _rl_command("GRPO with dynamic sampling and clip-higher.", rl.DAPOConfig),
+    "drgrpo": _rl_command("GRPO without its length and spread biases.", rl.DrGRPOConfig),
+    "gspo": _rl_command("GRPO with one ratio a completion.", rl.GSPOConfig),
+    "gspo-token": _rl_command("GSPO with a gradient for each token.", rl.GSPOTokenConfig),
+    "cispo": _rl_command("GRPO with a capped weight in place of clipping.", rl.CISPOConfig),
+    "rloo": _rl_command("REINFORCE with a leave-one-out baseline.", rl.RLOOConfig),
+    "reinforce": _rl_command("Train on rewards with REINFORCE.", rl.REINFORCEConfig),
     "ppo": _rl_command(
         "Train on rewards with PPO and a critic.",
-        "PPOLearner",
         rl.PPOConfig,
         inputs.CriticArguments,
     ),
-    "online-dpo": _rl_command(
-        "DPO on the best and worst samples.", "OnlineDPOLearner", rl.OnlineDPOConfig
-    ),
-    "online-ipo": _rl_command(
-        "IPO on the best and worst samples.", "OnlineDPOLearner", rl.OnlineIPOConfig
-    ),
-    "online-simpo": _rl_command(
-        "SimPO on the best and worst samples.", "OnlineDPOLearner", rl.OnlineSimPOConfig
-    ),
+    "online-dpo": _rl_command("DPO on the best and worst samples.", rl.OnlineDPOConfig),
+    "online-ipo": _rl_command("IPO on the best and worst samples.", rl.OnlineIPOConfig),
+    "online-simpo": _rl_command("SimPO on the best and worst samples.", rl.OnlineSimPOConfig),
     "generate": _model_command(
         "Sample completions.", "generate", inputs.GenerateArguments, RolloutConfig
     ),
@@ -146,6 +118,6 @@ COMMANDS = {
     "inspect": Command(
         "Show rows as the model will see them.",
         "inspect",
-        (inputs.InspectArguments, inputs.DataArguments, supervised.SFTConfig),
+        (inputs.InspectArguments, inputs.DataArguments, supervised.SupervisedConfig),
     ),
 }

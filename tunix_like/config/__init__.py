@@ -1,1 +1,1 @@
-"""Settings, as plain dataclasses. Nothing here imports JAX, so the command line can describe them at once."""
+"""Settings, as plain dataclasses. Nothing here imports JAX, so that `--help` is quick."""

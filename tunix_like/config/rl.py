@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 from tunix_like.config import checks
 from tunix_like.errors import require
@@ -14,27 +14,32 @@ CLIPPING = ("epsilon", "epsilon_high", "dual_clip")
 
 @dataclass(slots=True, kw_only=True)
 class AlgorithmConfig:
-    """What every RL algorithm sets. Subclass it with `@dataclass(slots=True, kw_only=True)` to add fields.
+    """The settings of every RL algorithm. A config's class is the algorithm's identity.
+
+    Subclass it with `@dataclass(slots=True, kw_only=True)` to add fields.
 
     Args:
-        algo_variant: The algorithm's name, shown in the progress bar.
-        advantage_estimator: A registered advantage estimator.
-        policy_loss_fn: A registered policy loss.
-        reward_manager: A registered reward manager.
-        reward_weights: One weight a reward function. The default is 1 each.
-        num_generations: Completions sampled for each prompt.
-        num_iterations: Passes of updates over each batch of rollouts.
-        num_mini_batches: Updates in each pass. A prompt's completions stay together.
-        beta: Weight of the KL penalty to the reference. At 0 no reference is built.
+        algo_variant: The progress bar shows this as the algorithm's name.
+        advantage_estimator: This registered estimator turns rewards into advantages.
+        policy_loss_fn: This registered loss is minimised.
+        reward_manager: This registered manager calls the reward functions.
+        reward_weights: Each reward function's score is multiplied by its weight in this list. The
+            default is 1 for each.
+        num_generations: Sample this many completions for each prompt.
+        num_iterations: Make this many passes of updates over each batch of rollouts.
+        num_mini_batches: Make this many updates in each pass. A prompt's completions stay
+            together.
+        beta: The KL penalty to the reference has this weight. At 0, no reference is built.
         epsilon: The probability ratio is clipped below at 1 - epsilon.
         epsilon_high: The ratio is clipped above at 1 + epsilon_high. The default is epsilon.
         dual_clip: Where the advantage is negative, the ratio is also capped at this.
-        entropy_coef: Weight of a bonus for the policy's entropy.
-        loss_agg_mode: How per-token losses are averaged.
-        importance_cap: Cap on the weight that corrects for the sampler differing from the trainer. 0 is no weight.
-        mask_truncated: Whether completions that hit the token limit are left out of the loss.
-        max_staleness: How many steps old the weights that sampled a batch may be. Above 0, `train` samples and scores
-            coming batches while it updates.
+        entropy_coef: A bonus for the policy's entropy has this weight.
+        loss_agg_mode: Per-token losses are averaged in this way.
+        importance_cap: The weight that corrects for the sampler differing from the trainer is
+            capped at this. 0 turns the weight off.
+        mask_truncated: Leave completions that hit the token limit out of the loss.
+        max_staleness: A batch may be sampled by weights that are this many steps old. Above 0,
+            `train` samples and scores coming batches while it updates.
     """
 
     algo_variant: str = "rl"
@@ -57,11 +62,14 @@ class AlgorithmConfig:
 
     # Inherited fields that this algorithm does not read. They have no flag, and can't be changed.
     unused: ClassVar[tuple[str, ...]] = ()
-    # Whether the KL penalty is taken from the rewards, and not added to the loss.
+    # If true, the KL penalty is subtracted from the rewards, and not added to the loss.
     kl_in_reward: ClassVar[bool] = False
+    # If true, a prompt needs at least two completions.
     compares_samples: ClassVar[bool] = False
-    # The class that carries the algorithm out. A learner must be it, or extend it.
+    # The public name of the learner that carries the algorithm out.
     learner: ClassVar[str] = "RLLearner"
+    # The columns of the data that it reads, as `data.review` names such sets.
+    data_format: ClassVar[str] = "rl"
 
     def __post_init__(self) -> None:
         self.check()
@@ -72,7 +80,7 @@ class AlgorithmConfig:
         return bool(self.entropy_coef or (self.beta and not self.kl_in_reward))
 
     def check(self) -> None:
-        """Refuses values out of range. Learners call it too, since a subclass may replace `__post_init__`."""
+        """Refuses values out of range. Learners call it too, in case `__post_init__` does not."""
         checks.at_least(
             self, 1, "num_generations", "num_iterations", "num_mini_batches", "dual_clip"
         )
@@ -89,7 +97,8 @@ class AlgorithmConfig:
         checks.one_of(self, "loss_agg_mode", get_args(Aggregation))
         require(
             self.num_generations >= 2 or not self.compares_samples,
-            f"{self.algo_variant} compares the completions of one prompt, so num_generations must be at least 2.",
+            f"{self.algo_variant} compares the completions of one prompt, "
+            "so num_generations must be at least 2.",
         )
         for field in dataclasses.fields(self):
             unchanged = getattr(self, field.name) == field.default
@@ -105,6 +114,7 @@ class GRPOConfig(AlgorithmConfig):
 
     algo_variant: str = "grpo"
     beta: float = 0.04
+    learner: ClassVar[str] = "GRPOLearner"
     compares_samples: ClassVar[bool] = True
 
 
@@ -113,9 +123,11 @@ class DAPOConfig(GRPOConfig):
     """Decoupled Clip and Dynamic Sampling Policy Optimization (Yu et al. 2025, arXiv:2503.14476).
 
     Args:
-        overlong_buffer: The last tokens before the limit, over which the penalty grows. The default is a fifth.
-        overlong_penalty: What a completion at the limit loses. 0 is off.
-        max_sampling_rounds: The most batches of prompts drawn to fill one step with groups whose rewards differ.
+        overlong_buffer: The length penalty grows over this many tokens before the limit. The
+            default is a fifth of the limit.
+        overlong_penalty: A completion at the limit loses this much reward. 0 turns that off.
+        max_sampling_rounds: Draw at most this many batches of prompts to fill one step with
+            groups whose rewards differ.
     """
 
     algo_variant: str = "dapo"
@@ -138,17 +150,24 @@ class DAPOConfig(GRPOConfig):
 
 @dataclass(slots=True, kw_only=True)
 class DrGRPOConfig(GRPOConfig):
-    """GRPO Done Right (Liu et al. 2025, arXiv:2503.20783): no division by the group's spread or by length."""
+    """GRPO Done Right (Liu et al. 2025, arXiv:2503.20783).
+
+    It divides neither by the group's standard deviation nor by a completion's length.
+    """
 
     algo_variant: str = "drgrpo"
     advantage_estimator: str = "drgrpo"
     beta: float = 0.0
     loss_agg_mode: Aggregation = "sequence-mean-token-sum-norm"
+    learner: ClassVar[str] = "DrGRPOLearner"
 
 
 @dataclass(slots=True, kw_only=True)
 class GSPOConfig(GRPOConfig):
-    """Group Sequence Policy Optimization (Zheng et al. 2025, arXiv:2507.18071): one ratio a completion."""
+    """Group Sequence Policy Optimization (Zheng et al. 2025, arXiv:2507.18071).
+
+    It clips one probability ratio for each completion, and not one for each token.
+    """
 
     algo_variant: str = "gspo"
     policy_loss_fn: str = "gspo"
@@ -156,6 +175,7 @@ class GSPOConfig(GRPOConfig):
     beta: float = 0.0
     epsilon: float = 3e-4
     epsilon_high: float | None = 4e-4
+    learner: ClassVar[str] = "GSPOLearner"
 
 
 @dataclass(slots=True, kw_only=True)
@@ -168,13 +188,17 @@ class GSPOTokenConfig(GSPOConfig):
 
 @dataclass(slots=True, kw_only=True)
 class CISPOConfig(GRPOConfig):
-    """Clipped IS-weight Policy Optimization (MiniMax 2025, arXiv:2506.13585), which drops no token."""
+    """Clipped IS-weight Policy Optimization (MiniMax 2025, arXiv:2506.13585).
+
+    It caps each token's weight, and so never drops a token's gradient.
+    """
 
     algo_variant: str = "cispo"
     policy_loss_fn: str = "cispo"
     beta: float = 0.0
     epsilon_high: float | None = 4.0
     loss_agg_mode: Aggregation = "token-mean"
+    learner: ClassVar[str] = "CISPOLearner"
     unused: ClassVar[tuple[str, ...]] = ("epsilon", "dual_clip")
 
 
@@ -187,6 +211,7 @@ class RLOOConfig(GRPOConfig):
     policy_loss_fn: str = "reinforce"
     num_generations: int = 4
     beta: float = 0.03
+    learner: ClassVar[str] = "RLOOLearner"
     unused: ClassVar[tuple[str, ...]] = CLIPPING
     kl_in_reward: ClassVar[bool] = True
 
@@ -196,7 +221,7 @@ class REINFORCEConfig(AlgorithmConfig):
     """REINFORCE (Williams 1992).
 
     Args:
-        baseline: What is taken from each reward.
+        baseline: This is subtracted from each reward.
     """
 
     algo_variant: str = "reinforce"
@@ -204,6 +229,7 @@ class REINFORCEConfig(AlgorithmConfig):
     policy_loss_fn: str = "reinforce"
     num_generations: int = 1
     baseline: Baseline = "batch_mean"
+    learner: ClassVar[str] = "REINFORCELearner"
     unused: ClassVar[tuple[str, ...]] = CLIPPING
 
     def check(self) -> None:
@@ -213,17 +239,19 @@ class REINFORCEConfig(AlgorithmConfig):
 
 @dataclass(slots=True, kw_only=True)
 class PPOConfig(AlgorithmConfig):
-    """Proximal Policy Optimization (Schulman et al. 2017), as Ziegler et al. 2019 (arXiv:1909.08593) set it for text.
+    """Proximal Policy Optimization (Schulman et al. 2017, arXiv:1707.06347).
+
+    The defaults are those that Ziegler et al. 2019 (arXiv:1909.08593) used for text.
 
     Args:
-        gamma: The discount for each token.
-        gae_lambda: Trades the critic's bias against the returns' variance.
-        whiten_advantages: Whether advantages are standardised over the batch.
-        value_loss_fn: A registered value loss.
-        value_clip: How far a value may move from its old one before the loss stops rewarding that.
-        critic_learning_rate: The default is the actor's.
-        kl_target: If set, beta adapts so that the KL of a whole completion comes to this.
-        kl_horizon: The number of completions over which beta adapts.
+        gamma: Later rewards are discounted by this factor for each token.
+        gae_lambda: At 0, advantages trust the critic. At 1, they follow the real rewards.
+        whiten_advantages: Standardise the advantages over the batch.
+        value_loss_fn: The critic minimises this registered loss.
+        value_clip: The loss stops rewarding a value for moving further than this from its old one.
+        critic_learning_rate: The critic learns at this rate. The default is the actor's.
+        kl_target: If this is set, beta adapts so that the KL of a whole completion comes to it.
+        kl_horizon: Beta adapts over about this many completions.
     """
 
     algo_variant: str = "ppo"
@@ -254,13 +282,20 @@ class PPOConfig(AlgorithmConfig):
             checks.unread(self, ["kl_horizon"], "without a kl_target")
 
 
+def ppo_setting(config: AlgorithmConfig, name: str) -> Any:
+    """Returns a setting of the critic. A config that has no such field gets PPO's default."""
+    return getattr(config, name) if hasattr(config, name) else getattr(PPOConfig(), name)
+
+
 @dataclass(slots=True, kw_only=True)
 class OnlinePreferenceConfig(AlgorithmConfig):
-    """A preference loss on the best and the worst completion of each prompt (Guo et al. 2024, arXiv:2402.04792).
+    """A preference loss on the best and the worst completion of each prompt.
+
+    Guo et al. 2024, arXiv:2402.04792.
 
     Args:
-        loss_fn: A registered preference loss. It gets each field as a keyword argument.
-        beta: The loss's strength.
+        loss_fn: This registered preference loss is minimised. It gets each field by name.
+        beta: The loss scales the margin between the two completions by this.
     """
 
     loss_fn: str = "dpo"
@@ -270,14 +305,12 @@ class OnlinePreferenceConfig(AlgorithmConfig):
     compares_samples: ClassVar[bool] = True
     unused: ClassVar[tuple[str, ...]] = (
         *CLIPPING,
-        *(
-            "advantage_estimator",
-            "policy_loss_fn",
-            "entropy_coef",
-            "loss_agg_mode",
-            "importance_cap",
-            "mask_truncated",
-        ),
+        "advantage_estimator",
+        "policy_loss_fn",
+        "entropy_coef",
+        "loss_agg_mode",
+        "importance_cap",
+        "mask_truncated",
     )
 
     def check(self) -> None:
@@ -290,7 +323,7 @@ class OnlineDPOConfig(OnlinePreferenceConfig):
     """Online DPO.
 
     Args:
-        label_smoothing: The assumed share of pairs that the reward ranks wrongly.
+        label_smoothing: Assume that the reward ranks this share of pairs wrongly.
     """
 
     algo_variant: str = "online-dpo"
@@ -306,7 +339,7 @@ class OnlineIPOConfig(OnlinePreferenceConfig):
     """Online IPO.
 
     Args:
-        length_normalize: Whether each completion's log-ratio is divided by its length.
+        length_normalize: Divide each completion's log-ratio by its length.
     """
 
     algo_variant: str = "online-ipo"
@@ -319,7 +352,7 @@ class OnlineSimPOConfig(OnlinePreferenceConfig):
     """Online SimPO, which needs no reference.
 
     Args:
-        gamma: The margin by which the best completion should lead.
+        gamma: The best completion should lead by this margin.
     """
 
     algo_variant: str = "online-simpo"

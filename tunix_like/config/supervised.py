@@ -1,7 +1,7 @@
 """Settings of the methods that learn from data as it is given."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 from tunix_like.config import checks
 from tunix_like.errors import require
@@ -10,39 +10,68 @@ Divergence = Literal["forward_kl", "reverse_kl", "jsd"]
 
 
 @dataclass(slots=True, kw_only=True)
-class SFTConfig:
-    """How rows become tokens.
+class SupervisedConfig:
+    """How rows become tokens. A subclass of it is a supervised algorithm's identity.
 
     Args:
-        max_length: A longer row is dropped and counted; plain text is cut into pieces. The default is the context.
-        chat_template_kwargs: Variables for the chat template, such as {"enable_thinking": false}.
+        max_length: A row with more tokens is dropped and counted, and plain text is cut into
+            pieces of this length. The default is the model's context.
+        chat_template_kwargs: The chat template gets these variables, such as
+            {"enable_thinking": false}.
     """
 
     max_length: int | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
+    # The public name of the learner that carries the algorithm out.
+    learner: ClassVar[str] = "SFTLearner"
+    # The columns of the data that it reads, as `data.review` names such sets.
+    data_format: ClassVar[str] = "sft"
+
+    @property
+    def algo_variant(self) -> str:
+        """The algorithm's name, which the progress bar shows."""
+        return self.data_format
+
     def __post_init__(self) -> None:
         self.check()
 
     def check(self) -> None:
-        """Refuses values out of range. Learners call it too, since a subclass may replace `__post_init__`."""
+        """Refuses values out of range. Learners call it too, in case `__post_init__` does not."""
         checks.at_least(self, 2, "max_length")
 
 
 @dataclass(slots=True, kw_only=True)
-class PreferenceConfig(SFTConfig):
+class SFTConfig(SupervisedConfig):
+    """Supervised fine-tuning.
+
+    Args:
+        loss_fn: This registered SFT loss is minimised.
+    """
+
+    loss_fn: str = "cross_entropy"
+
+
+@dataclass(slots=True, kw_only=True)
+class PreferenceConfig(SupervisedConfig):
     """A loss on pairs. The loss gets each field as a keyword argument.
 
     Args:
-        loss_fn: A registered preference loss.
-        beta: The loss's strength.
+        loss_fn: This registered preference loss is minimised.
+        beta: The loss scales the margin between the two answers by this.
     """
 
     loss_fn: str = "dpo"
     beta: float = 0.1
+    learner: ClassVar[str] = "DPOLearner"
+    data_format: ClassVar[str] = "dpo"
+
+    @property
+    def algo_variant(self) -> str:
+        return self.loss_fn
 
     def check(self) -> None:
-        SFTConfig.check(self)
+        SupervisedConfig.check(self)
         checks.positive(self, "beta")
 
 
@@ -51,7 +80,7 @@ class DPOConfig(PreferenceConfig):
     """Direct Preference Optimization (Rafailov et al. 2023, arXiv:2305.18290).
 
     Args:
-        label_smoothing: The assumed share of pairs whose label is wrong.
+        label_smoothing: Assume that this share of pairs has the wrong label.
     """
 
     label_smoothing: float = 0.0
@@ -66,7 +95,7 @@ class IPOConfig(PreferenceConfig):
     """Identity Preference Optimization (Azar et al. 2023, arXiv:2310.12036).
 
     Args:
-        length_normalize: Whether each answer's log-ratio is divided by its length.
+        length_normalize: Divide each answer's log-ratio by its length.
     """
 
     loss_fn: str = "ipo"
@@ -78,7 +107,7 @@ class SimPOConfig(PreferenceConfig):
     """Simple Preference Optimization (Meng et al. 2024, arXiv:2405.14734). It needs no reference.
 
     Args:
-        gamma: The margin by which the chosen answer should lead.
+        gamma: The chosen answer should lead by this margin.
     """
 
     loss_fn: str = "simpo"
@@ -88,55 +117,68 @@ class SimPOConfig(PreferenceConfig):
 
 @dataclass(slots=True, kw_only=True)
 class ORPOConfig(PreferenceConfig):
-    """Odds Ratio Preference Optimization (Hong et al. 2024, arXiv:2403.07691). It needs no reference."""
+    """Odds Ratio Preference Optimization (Hong et al. 2024, arXiv:2403.07691).
+
+    It needs no reference.
+    """
 
     loss_fn: str = "orpo"
 
 
 @dataclass(slots=True, kw_only=True)
-class KTOConfig(SFTConfig):
+class KTOConfig(SupervisedConfig):
     """Kahneman-Tversky Optimization (Ethayarajh et al. 2024, arXiv:2402.01306).
 
     Args:
-        beta: The loss's strength.
-        desirable_weight: Of the rows whose label is true.
-        undesirable_weight: Of the rows whose label is false.
+        beta: The loss scales each answer's log-ratio to the reference by this.
+        desirable_weight: The rows whose label is true have this weight in the loss.
+        undesirable_weight: The rows whose label is false have this weight in the loss.
     """
 
     beta: float = 0.1
     desirable_weight: float = 1.0
     undesirable_weight: float = 1.0
+    learner: ClassVar[str] = "KTOLearner"
+    data_format: ClassVar[str] = "kto"
 
     def check(self) -> None:
-        SFTConfig.check(self)
+        SupervisedConfig.check(self)
         checks.positive(self, "beta", "desirable_weight", "undesirable_weight")
 
 
 @dataclass(slots=True, kw_only=True)
-class RewardConfig(SFTConfig):
-    """A Bradley-Terry reward model. A `margin` column, if there is one, is the lead that each pair should have.
+class RewardConfig(SupervisedConfig):
+    """A Bradley-Terry reward model.
+
+    A `margin` column, if there is one, is the lead that each pair's chosen answer should have.
 
     Args:
-        center_coef: Weight of a penalty that keeps scores around zero.
+        center_coef: A penalty that keeps scores around zero has this weight.
     """
 
     center_coef: float = 0.0
+    learner: ClassVar[str] = "RewardLearner"
+    data_format: ClassVar[str] = "reward"
 
     def check(self) -> None:
-        SFTConfig.check(self)
+        SupervisedConfig.check(self)
         checks.at_least(self, 0, "center_coef")
 
 
 @dataclass(slots=True, kw_only=True)
-class DistillConfig(SFTConfig):
+class DistillConfig(SupervisedConfig):
     """Distillation (Hinton et al. 2015, arXiv:1503.02531; Agarwal et al. 2023, arXiv:2306.13649).
 
     Args:
-        divergence: Between the teacher's and the student's distribution of each token.
-        jsd_beta: The teacher's share of the mixture, for "jsd".
-        distill_temperature: Softens both distributions. The divergence is multiplied by its square.
-        alpha: The divergence's share of the loss. The rest is the loss on the given tokens.
-        on_policy_share: The share of rows whose answer the student samples itself. Those have no label loss.
+        divergence: This divergence between the teacher's and the student's distribution of each
+            token is minimised.
+        jsd_beta: With "jsd", the teacher has this share of the mixture.
+        distill_temperature: Both distributions are taken at this temperature, and the divergence
+            is multiplied by its square.
+        alpha: The divergence has this share of the loss. The rest is the cross-entropy of the
+            given tokens.
+        on_policy_share: The student samples its own answer to this share of the rows. Those have
+            no cross-entropy.
     """
 
     divergence: Divergence = "forward_kl"
@@ -144,9 +186,14 @@ class DistillConfig(SFTConfig):
     distill_temperature: float = 1.0
     alpha: float = 1.0
     on_policy_share: float = 0.0
+    learner: ClassVar[str] = "DistillLearner"
+
+    @property
+    def algo_variant(self) -> str:
+        return "distill"
 
     def check(self) -> None:
-        SFTConfig.check(self)
+        SupervisedConfig.check(self)
         checks.one_of(self, "divergence", get_args(Divergence))
         checks.positive(self, "distill_temperature")
         checks.share(self, "alpha", "on_policy_share")

@@ -1,5 +1,6 @@
 """Settings of the training loop, which every learner shares."""
 
+import dataclasses
 import os
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -8,6 +9,7 @@ from tunix_like.config import checks
 from tunix_like.errors import require
 
 Schedule = Literal["constant", "linear", "cosine"]
+ADAMW_SETTINGS = ("learning_rate", "schedule", "warmup_steps", "weight_decay", "max_grad_norm")
 
 
 @dataclass(slots=True, kw_only=True)
@@ -15,32 +17,45 @@ class TrainingConfig:
     """How long to train, with what optimizer, and where the results go.
 
     Args:
-        output_dir: The run's folder, for metrics, samples and the trained model. Without one, nothing is written.
-        checkpoint_dir: A folder or gs:// path for checkpoints. The default is `checkpoints` in the run's folder.
-        checkpoint_every: Steps between checkpoints. By default there is one every five minutes, and one at the end.
-        allow_changes: Whether to go on from a checkpoint although settings, code or rows that it learned from differ.
-        max_steps: Steps to train for. Without it, `num_epochs` decides.
-        num_epochs: Passes over the data, when `max_steps` is not given.
-        batch_size: Data rows in one step, over all devices.
-        learning_rate: AdamW's peak rate. The default suits the learner.
-        schedule: How the rate falls to zero after the warm-up.
-        warmup_steps: Steps over which the rate rises to its peak.
-        weight_decay: AdamW's decay, applied to matrices only.
-        max_grad_norm: AdamW's gradient is scaled down to this norm. 0 is off.
-        expert_balance: Weight of the loss that spreads tokens over experts. It costs a forward pass.
-        optimizer: Any Optax optimizer, used as it is in place of AdamW and its settings.
-        seed: Decides the order of the data and every sample.
-        shuffle: Whether each epoch visits the rows in a new order.
-        eval_every: Steps between evaluations. Held-out rows are always evaluated before and after training.
-        keep_best: Whether the model with the best evaluation is kept, in the run's `best` folder.
+        output_dir: The run writes its metrics, samples and trained model to this folder. Without
+            one, nothing is written.
+        checkpoint_dir: Checkpoints go to this folder or gs:// path. The default is `checkpoints`
+            in the run's folder.
+        checkpoint_every: A checkpoint is saved after this many steps. By default there is one
+            every five minutes, and one at the end.
+        allow_changes: Go on from a checkpoint although the settings, code or rows that it learned
+            from have changed.
+        max_steps: Train for this many steps. Without it, `num_epochs` decides.
+        num_epochs: Make this many passes over the data, if `max_steps` is not given.
+        batch_size: One step takes this many rows of the data, over all devices.
+        learning_rate: AdamW's rate peaks at this value. The default suits the learner.
+        schedule: After the warm-up, the rate stays constant or falls to zero in this way.
+        warmup_steps: The rate rises to its peak over this many steps.
+        weight_decay: AdamW decays the matrices, and no other weights, by this factor.
+        max_grad_norm: AdamW's gradient is scaled down to this norm. 0 turns that off.
+        trainable: Train only the weights whose names hold this pattern, or one of a list, such as
+            mlp or 'layers.2[0-7]'. A leading ! freezes them instead. In Python it may be any NNX
+            filter. The default is LoRA's adapters if there are any, and else all weights.
+        expert_balance: Add this multiple of the loss that spreads tokens over experts. It costs a
+            forward pass.
+        optimizer: Use this Optax optimizer, as it is, in place of AdamW and its settings.
+        seed: This number decides the order of the data, and every sample.
+        shuffle: Visit the rows in a new order in each epoch.
+        eval_every: Evaluate on the held-out rows after this many steps. They are always evaluated
+            before and after training.
+        keep_best: Keep the model with the best evaluation, in the run's `best` folder.
         patience: Stop after this many evaluations in a row that don't improve on the best.
-        best_metric: What those two go by: by default `reward`, or else `loss`. Other than for those
-            and `accuracy`, give +NAME if higher is better, or -NAME if lower is.
-        micro_batch_tokens: The most tokens that one device works on at once. The default fits its memory.
-        recompute: Whether the backward pass recomputes each layer, to save memory. By default, only when needed.
-        max_skipped_steps: Stop after this many updates in a row were skipped for a non-finite gradient.
-        progress: Whether to show a progress bar and advice.
-        profile: Whether to profile a few steps. The summary is printed, and the trace goes to the run's folder.
+        best_metric: `keep_best` and `patience` go by this metric: by default `reward`, or else
+            `loss`. For any but those and `accuracy`, give +NAME if higher is better, or -NAME.
+        micro_batch_tokens: One device works on at most this many tokens at once, and gradients
+            are accumulated. The default fits its memory.
+        recompute: Recompute each layer in the backward pass, to save memory (gradient
+            checkpointing). By default that is done only when it is needed.
+        max_skipped_steps: Stop after this many updates in a row were skipped for a gradient that
+            was not finite.
+        progress: Show a progress bar and advice.
+        profile: Profile a few steps. The summary is printed, and the trace goes to the run's
+            folder.
         wandb_project: Also log the metrics to this Weights & Biases project.
     """
 
@@ -56,6 +71,7 @@ class TrainingConfig:
     warmup_steps: int = 0
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
+    trainable: str | list[str] | Any = None
     expert_balance: float = 0.0
     optimizer: Any = None
     seed: int = 0
@@ -72,59 +88,43 @@ class TrainingConfig:
     wandb_project: str | None = None
 
     def __post_init__(self) -> None:
-        self.output_dir, self.checkpoint_dir = (
-            x and os.fspath(x) for x in (self.output_dir, self.checkpoint_dir)
-        )
+        if self.output_dir:
+            self.output_dir = os.fspath(self.output_dir)
+        if self.checkpoint_dir:
+            self.checkpoint_dir = os.fspath(self.checkpoint_dir)
         self.check()
 
     def check(self) -> None:
         """Refuses values out of range, and settings that would have no effect."""
-        saves = self.output_dir or self.checkpoint_dir
+        checks.at_least(self, 1, "max_steps", "num_epochs", "batch_size", "micro_batch_tokens")
+        checks.at_least(self, 1, "eval_every", "checkpoint_every", "patience", "max_skipped_steps")
+        checks.at_least(self, 0, "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm")
+        checks.at_least(self, 0, "seed", "expert_balance")
+        checks.one_of(self, "schedule", get_args(Schedule))
+
         for name in ("checkpoint_every", "allow_changes"):
-            require(
-                saves or not getattr(self, name), f"{name} needs an output_dir or a checkpoint_dir."
-            )
-        checks.at_least(self, 1, "max_steps", "num_epochs", "batch_size", "eval_every")
-        checks.at_least(
-            self, 1, "micro_batch_tokens", "max_skipped_steps", "checkpoint_every", "patience"
-        )
+            if getattr(self, name):
+                require(self.saves, f"{name} needs an output_dir or a checkpoint_dir.")
         for name in ("keep_best", "profile"):
-            require(
-                self.output_dir or not getattr(self, name),
-                f"{name} needs an output_dir to write to.",
-            )
-        require(
-            self.eval_every or not self.patience,
-            "patience counts evaluations, so it needs eval_every.",
-        )
-        require(
-            self.keep_best or self.patience or not self.best_metric,
-            "best_metric needs keep_best or patience.",
-        )
+            if getattr(self, name):
+                require(self.output_dir, f"{name} needs an output_dir to write to.")
+        if self.patience:
+            require(self.eval_every, "patience counts evaluations, so it needs eval_every.")
+        if self.best_metric:
+            require(self.keep_best or self.patience, "best_metric needs keep_best or patience.")
         require(
             "://" not in str(self.output_dir),
             "output_dir must be a folder. Checkpoints alone can go to gs://, with checkpoint_dir.",
         )
-        checks.at_least(
-            self,
-            0,
-            "learning_rate",
-            "warmup_steps",
-            "weight_decay",
-            "max_grad_norm",
-            "seed",
-            "expert_balance",
-        )
-        checks.one_of(self, "schedule", get_args(Schedule))
-        adamw = (
-            self.learning_rate,
-            self.schedule,
-            self.warmup_steps,
-            self.weight_decay,
-            self.max_grad_norm,
-        )
-        require(
-            self.optimizer is None or adamw == (None, "constant", 0, 0.0, 1.0),
-            "An `optimizer` replaces learning_rate, schedule, warmup_steps, weight_decay and max_grad_norm. "
-            "Put those in the optimizer itself.",
-        )
+        if self.optimizer is not None:
+            defaults = {field.name: field.default for field in dataclasses.fields(self)}
+            require(
+                all(getattr(self, name) == defaults[name] for name in ADAMW_SETTINGS),
+                "An `optimizer` replaces learning_rate, schedule, warmup_steps, weight_decay and "
+                "max_grad_norm. Put those in the optimizer itself.",
+            )
+
+    @property
+    def saves(self) -> bool:
+        """Whether a run with these settings writes checkpoints."""
+        return bool(self.output_dir or self.checkpoint_dir)

@@ -10,7 +10,7 @@ from tunix_like.errors import require
 
 
 class Concatenation:
-    """The rows of each source in turn. A row is read when it is asked for, and keeps its file and line."""
+    """The rows of each source in turn. A row is read when asked for, and keeps its place."""
 
     def __init__(self, sources: Sequence[Rows]) -> None:
         self.sources = list(sources)
@@ -20,9 +20,8 @@ class Concatenation:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> LocatedRow:
-        index = range(len(self))[
-            index
-        ]  # as in a list: negative from the end, and IndexError past it
+        # As in a list, a negative index counts from the end, and one past it is an IndexError.
+        index = range(len(self))[index]
         source = bisect.bisect_right(self._starts, index) - 1
         index_in_source = index - self._starts[source]
         return locate(
@@ -33,7 +32,7 @@ class Concatenation:
 
 
 def concatenate(sources: Sequence[Rows]) -> Rows:
-    """One data set that holds the rows of all `sources`, in their order."""
+    """Returns one data set that holds the rows of all `sources`, in their order."""
     require(sources, "There are no data sets to concatenate.")
     checked = [as_rows(source) for source in sources]
     return checked[0] if len(checked) == 1 else Concatenation(checked)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tunix_like.data.chat.examples import Dropped, Example, Examples
+from tunix_like.data.chat.examples import Example, ExampleBuilder, RowDropped
 from tunix_like.data.columns import prompt_of
 from tunix_like.data.order import row_at
 from tunix_like.data.review import review
@@ -14,7 +14,7 @@ from tunix_like.data.unused_columns import ANY_COLUMN
 from tunix_like.errors import UserError, printable
 
 
-def lines(rows: Rows, examples: Examples, method: str | None, show: int) -> Iterator[str]:
+def lines(rows: Rows, examples: ExampleBuilder, method: str | None, show: int) -> Iterator[str]:
     """Yields the report: the first rows, the dropped rows, the lengths, and the review.
 
     Args:
@@ -34,9 +34,9 @@ def lines(rows: Rows, examples: Examples, method: str | None, show: int) -> Iter
         try:
             with blaming(row.where):
                 sequences = _tokenize(row, examples, method)
-        except Dropped as reason:
+        except RowDropped as reason:
             dropped_count += 1
-            yield f"Dropped {reason}"
+            yield f"RowDropped {reason}"
             continue
         longest_lengths.append(max(len(example.ids) for example in sequences))
         trained_counts.append(sum(example.trained.sum() for example in sequences))
@@ -58,7 +58,7 @@ def lines(rows: Rows, examples: Examples, method: str | None, show: int) -> Iter
         yield f"Training would stop: {error}"
 
 
-def marked(example: Example, examples: Examples) -> str:
+def marked(example: Example, examples: ExampleBuilder) -> str:
     """Returns the example's text, with each run of trained tokens between ⟦ and ⟧."""
     codec = examples.codec
     ids = example.ids.tolist()
@@ -91,11 +91,11 @@ def _guess_method(row: Row) -> str:
     return "sft"
 
 
-def _tokenize(row: Row, examples: Examples, method: str) -> list[Example]:
+def _tokenize(row: Row, examples: ExampleBuilder, method: str) -> list[Example]:
     """Returns the sequences that `method` makes of a row."""
     if method == "rl":
         prompt_ids = examples.codec.encode_prompt(prompt_of(row), row.get("tools"))
-        return [Example.after(prompt_ids, [])]
+        return [Example.from_prompt_and_answer(prompt_ids, [])]
     if method == "kto":
         return [example for example, _ in examples.labelled(row)]
     if method == "dpo":

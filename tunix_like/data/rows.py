@@ -3,10 +3,12 @@
 import contextlib
 import itertools
 import math
+import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from tunix_like.data import grain_datasets
 from tunix_like.errors import UserError, require
 
 Row = Mapping[str, Any]
@@ -60,14 +62,14 @@ class LocatedRow(dict[str, Any]):
 
 
 def listing(names: Collection[Any]) -> str:
-    """Names of columns for a message: on one short line, and without characters that would drive a terminal."""
+    """Returns names for a message: on one short line, and with no terminal control characters."""
     shown = [str(name)[:LONGEST_NAME_SHOWN] for name in itertools.islice(names, MOST_NAMES_SHOWN)]
     text = ", ".join(name if name.isprintable() else repr(name) for name in shown)
     return text if len(shown) == len(names) else f"{text} and {len(names) - len(shown):,} more"
 
 
 def is_blank(value: Any) -> bool:
-    """Whether a field holds nothing, as JSON, a table or pandas writes that: null, white space, [] or NaN."""
+    """Returns whether a field is null, white space, [] or NaN, which all stand for nothing."""
     if isinstance(value, str):
         return not value or value.isspace()
     if isinstance(value, float):
@@ -85,19 +87,24 @@ def blaming(where: str) -> Iterator[None]:
 
 
 def as_rows(rows: Rows | Iterable[Row]) -> Rows:
+    """Returns the user's rows with random access. An iterable is read to its end."""
+    is_path_or_table = isinstance(rows, str | Mapping | os.PathLike) or hasattr(rows, "iloc")
     require(
-        not isinstance(rows, str | Mapping)
-        and not hasattr(rows, "__fspath__")
-        and not hasattr(rows, "iloc"),
-        f"Rows must be a sequence of dicts, not a {type(rows).__name__}. For a file, use data.read(path).",
+        not is_path_or_table,
+        f"Rows must be a sequence of dicts, not a {type(rows).__name__}. "
+        "For a file, use data.read(path).",
     )
-    indexed: Any = rows if hasattr(rows, "__getitem__") and hasattr(rows, "__len__") else list(rows)
+    indexed: Any = rows
+    if grain_datasets.is_grain(rows):
+        indexed = grain_datasets.with_random_access(rows)
+    elif not (hasattr(rows, "__getitem__") and hasattr(rows, "__len__")):
+        indexed = list(rows)
     require(len(indexed), "There are no rows.")
     return indexed
 
 
 def without_added_nulls(row: Row) -> dict[str, Any]:
-    """Arrow gives every nested object the keys of all the others, with null values. This takes them out again."""
+    """Takes out the null values that Arrow gives a nested object for the keys of the others."""
 
     def clean(value: Any) -> Any:
         if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Moves arrays to, from and between devices. With `programs`, this is all that a dry run has to replace."""
+"""Moves arrays to, from and between devices. A dry run replaces only this and `programs`."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,42 +8,48 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import PyTree
 
 from tunix_like.devices import sharding, simulation
 from tunix_like.devices.programs import program
 
 Tree = TypeVar("Tree")
 
+# The headings under which a dry run reports memory.
 WEIGHTS = "weights"
 WEIGHT_COPIES = "copies of the weights"
 
 
-def put(tree: Any, mesh: Mesh, *axes: str | None, holds: str = "batch") -> Any:
+def put(tree: PyTree, mesh: Mesh, *axes: str | None, holds: str = "batch") -> PyTree:
     """Places host arrays, which every process holds whole, on the mesh."""
 
-    def place(value: Any) -> jax.Array:
+    def place(value: ArrayLike) -> jax.Array:
         array = np.asarray(value)
-        placement = sharding.named(mesh, axes[: array.ndim], array.shape)
+        target = sharding.named(mesh, axes[: array.ndim], array.shape)
         if dry_run := simulation.current():
             return dry_run.allocate(
-                array.shape, jax.dtypes.canonicalize_dtype(array.dtype), placement, holds, array
+                array.shape, jax.dtypes.canonicalize_dtype(array.dtype), target, holds, array
             )
-        return jax.make_array_from_callback(array.shape, placement, array.__getitem__)
+        return jax.make_array_from_callback(array.shape, target, array.__getitem__)
 
     return jax.tree.map(place, tree)
 
 
 def read_weight(
-    shape: tuple[int, ...], dtype: Any, placement: NamedSharding, read: Callable[[Any], np.ndarray]
+    shape: tuple[int, ...],
+    dtype: DTypeLike,
+    target: NamedSharding,
+    read: Callable[[Any], np.ndarray],
 ) -> jax.Array:
-    """An array whose slices come from `read(index)`. Each process reads only those that its own devices hold."""
+    """Makes an array from its slices, `read(index)`. A process reads only its own."""
     if dry_run := simulation.current():
-        return dry_run.allocate(shape, dtype, placement, WEIGHTS)
-    return jax.make_array_from_callback(shape, placement, read)
+        return dry_run.allocate(shape, dtype, target, WEIGHTS)
+    return jax.make_array_from_callback(shape, target, read)
 
 
-def fetch(tree: Any) -> Any:
-    """Small arrays, whole, on the host. All hosts must ask for them together."""
+def fetch(tree: PyTree) -> PyTree:
+    """Copies small arrays to the host, whole. All hosts must call it together."""
     if dry_run := simulation.current():
         return jax.tree.map(dry_run.value, tree)
     if all(x.is_fully_addressable or x.is_fully_replicated for x in jax.tree.leaves(tree)):
@@ -52,48 +58,48 @@ def fetch(tree: Any) -> Any:
 
 
 def fetch_weight(x: jax.Array) -> np.ndarray:
-    """A large array, whole, on the host. All hosts must ask for it together."""
+    """Copies a large array to the host, whole. All hosts must call it together."""
     if not x.is_fully_addressable:
         return np.asarray(multihost_utils.process_allgather(x, tiled=True))
     if len(x.devices()) == 1 and jax.default_backend() == "cpu":
-        return np.asarray(x)  # the same memory
-    # JAX keeps an array's host copy for as long as the array lives, so it is a temporary one that is fetched.
+        return np.asarray(x)  # This shares the array's memory.
+    # JAX keeps an array's host copy for as long as the array lives, so a temporary one is fetched.
     return np.asarray(jnp.copy(x))
 
 
-def placements_of(tree: Any) -> tuple[NamedSharding, ...]:
-    """The sharding of each leaf, in a form that a program takes as a static argument."""
+def shardings_of(tree: PyTree) -> tuple[NamedSharding, ...]:
+    """Returns the sharding of each leaf, in a form that a program takes as a static argument."""
     return tuple(x.sharding for x in jax.tree.leaves(tree))
 
 
-def constrain_all(tree: Tree, placements: tuple[NamedSharding, ...]) -> Tree:
-    """Within a program, lays out each leaf as its placement says."""
+def constrain_all(tree: Tree, shardings: tuple[NamedSharding, ...]) -> Tree:
+    """Within a program, shards each leaf as `shardings` say."""
     return jax.lax.with_sharding_constraint(
-        tree, jax.tree.unflatten(jax.tree.structure(tree), placements)
+        tree, jax.tree.unflatten(jax.tree.structure(tree), shardings)
     )
 
 
-def _copy(tree: Tree, placements: tuple[NamedSharding, ...]) -> Tree:
-    return constrain_all(jax.tree.map(jnp.copy, tree), placements)
+def _copy(tree: Tree, shardings: tuple[NamedSharding, ...]) -> Tree:
+    return constrain_all(jax.tree.map(jnp.copy, tree), shardings)
 
 
 _COPIES = {
-    cause: program(static=("placements",), holds=cause)(_copy) for cause in (WEIGHTS, WEIGHT_COPIES)
+    cause: program(static=("shardings",), holds=cause)(_copy) for cause in (WEIGHTS, WEIGHT_COPIES)
 }
 
 
-def copy_to(tree: Tree, placements: Any, holds: str = WEIGHT_COPIES) -> Tree:
-    """A copy of some weights, laid out as `placements` say. It outlives the donation of the originals."""
-    targets = tuple(jax.tree.leaves(placements))
+def copy_to(tree: Tree, shardings: PyTree, holds: str = WEIGHT_COPIES) -> Tree:
+    """Copies weights to a tree of shardings. The copy outlives the donation of the originals."""
+    targets = tuple(jax.tree.leaves(shardings))
     if not targets:
         return tree
-    mesh, source = targets[0].mesh, placements_of(tree)[0].mesh
+    mesh = targets[0].mesh
+    source = shardings_of(tree)[0].mesh
     if list(mesh.devices.flat) == list(source.devices.flat):
-        # A program exchanges the pieces over the devices' own links. `device_put` would send them through the host.
+        # A program exchanges the pieces over the devices' own links. `device_put` would send
+        # them through the host.
         with sharding.using(mesh):
             return _COPIES[holds](tree, targets)
     if dry_run := simulation.current():
-        return jax.tree.map(
-            lambda x, placement: dry_run.copy(x, placement, holds), tree, placements
-        )
-    return jax.device_put(tree, placements, may_alias=False)
+        return jax.tree.map(lambda x, target: dry_run.copy(x, target, holds), tree, shardings)
+    return jax.device_put(tree, shardings, may_alias=False)

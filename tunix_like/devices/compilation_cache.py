@@ -88,12 +88,12 @@ def enable() -> None:
     """
     is_our_folder = jax.config.values["jax_compilation_cache_dir"] is None
     may_replace_class = jax_cache.LRUCache is not lru_cache.LRUCache
-    if hosts.several() and not may_replace_class:
+    if hosts.is_multi_host() and not may_replace_class:
         _disable_on_several_hosts()
         return
     if is_our_folder:
         _use_folder(cache_folder() / "jax")
-    if hosts.several():
+    if hosts.is_multi_host():
         _agree_on_entries()
 
 
@@ -109,7 +109,7 @@ def _use_folder(folder: Path) -> None:
         target=cache_cleanup.clean, args=(folder, max_bytes), name="cache cleanup", daemon=True
     )
     cleanup.start()  # the first step does not wait for it
-    if hosts.several():
+    if hosts.is_multi_host():
         cleanup.join()  # no entry may vanish after the hosts have agreed on it
 
 

@@ -59,7 +59,7 @@ def count() -> int:
     return jax.process_count()
 
 
-def several() -> bool:
+def is_multi_host() -> bool:
     """Returns whether the job has more than one host."""
     return count() > 1
 
@@ -81,7 +81,7 @@ def launch_in_background(work: Callable[[], Result]) -> Future[Result]:
     return future
 
 
-def wait_for_earlier_programs() -> None:
+def wait_for_background_work() -> None:
     """Waits for this thread's background work. Its result, or its error, stays in its future."""
     future = _background_work.get()
     if future:
@@ -94,7 +94,7 @@ def gather(compute: Callable[[], Result]) -> list[Result]:
 
     If it fails on one host, all hosts raise, so that none is left waiting.
     """
-    if not several():
+    if not is_multi_host():
         return [compute()]
 
     # Each host sends a pair of an error message and a result.
@@ -119,7 +119,7 @@ def gather(compute: Callable[[], Result]) -> list[Result]:
 
 def _all_gather_bytes(payload: bytes) -> list[bytes]:
     """Returns every host's payload, padded at its end, where unpickling ignores it."""
-    wait_for_earlier_programs()
+    wait_for_background_work()
     with explaining_device_failures():
         lengths = multihost_utils.process_allgather(np.int32(len(payload)))
         padded_length = bucket(int(lengths.max()), least=1024)  # each new length compiles again
@@ -140,7 +140,7 @@ def _shares(items: Sequence[Item]) -> list[Sequence[Item]]:
     return [items[host * size : (host + 1) * size] for host in range(count())]
 
 
-def own_share(items: Sequence[Item]) -> Sequence[Item]:
+def local_share(items: Sequence[Item]) -> Sequence[Item]:
     """Returns the share of `items` that `in_shares` gives to this host."""
     return _shares(items)[jax.process_index()]
 
@@ -152,7 +152,7 @@ def in_shares(
 
     Returns, on every host, each share that is not empty, with its result.
     """
-    local_items = own_share(items)
+    local_items = local_share(items)
     results = gather(lambda: work(local_items) if len(local_items) > 0 else None)
     return [
         (share, cast(Result, result))
@@ -171,6 +171,6 @@ def map_batches(
     return results
 
 
-def map_shared(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def map_items(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """Returns `work(item)` for each item, on every host. Each host computes its own share."""
     return map_batches(lambda share: [work(item) for item in share], items)

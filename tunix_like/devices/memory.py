@@ -112,7 +112,7 @@ def retrying(attempt: Callable[[], Result], shrink: Callable[[], bool], remedy: 
             return attempt()
         except OutOfMemory as error:
             # Hosts can't agree to start again while some of them wait in a collective.
-            if hosts.several():
+            if hosts.is_multi_host():
                 raise
             message = str(error)
         # Only now is the traceback gone, and with it the arrays that its frames held.

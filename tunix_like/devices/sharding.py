@@ -5,7 +5,7 @@ import contextvars
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -15,34 +15,39 @@ from tunix_like import background
 from tunix_like.devices import simulation, topology
 from tunix_like.errors import explaining_device_failures, require
 
+Result = TypeVar("Result")
+# A key of `LOGICAL_AXIS_RULES` for each of an array's first dimensions. None is not sharded.
 Axes = Sequence[str | None]
 MeshLike = Mesh | Mapping[str, int] | None
 
 MESH_AXES = ("data", "fsdp", "expert", "tp")
+# The mesh axes over which each logical axis is sharded.
 LOGICAL_AXIS_RULES = {
     "batch": ("data", "fsdp"),
-    "replica": ("data",),  # a batch whose features have the FSDP axis
+    "replica": ("data",),  # A batch whose features have the FSDP axis.
     "embed": ("fsdp",),
     "heads": ("tp",),
     "mlp": ("tp",),
     "vocab": ("tp",),
     "expert": ("expert",),
-    "samples": MESH_AXES,  # a batch that is dealt out to every device
-    "partial": ("expert", "tp"),  # the pieces of a sum over experts and over their width
+    "samples": MESH_AXES,  # A batch that is dealt out to every device.
+    "partial": ("expert", "tp"),  # The terms of a sum over experts and over their width.
 }
+
+_CURRENT_MESH: contextvars.ContextVar[Mesh] = contextvars.ContextVar("mesh")
+_DEVICE_LOCKS: dict[int, threading.RLock] = {}
 
 
 def make_mesh(mesh: MeshLike = None) -> Mesh:
-    """A mesh with every one of `MESH_AXES`, from a mesh with some of them or from their sizes.
+    """Returns a mesh with all of `MESH_AXES`, from a mesh with some of them or from their sizes.
 
-    Beside sizes, "first_device" says where in `jax.devices()` the mesh starts. The default is FSDP over all devices.
+    Beside sizes, "first_device" says where in `jax.devices()` the mesh starts. The default is
+    FSDP over all devices.
     """
     available = all_devices()
-    given = (
-        {"fsdp": len(available)}
-        if mesh is None
-        else dict(mesh.shape if isinstance(mesh, Mesh) else mesh)
-    )
+    if mesh is None:
+        mesh = {"fsdp": len(available)}
+    given = dict(mesh.shape if isinstance(mesh, Mesh) else mesh)
     first = given.pop("first_device", 0)
     require(
         set(given) <= set(MESH_AXES),
@@ -60,51 +65,55 @@ def make_mesh(mesh: MeshLike = None) -> Mesh:
             f"The mesh {mesh} needs {end} devices, and there are {len(available)}. "
             "Give positive sizes whose product is at most that.",
         )
-        # Only the whole machine can be laid out by its wiring.
-        whole = end - first == len(available)
-        devices = (
-            topology.arrange(available, sizes) if whole else np.reshape(available[first:end], sizes)
-        )
+        if end - first == len(available):  # Only the whole machine can be laid out by its wiring.
+            devices = topology.arrange(available, sizes)
+        else:
+            devices = np.reshape(available[first:end], sizes)
+    hosts_in_mesh = {device.process_index for device in devices.flat}
     require(
-        {device.process_index for device in devices.flat}
-        == {device.process_index for device in available},
+        hosts_in_mesh == {device.process_index for device in available},
         "On several hosts, every mesh must have devices on each of them.",
     )
     return Mesh(devices, MESH_AXES)
 
 
 def all_devices() -> list[Any]:
-    """The devices of all hosts or, in a dry run, those of its target."""
+    """Returns the devices of all hosts or, in a dry run, those of its target."""
     dry_run = simulation.current()
     return dry_run.devices if dry_run else jax.devices()
 
 
 def require_present(mesh: Mesh) -> None:
+    """Refuses a dry run's mesh outside of it, and a real mesh inside of it."""
     require(
         mesh.devices.flat[0] in all_devices(),
-        "A dry run can't use real devices, and a model from a dry run has no weights. Load and use a dry run's models "
-        'inside its `with` block, and give meshes there as sizes, such as {"fsdp": 4, "tp": 2}.',
+        "A dry run can't use real devices, and a model from a dry run has no weights. "
+        "Load and use a dry run's models inside its `with` block, and give meshes there as sizes, "
+        'such as {"fsdp": 4, "tp": 2}.',
     )
-
-
-_CURRENT_MESH: contextvars.ContextVar[Mesh] = contextvars.ContextVar("mesh")
-_DEVICE_LOCKS: dict[int, threading.RLock] = {}
 
 
 @contextlib.contextmanager
 def reserved(*meshes: Mesh) -> Iterator[None]:
-    """Keeps other threads off these devices. Programs that share devices must launch in one order, or they hang."""
+    """Keeps other threads off these devices.
+
+    Programs that share devices must be launched in the same order on each of them, or they hang.
+    """
+    device_ids = {device_id for mesh in meshes for device_id in mesh.device_ids.flat}
     with contextlib.ExitStack() as stack:
-        for device in sorted({device for mesh in meshes for device in mesh.device_ids.flat}):
-            stack.enter_context(_DEVICE_LOCKS.setdefault(device, threading.RLock()))
+        for device_id in sorted(device_ids):
+            stack.enter_context(_DEVICE_LOCKS.setdefault(device_id, threading.RLock()))
         yield
 
 
 def drop_stale_reservations() -> None:
-    """For a thread that is in no `reserved` block. Ctrl-C can keep such a block from ending, and so from unlocking."""
-    for device, lock in list(_DEVICE_LOCKS.items()):
+    """Frees the devices that this thread still holds because Ctrl-C cut a `reserved` block short.
+
+    Call it only outside of such blocks.
+    """
+    for device_id, lock in list(_DEVICE_LOCKS.items()):
         if lock._is_owned():  # type: ignore[attr-defined]
-            _DEVICE_LOCKS[device] = threading.RLock()
+            _DEVICE_LOCKS[device_id] = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -121,12 +130,12 @@ def using(mesh: Mesh) -> Iterator[None]:
 
 
 def current_mesh() -> Mesh:
-    """The mesh of the innermost `using` block."""
+    """Returns the mesh of the innermost `using` block."""
     return _CURRENT_MESH.get()
 
 
 def shard_count(mesh: Mesh | AbstractMesh, axis: str = "batch") -> int:
-    """The number of pieces into which the mesh cuts a logical axis."""
+    """Returns the number of pieces into which the mesh cuts a logical axis."""
     return math.prod(mesh.shape[name] for name in LOGICAL_AXIS_RULES[axis])
 
 
@@ -139,45 +148,55 @@ def platform(mesh: Mesh | AbstractMesh | None = None) -> str:
 def partition(
     mesh: Mesh | AbstractMesh, axes: Axes, shape: Sequence[int] | None = None
 ) -> PartitionSpec:
-    """Mesh axes for logical axes. A dimension that the mesh does not divide is replicated.
-
-    Specs are spelled as `jax.jit` spells those of its outputs, since another spelling compiles again.
-    """
-    parts: list[Any] = []
+    """Turns logical axes into mesh axes. A dimension that does not divide is replicated."""
+    mesh_axes: list[Sequence[str]] = []
     for i, axis in enumerate(axes):
-        fits = axis is not None and (shape is None or shape[i] % shard_count(mesh, axis) == 0)
-        parts.append(
-            tuple(name for name in LOGICAL_AXIS_RULES[axis] if mesh.shape[name] > 1) or None
-            if axis and fits
-            else None
-        )
-    while parts and parts[-1] is None:
-        parts.pop()
-    return PartitionSpec(*parts)
+        if axis is None or (shape is not None and shape[i] % shard_count(mesh, axis)):
+            mesh_axes.append(())
+        else:
+            mesh_axes.append(LOGICAL_AXIS_RULES[axis])
+    return normal_spec(mesh, mesh_axes)
+
+
+def normal_spec(mesh: Mesh | AbstractMesh, mesh_axes: Sequence[Sequence[str]]) -> PartitionSpec:
+    """Spells a spec as `jax.jit` spells those of its results, since another would compile again.
+
+    That spelling has no axis of size 1, and no None at its end.
+    """
+    entries = [tuple(name for name in names if mesh.shape[name] > 1) for names in mesh_axes]
+    while entries and not entries[-1]:
+        entries.pop()
+    return PartitionSpec(*(entry or None for entry in entries))
 
 
 def named(mesh: Mesh, axes: Axes = (), shape: Sequence[int] | None = None) -> NamedSharding:
+    """Returns the sharding of an array with these logical axes."""
     return NamedSharding(mesh, partition(mesh, axes, shape))
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
-    """Lays out `x` on the current mesh. Dimensions past `axes` are replicated."""
+    """Within a program, shards `x` by its logical axes. Dimensions past `axes` are replicated."""
     mesh = jax.sharding.get_abstract_mesh()
-    return (
-        x if mesh.size <= 1 else jax.lax.with_sharding_constraint(x, partition(mesh, axes, x.shape))
-    )
+    if mesh.size <= 1:
+        return x
+    return jax.lax.with_sharding_constraint(x, partition(mesh, axes, x.shape))
 
 
-def per_shard(fn: Callable[..., Any], inputs: Sequence[Axes], output: Axes) -> Callable[..., Any]:
-    """`fn` run on each device's piece of its arguments, so that its indices are local and no gather crosses devices."""
+def per_shard(
+    fn: Callable[..., Result], inputs: Sequence[Axes], output: Axes
+) -> Callable[..., Result]:
+    """Wraps `fn` in `jax.shard_map`, given the logical axes of its arguments and of its result.
+
+    It then runs on each device's own piece, so its indices are local and no gather crosses devices.
+    """
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.size <= 1:
         return fn
-    specs = tuple(partition(mesh, axes) for axes in inputs)
-    return jax.shard_map(fn, in_specs=specs, out_specs=partition(mesh, output), check_vma=False)
+    in_specs = tuple(partition(mesh, axes) for axes in inputs)
+    return jax.shard_map(fn, in_specs=in_specs, out_specs=partition(mesh, output), check_vma=False)
 
 
 def head_axis(kv_heads: int) -> str | None:
-    """The logical axis of attention heads: replicated when the tensor axis does not divide the key-value heads."""
+    """Returns the logical axis of attention heads, or None if `tp` does not divide their number."""
     mesh = jax.sharding.get_abstract_mesh()
     return "heads" if mesh.size > 1 and kv_heads % shard_count(mesh, "heads") == 0 else None

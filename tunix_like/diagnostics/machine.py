@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from tunix_like.devices import chips, cudnn_calls, environment
-from tunix_like.kernels.matmul import contract
+from tunix_like.kernels.matmul import einsum
 
 PACKAGES = (
     *("tunix-like", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "libtpu"),
@@ -59,7 +59,7 @@ def measure_limits(dtype: Any) -> Limits:
     """The rates of a large matrix product, and of one pass over a large array, on one device."""
     size = 2048 if jax.default_backend() == "cpu" else 8192
     square = jax.random.normal(jax.random.key(0), (size, size), dtype)
-    product = _seconds(jax.jit(lambda x: contract("ij,kj->ik", x, x)), square)
+    product = _seconds(jax.jit(lambda x: einsum("ij,kj->ik", x, x)), square)
     long = jnp.tile(square, (8, 1))
     return Limits(2 * size**3 / product, long.nbytes / _seconds(jax.jit(lambda x: x.max(1)), long))
 

@@ -10,7 +10,7 @@ import numpy as np
 import tokenizers
 
 from tunix_like.devices import sharding
-from tunix_like.models.decoder import Decoder, variables
+from tunix_like.models.decoder import Decoder
 from tunix_like.models.hf import tensors
 from tunix_like.models.hf.load import build
 
@@ -20,7 +20,7 @@ PAD, EOS, FIRST_WORD = 0, 1, 2
 def stored_shapes(model: Decoder) -> dict[str, tuple[int, ...]]:
     """The shape of each tensor in the model's checkpoint."""
     shapes: dict[str, tuple[int, ...]] = {}
-    for path, variable in variables(model).items():
+    for path, variable in model.variables().items():
         shape = variable.get_value().shape
         names = model.source.stored_names(path, shape)
         shapes |= dict.fromkeys(names, shape[1:] if len(names) > 1 else shape)

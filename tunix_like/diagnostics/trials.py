@@ -18,11 +18,11 @@ from tunix_like.diagnostics import random_model
 from tunix_like.diagnostics.machine import Limits
 from tunix_like.generate.engine import Engine
 from tunix_like.generate.protocol import Request, Sample
-from tunix_like.learners.grpo import GRPOLearner
+from tunix_like.learners.by_config import GRPOLearner
 from tunix_like.learners.sft import SFTLearner
 from tunix_like.metrics import Metrics
 from tunix_like.models.hf.load import load
-from tunix_like.models.snapshot import Snapshot
+from tunix_like.models.language_model import LanguageModel
 from tunix_like.rl.cluster import RLCluster
 
 STEPS = 3
@@ -117,7 +117,7 @@ class _Replaying:
 
     samples: list[list[list[Sample]]]
 
-    def update_weights(self, weights: Snapshot) -> None:
+    def update_weights(self, model: LanguageModel) -> None:
         pass
 
     def generate(self, requests: Sequence[Request], config: RolloutConfig) -> list[list[Sample]]:

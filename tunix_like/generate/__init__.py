@@ -1,1 +1,1 @@
-"""The rollout engine: a host scheduler, a cache, and decoding of many tokens in each device call."""
+"""The rollout engine: a scheduler on the host, a KV cache, and the programs that fill it."""

@@ -1,159 +1,173 @@
-"""Sizes the caches for a set of requests from the memory that is free."""
+"""Sizes the KV cache for a set of requests, from the memory that is free."""
 
-import collections
 import functools
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
+import numpy as np
 
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.devices import memory, sharding
-from tunix_like.generate import cache
+from tunix_like.generate import kv_cache
 from tunix_like.kernels.cached_attention import KEY_BLOCK
-from tunix_like.models import footprint
-from tunix_like.models.snapshot import Snapshot
+from tunix_like.models.decoder import Decoder
+from tunix_like.models.footprint import FLOAT32_BYTES, DecoderFootprint
+from tunix_like.models.spec import AttentionSpec, MixerSpec
 from tunix_like.shapes import bucket, floor_power_of_two, round_up
 
-# For each request, the length of its prompt and the number of its samples.
-Demand = Sequence[tuple[int, int]]
-
-# For each data shard. Past these, a larger batch is no faster.
+# These are for each data shard. Past them, a larger batch is no faster.
 MOST_SLOTS = {"cpu": 128, "gpu": 1024, "tpu": 512}
 PREFILL_TOKENS = {"cpu": 1024, "gpu": 8192, "tpu": 8192}
 # Sampling with top-k or top-p holds the float32 logits this many times over.
 LOGIT_COPIES = 4
 TPU_LANES = 128
-# Expanded weights are one large allocation, which needs room beyond its own size.
-EXPANDED_SHARE = 0.8
+# Dequantised weights are one large allocation, which needs room beyond its own size.
+DEQUANTIZED_SHARE = 0.8
+
+# For each request, the length of its prompt and the number of its samples.
+Demand = Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)
 class Capacity:
-    slots: int  # completions decoded at once, on all data shards together
+    """The sizes that sampling is compiled for. Slots and entries count all data shards together."""
+
+    slots: int  # The completions that are decoded at once.
     slot_width: int
-    rows: int  # prompts held at once, likewise
-    row_width: int
-    seats: int  # completions that share one row
-    prefill_tokens: int  # at once, on each data shard
-    expanded_layers: int = (
-        0  # of a quantised model, those whose weights are held in the compute type while it decodes
-    )
+    entries: int  # The prompts that are held at once.
+    entry_width: int
+    group_size: int  # The most completions that share one entry.
+    prefill_tokens: int  # The tokens that each data shard prefills at once.
+    dequantized_layers: int = 0  # These hold their weights in the compute type while decoding.
 
 
 def choose(
-    model: Snapshot,
+    model: Decoder,
     demand: Demand,
     config: RolloutConfig,
     spare_bytes: int,
     has_run_out: bool = False,
 ) -> Capacity:
-    """Fits the caches into `spare_bytes`. Once memory has run out, `decode_batch_size` is only an upper bound."""
-    shards, platform = sharding.shard_count(model.mesh), sharding.platform(model.mesh)
-    counts = [count for _, count in demand]
-    longest = max(length for length, _ in demand)
-    row_width = bucket(longest, least=KEY_BLOCK)
+    """Fits the cache into `spare_bytes`.
+
+    Once memory `has_run_out`, the user's `decode_batch_size` is only an upper bound.
+    """
+    shards = sharding.shard_count(model.mesh)
+    platform = sharding.platform(model.mesh)
+    footprint = SamplingFootprint(model)
+    counts = [samples for _, samples in demand]
+    longest = max(prompt_length for prompt_length, _ in demand)
+    entry_width = bucket(longest, least=KEY_BLOCK)
     is_short = config.max_tokens_to_generate < KEY_BLOCK and platform != "tpu"
     slot_width = round_up(config.max_tokens_to_generate, 16 if is_short else KEY_BLOCK)
-    # With fewer prompts than shards, a prompt's samples are split, and each piece has a row on its own shard.
+    # With fewer prompts than shards, a prompt's samples are split, and each piece has an entry.
     samples_per_shard = math.ceil(sum(counts) / shards)
     usual_count = min(statistics.median_high(counts), samples_per_shard)
 
     def with_slots(slots: int) -> Capacity:
         """Sizes everything by the slots on one shard."""
-        seats = min(usual_count, slots)
-        groups = math.ceil(sum(math.ceil(count / seats) for count in counts) / shards)
-        # Stragglers keep their prompt's row, so there are twice as many rows as full ones would need.
-        rows = min(bucket(groups, 2), 2 * math.ceil(slots / seats), slots)
-        prefill_tokens = min(PREFILL_TOKENS[platform], bucket(rows) * row_width)
-        return Capacity(slots * shards, slot_width, rows * shards, row_width, seats, prefill_tokens)
+        group_size = min(usual_count, slots)
+        groups = math.ceil(sum(math.ceil(count / group_size) for count in counts) / shards)
+        # A straggler keeps its prompt's entry, so there are twice as many as full groups need.
+        entries = min(bucket(groups, 2), 2 * math.ceil(slots / group_size), slots)
+        prefill_tokens = min(PREFILL_TOKENS[platform], bucket(entries) * entry_width)
+        return Capacity(
+            slots * shards, slot_width, entries * shards, entry_width, group_size, prefill_tokens
+        )
 
-    most_slots = (
-        math.ceil(config.decode_batch_size / shards)
-        if config.decode_batch_size
-        else MOST_SLOTS[platform]
-    )
+    most_slots = MOST_SLOTS[platform]
+    if config.decode_batch_size:
+        most_slots = math.ceil(config.decode_batch_size / shards)
     slots = min(bucket(round_up(samples_per_shard, usual_count), 2), most_slots)
-    if config.decode_batch_size and not has_run_out:
-        return _with_expanded_layers(model, with_slots(slots), spare_bytes)
-    while slots > 1 and device_bytes(model, with_slots(slots)) > spare_bytes:
-        slots = _next_size_down(slots)
-    needed = device_bytes(model, with_slots(slots))
-    memory.require_fit(
-        needed <= spare_bytes,
-        f"One completion of {config.max_tokens_to_generate} tokens after a prompt of {longest} needs "
-        f"{needed / 2**30:.2f} GiB, and a device has {max(spare_bytes, 0) / 2**30:.2f} GiB free. "
-        "Lower max_tokens_to_generate, or use more devices.",
-    )
-    return _with_expanded_layers(model, with_slots(slots), spare_bytes)
-
-
-def _with_expanded_layers(model: Snapshot, capacity: Capacity, spare_bytes: int) -> Capacity:
-    """XLA writes a quantised weight out in full for each product. Memory that the caches leave spares it that."""
-    quantised = sum(map(footprint.is_quantised, model.layers))
-    larger = (replace(capacity, expanded_layers=count) for count in range(quantised, 0, -1))
-    return next(
-        (one for one in larger if device_bytes(model, one) <= EXPANDED_SHARE * spare_bytes),
-        capacity,
-    )
+    if has_run_out or not config.decode_batch_size:
+        while slots > 1 and footprint.peak_bytes(with_slots(slots)) > spare_bytes:
+            slots = _next_size_down(slots)
+        needed = footprint.peak_bytes(with_slots(slots))
+        memory.require_fit(
+            needed <= spare_bytes,
+            f"One completion of {config.max_tokens_to_generate} tokens after a prompt of {longest} "
+            f"needs {needed / 2**30:.2f} GiB, and a device has {max(spare_bytes, 0) / 2**30:.2f} "
+            "GiB free. Lower max_tokens_to_generate, or use more devices.",
+        )
+    return _with_dequantized_layers(footprint, with_slots(slots), spare_bytes)
 
 
 def _next_size_down(slots: int) -> int:
-    """Goes down the ladder 1024, 768, 512, 384 and so on."""
+    """Goes down the series 1024, 768, 512, 384 and so on."""
     power = floor_power_of_two(slots - 1)
-    return power * 3 // 2 if power * 3 // 2 < slots else power
+    halfway = power * 3 // 2
+    return halfway if halfway < slots else power
 
 
-def cache_bytes(model: Snapshot, capacity: Capacity) -> int:
-    """The bytes that one device holds of all layers' caches."""
-    tensor, platform = sharding.shard_count(model.mesh, "heads"), sharding.platform(model.mesh)
-    total = 0
-    for mixer, layers in collections.Counter(layer.mixer for layer in model.spec.layers).items():
-        row, slot = (
-            _row_bytes(mixer, width, model.compute_dtype, platform)
-            for width in (capacity.row_width, capacity.slot_width)
+def _with_dequantized_layers(
+    footprint: "SamplingFootprint", capacity: Capacity, spare_bytes: int
+) -> Capacity:
+    """XLA writes a quantised weight out in full for each product. Spare memory saves it that."""
+    for count in range(footprint.quantized_layers, 0, -1):
+        candidate = replace(capacity, dequantized_layers=count)
+        if footprint.peak_bytes(candidate) <= DEQUANTIZED_SHARE * spare_bytes:
+            return candidate
+    return capacity
+
+
+class SamplingFootprint:
+    """Estimates the bytes that sampling takes on one device, apart from the weights."""
+
+    def __init__(self, model: Decoder) -> None:
+        self._model = model
+        self._passes = DecoderFootprint(model)
+        self._shards = sharding.shard_count(model.mesh)
+        self._tp = sharding.shard_count(model.mesh, "heads")
+        kinds = self._passes.kinds.values()
+        self.quantized_layers = sum(kind.layer_count for kind in kinds if kind.is_quantised)
+
+    def peak_bytes(self, capacity: Capacity) -> int:
+        """Returns the cache, and the most that decoding, prefill or resizing adds to it."""
+        passes = self._passes
+        layers = self._model.spec.layers
+        cache = self.cache_bytes(capacity)
+
+        # The first tokens of a prefill are drawn together, for a power of two of prompts.
+        first_tokens = bucket(capacity.entries // self._shards) * capacity.group_size
+        samples = max(capacity.slots // self._shards, first_tokens)
+        logits = LOGIT_COPIES * FLOAT32_BYTES * self._model.vocab_size * samples
+        if samples % self._tp == 0:  # The samples are then dealt out along "tp" too.
+            logits //= self._tp
+        dequantized = layers[: capacity.dequantized_layers]
+        decoding = (
+            logits
+            + sum(passes.kinds[layer].matrix_bytes for layer in dequantized)
+            + passes.gathered_head
+            + passes.layer_scratch(samples, slots=0, width=0, backward=False)
         )
-        pieces = tensor if getattr(mixer, "kv_heads", 1) % tensor == 0 else 1
-        total += layers * (capacity.rows * row + capacity.slots * slot) // pieces
-    return total // sharding.shard_count(model.mesh)
+        tokens = max(capacity.prefill_tokens, capacity.entry_width)
+        prefill = passes.layer_scratch(tokens, tokens, capacity.entry_width, backward=False)
+        resizing = cache / len(layers)  # The batch changes size one layer at a time.
+        return int(cache + max(decoding, prefill, resizing))
 
-
-def device_bytes(model: Snapshot, capacity: Capacity) -> int:
-    """What sampling takes on one device at its peak, apart from the weights."""
-    shards, caches = sharding.shard_count(model.mesh), cache_bytes(model, capacity)
-    # A prompt's first tokens are drawn together, and the prompts of a prefill are padded to a power of two.
-    samples = max(capacity.slots // shards, bucket(capacity.rows // shards) * capacity.seats)
-    tensor = sharding.shard_count(model.mesh, "vocab")
-    logits = (
-        LOGIT_COPIES
-        * 4
-        * model.spec.vocab_size
-        * samples
-        / (tensor if samples % tensor == 0 else 1)
-    )
-    tokens = max(capacity.prefill_tokens, capacity.row_width)
-    prefill = footprint.layer_scratch(model, tokens, tokens, capacity.row_width, backward=False)
-    resizing = caches / len(model.spec.layers)  # the batch changes size a layer at a time
-    expanded = sum(
-        footprint.whole_matrices(model, part) for part in model.layers[: capacity.expanded_layers]
-    )
-    decoding = (
-        logits
-        + expanded
-        + footprint.gathered_head(model)
-        + footprint.layer_scratch(model, samples, 0, 0, False)
-    )
-    return int(caches + max(decoding, prefill, resizing))
+    def cache_bytes(self, capacity: Capacity) -> int:
+        """Returns the bytes that one device holds of all layers' caches."""
+        dtype = self._model.compute_dtype
+        platform = sharding.platform(self._model.mesh)
+        total = 0
+        for kind in self._passes.kinds.values():
+            mixer = kind.spec.mixer
+            prompts = capacity.entries * _entry_bytes(mixer, capacity.entry_width, dtype, platform)
+            slots = capacity.slots * _entry_bytes(mixer, capacity.slot_width, dtype, platform)
+            is_sharded = isinstance(mixer, AttentionSpec) and mixer.kv_heads % self._tp == 0
+            total += kind.layer_count * (prompts + slots) // (self._tp if is_sharded else 1)
+        return total // self._shards
 
 
 @functools.cache
-def _row_bytes(mixer: Any, width: int, dtype: Any, platform: str) -> int:
+def _entry_bytes(mixer: MixerSpec, width: int, dtype: np.dtype, platform: str) -> int:
     """A TPU pads an array's last axis to its lanes, so a head of 64 takes the room of 128."""
     lanes = TPU_LANES if platform == "tpu" else 1
-    state = jax.tree.leaves(jax.eval_shape(lambda: cache.empty(mixer, 1, width, dtype)))
+    entry = jax.eval_shape(lambda: kv_cache.empty(mixer, 1, width, dtype))
     return sum(
-        math.prod(x.shape[:-1]) * round_up(x.shape[-1], lanes) * x.dtype.itemsize for x in state
+        math.prod(x.shape[:-1]) * round_up(x.shape[-1], lanes) * x.dtype.itemsize
+        for x in jax.tree.leaves(entry)
     )

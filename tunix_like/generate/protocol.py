@@ -1,4 +1,7 @@
-"""What a learner needs of a rollout engine: weights and token ids in; ids, log-probs and a finish reason out."""
+"""What a learner needs of a rollout engine.
+
+A model and token ids go in. Token ids, log-probs and a finish reason come out.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,14 +12,14 @@ import numpy as np
 
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.errors import require
-from tunix_like.models.snapshot import Snapshot
+from tunix_like.models.language_model import LanguageModel
 
 FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
 class Request:
-    """A prompt, and a 64-bit seed for each sample wanted of it. A sample depends on nothing but its own seed."""
+    """A prompt, and a 64-bit seed for each sample wanted of it. No other seed affects a sample."""
 
     prompt: Sequence[int]
     seeds: Sequence[int]
@@ -24,7 +27,10 @@ class Request:
 
 @dataclass(frozen=True)
 class Sample:
-    """`tokens` includes the stop token. `log_probs` are at the temperature, before top-k and top-p."""
+    """A completion, with its stop token.
+
+    Its log-probs are at the temperature, before top-k and top-p.
+    """
 
     tokens: list[int]
     log_probs: list[float]
@@ -32,31 +38,33 @@ class Sample:
 
 
 class RolloutEngine(Protocol):
-    def update_weights(self, weights: Snapshot) -> None:
-        """Sample from these weights from now on."""
+    def update_weights(self, model: LanguageModel, /) -> None:
+        """Takes the actor, as an NNX module in the compute type, to sample from from now on."""
 
     def generate(self, requests: Sequence[Request], config: RolloutConfig) -> list[list[Sample]]:
-        """For each request, a sample for each seed. `config.stop_token_ids` includes the model's own."""
+        """Returns a sample for each seed of each request. The stop ids include the model's own."""
 
 
 def derive_seed(*path: int) -> int:
-    """A seed for one place in a run, such as (seed, step, row, sample)."""
+    """Returns a seed for one place in a run, such as (seed, step, row, sample)."""
     return int(np.random.SeedSequence([len(path), *path]).generate_state(1, np.uint64)[0])
 
 
 def check_samples(
-    requests: Sequence[Request], samples: Sequence[Sequence[Sample]]
+    requests: Sequence[Request], groups: Sequence[Sequence[Sample]]
 ) -> Sequence[Sequence[Sample]]:
+    """Returns what an engine gave for these requests, if it is complete and finite."""
+    samples = [sample for group in groups for sample in group]
+    has_all_samples = list(map(len, groups)) == [len(request.seeds) for request in requests]
     require(
-        [len(drawn) for drawn in samples] == [len(request.seeds) for request in requests]
-        and all(
-            len(sample.tokens) == len(sample.log_probs) for drawn in samples for sample in drawn
-        ),
-        "The rollout engine must return a sample for each seed of each request, with a finite log-prob for each token.",
+        has_all_samples and all(len(sample.tokens) == len(sample.log_probs) for sample in samples),
+        "The rollout engine must return a sample for each seed of each request, "
+        "with a finite log-prob for each token.",
     )
     require(
-        all(math.isfinite(sum(sample.log_probs)) for drawn in samples for sample in drawn),
-        "The rollout engine must return a finite log-prob for each token, and did not. If the model computes in "
-        'float16, it may overflow that: use compute_dtype="float32" (--compute_dtype float32).',
+        all(math.isfinite(sum(sample.log_probs)) for sample in samples),
+        "The rollout engine must return a finite log-prob for each token, and did not. "
+        "If the model computes in float16, it may overflow that: "
+        'use compute_dtype="float32" (--compute_dtype float32).',
     )
-    return samples
+    return groups

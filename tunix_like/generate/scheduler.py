@@ -1,358 +1,298 @@
-"""Decides, in plain Python, which completion runs in which slot."""
+"""Continuous batching: decides, in plain Python, which completion runs in which slot."""
 
 import collections
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tunix_like.config.rollout import RolloutConfig
+from tunix_like.data.chat.codec import ChatCodec
 from tunix_like.devices import arrays, sharding
-from tunix_like.generate import cache, programs
+from tunix_like.generate import kv_cache, programs, stopping
 from tunix_like.generate.capacity import Capacity
-from tunix_like.generate.protocol import FinishReason, Request, Sample
-from tunix_like.generate.rows import RowBook
-from tunix_like.kernels.sampling import Sampling
-from tunix_like.models.snapshot import Snapshot
-from tunix_like.shapes import bucket, floor_power_of_two, pad
+from tunix_like.generate.draw import SamplingParams, key_data
+from tunix_like.generate.prefix_index import Prefix
+from tunix_like.generate.protocol import Request
+from tunix_like.generate.slots import PendingSample, SampleGroup, Shard
+from tunix_like.models.decoder import Decoder
+from tunix_like.shapes import WIDTH_MULTIPLE, bucket, floor_power_of_two, pad
 
-# Each batch size is another compilation, so the batch shrinks in large strides, and only with time left to gain.
+# Each batch size is another compilation. So the batch shrinks in large strides, and only while
+# this many tokens may still come.
 SHRINK_FACTOR = 4
 FEWEST_SLOTS = 8
 SHRINK_HORIZON = 32
+# The host looks for stop strings, and for new requests, after this many tokens.
 STEPS_BETWEEN_CHECKS = 16
 
 
-@dataclass(eq=False)
-class Draft:
-    """One completion in the making."""
+class _PrefillTask(NamedTuple):
+    """A group whose prompt, apart from a cached prefix, is still to be prefilled."""
 
-    seed: int
-    seat: int = 0
-    tokens: list[int] = field(default_factory=list)
-    log_probs: list[float] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
-
-    def sample(self) -> Sample:
-        assert self.finish_reason
-        return Sample(self.tokens, self.log_probs, self.finish_reason)
-
-
-@dataclass(eq=False)
-class Group:
-    """Drafts that share one row of the prompt cache."""
-
-    prompt: Sequence[int]
-    drafts: list[Draft]
-    shared: bool  # whether its request has several samples
-
-
-class Shard:
-    """The rows and the slots on one data shard. A group's slots are always on the shard of its row."""
-
-    def __init__(self, rows: int, slots: int, continuing: bool) -> None:
-        self.rows: list[Group | None] = [None] * rows
-        self.slots: list[Draft | None] = [None] * slots
-        self.book = RowBook(rows) if continuing else None
-
-    @property
-    def free_slots(self) -> int:
-        return self.slots.count(None)
-
-    def has_room(self, group: Group) -> bool:
-        return None in self.rows and len(group.drafts) <= self.free_slots
-
-    def source(self, prompt: Sequence[int]) -> tuple[int, int]:
-        """The row that holds the longest start of a prompt, and that start's length."""
-        return self.book.source(prompt) if self.book else (0, 0)
-
-    def admit(self, group: Group, seats: int) -> int:
-        """Gives the group a row and each of its drafts a slot. Returns the row."""
-        if self.book:
-            row = self.book.choose(
-                group.prompt, [row for row, held in enumerate(self.rows) if held is None]
-            )
-        else:
-            row = self.rows.index(None)
-        self.rows[row], slot = group, -1
-        for column, draft in enumerate(group.drafts):
-            draft.seat = row * seats + column
-            slot = self.slots.index(None, slot + 1)
-            self.slots[slot] = draft
-        return row
-
-    def release_finished(self) -> None:
-        self.slots = [draft if draft and not draft.finish_reason else None for draft in self.slots]
-        self.rows = [
-            group if group and not all(s.finish_reason for s in group.drafts) else None
-            for group in self.rows
-        ]
-
-
-class Run(NamedTuple):
-    """The part of a group's prompt that is still to be prefilled."""
-
-    row: int
-    group: Group
-    source: int  # the row that holds the part before it
-    start: int
+    entry: int
+    group: SampleGroup
+    prefix: Prefix
 
     @property
     def length(self) -> int:
-        return len(self.group.prompt) - self.start
+        return len(self.group.prompt) - self.prefix.length
 
 
 class Scheduler:
-    """Gives free slots to waiting requests and, once none waits, shrinks the batch as completions end.
+    """Gives free slots to waiting requests and, once none waits, shrinks the batch as samples end.
 
     Args:
-        find_stop: Given tokens and how many of them were checked before, how many to keep if a stop string ends them.
-        continuing: Whether requests arrive over time, and extend earlier ones. Rows then outlive their requests.
+        continuing: If true, requests arrive over time and extend earlier ones. A prompt then stays
+            in the cache after its request has ended.
     """
 
     def __init__(
         self,
-        model: Snapshot,
+        model: Decoder,
+        codec: ChatCodec,
         config: RolloutConfig,
         capacity: Capacity,
-        token_count: int,
-        find_stop: Callable[[list[int], int], int | None],
         continuing: bool,
     ) -> None:
-        self.model, self.config, self.find_stop, self.continuing = (
-            model,
-            config,
-            find_stop,
-            continuing,
-        )
-        self.waiting: collections.deque[Group] = collections.deque()
+        self.model = model.without_source()
+        self.config = config
         self.shards: list[Shard] = []
-        stop_ids = np.full(bucket(len(config.stop_token_ids), least=8), -1, np.int32)
-        stop_ids[: len(config.stop_token_ids)] = config.stop_token_ids
-        how = Sampling(
-            np.float32(config.temperature),
-            np.int32(config.top_k),
-            np.float32(config.top_p),
-            token_count,
-        )
-        self.rules = arrays.put(
-            programs.Rules(how, stop_ids, np.int32(config.max_tokens_to_generate)), model.mesh
-        )
+        self._codec = codec
+        self._continuing = continuing
+        self._waiting: collections.deque[SampleGroup] = collections.deque()
+        self._params = arrays.put(SamplingParams.of(config, codec.token_count), model.mesh)
+        self._prompt_cache: list[kv_cache.Cache] = []
+        self._completion_cache: list[kv_cache.Cache] = []
         self.restart(capacity)
 
+    def submit(self, request: Request) -> list[PendingSample]:
+        """Queues a request. Calls of `advance` then fill the samples that this returns."""
+        samples = [PendingSample(seed) for seed in request.seeds]
+        self._enqueue(request.prompt, samples, has_siblings=len(samples) > 1)
+        return samples
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._waiting) or any(self.slots)
+
+    @property
+    def slots(self) -> list[PendingSample | None]:
+        """The slots of all shards, in the order of the cache."""
+        return [sample for shard in self.shards for sample in shard.slots]
+
+    def advance(self) -> None:
+        """Admits and prefills what there is room for, and makes one call to the decode loop."""
+        capacity = self.capacity
+        with sharding.using(self.model.mesh):
+            if not self._completion_cache:
+                model = self.model
+                self._prompt_cache = kv_cache.allocate(
+                    model, capacity.entries, capacity.entry_width
+                )
+                self._completion_cache = kv_cache.allocate(
+                    model, capacity.slots, capacity.slot_width
+                )
+            if self._waiting and len(self.slots) < capacity.slots:
+                arriving = sum(len(group.samples) for group in self._waiting)
+                self._resize(self._most_live_on_a_shard() + arriving)
+            self._prefill_all(self._admit())
+            if any(self.slots):
+                self._decode(min_live=self._shrink())
+
     def restart(self, capacity: Capacity) -> None:
-        """Drops the caches, and queues each unfinished completion afresh. Its seed gives it the same tokens again."""
-        groups = [*(group for shard in self.shards for group in shard.rows if group), *self.waiting]
+        """Drops the cache, and queues each unfinished sample afresh. It draws the same tokens."""
+        running = [group for shard in self.shards for group in shard.entries if group]
+        groups = [*running, *self._waiting]
         count = sharding.shard_count(self.model.mesh)
         self.capacity = capacity
         self.shards = [
-            Shard(capacity.rows // count, capacity.slots // count, self.continuing)
+            Shard(capacity.entries // count, capacity.slots // count, self._continuing)
             for _ in range(count)
         ]
-        self.prompts: list[Any] = []
-        self.own: list[Any] = []
-        self.waiting.clear()
+        self._prompt_cache = []
+        self._completion_cache = []
+        self._waiting.clear()
         for group in groups:
-            unfinished = [draft for draft in group.drafts if not draft.finish_reason]
-            for draft in unfinished:
-                draft.tokens, draft.log_probs = [], []
-            self._queue(group.prompt, unfinished, group.shared)
+            unfinished = [sample for sample in group.samples if not sample.finish_reason]
+            for sample in unfinished:
+                sample.tokens = []
+                sample.log_probs = []
+            self._enqueue(group.prompt, unfinished, group.has_siblings)
 
-    def submit(self, request: Request) -> list[Draft]:
-        drafts = [Draft(seed) for seed in request.seeds]
-        self._queue(request.prompt, drafts, shared=len(drafts) > 1)
-        return drafts
+    def _enqueue(
+        self, prompt: Sequence[int], samples: list[PendingSample], has_siblings: bool
+    ) -> None:
+        size = self.capacity.group_size
+        for start in range(0, len(samples), size):
+            self._waiting.append(SampleGroup(prompt, samples[start : start + size], has_siblings))
 
-    def _queue(self, prompt: Sequence[int], drafts: list[Draft], shared: bool) -> None:
-        seats = self.capacity.seats
-        self.waiting.extend(
-            Group(prompt, drafts[i : i + seats], shared) for i in range(0, len(drafts), seats)
-        )
-
-    @property
-    def slots(self) -> list[Draft | None]:
-        """The slots of all shards, in the order of the cache."""
-        return [draft for shard in self.shards for draft in shard.slots]
-
-    @property
-    def busy(self) -> bool:
-        return bool(self.waiting) or any(self.slots)
-
-    def advance(self) -> None:
-        """Admits what there is room for, and makes one call to the decode loop."""
-        with sharding.using(self.model.mesh):
-            if not self.own:
-                self.prompts, self.own = cache.allocate_all(self.model, self.capacity)
-            if self.waiting and len(self.slots) < self.capacity.slots:
-                arriving = sum(len(group.drafts) for group in self.waiting)
-                self._resize(self._most_live() + arriving)
-            self._admit()
-            if any(self.slots):
-                self._decode(self._shrink())
-
-    def _most_live(self) -> int:
-        return max(len(shard.slots) - shard.free_slots for shard in self.shards)
-
-    def _admit(self) -> None:
-        admitted: dict[Shard, dict[int, Group]] = {shard: {} for shard in self.shards}
-        while self.waiting and (
-            roomy := [shard for shard in self.shards if shard.has_room(self.waiting[0])]
-        ):
-            group = self.waiting.popleft()
+    def _admit(self) -> list[dict[int, SampleGroup]]:
+        """Moves waiting groups onto shards. Returns each shard's new groups, by their entries."""
+        admitted: dict[Shard, dict[int, SampleGroup]] = {shard: {} for shard in self.shards}
+        while self._waiting:
+            group = self._waiting[0]
+            roomy = [shard for shard in self.shards if shard.has_room_for(group)]
+            if not roomy:
+                break
             # The shard that holds the most of the prompt already is best, and then the emptiest.
-            shard = max(roomy, key=lambda shard: (shard.source(group.prompt)[1], shard.free_slots))
-            admitted[shard][shard.admit(group, self.capacity.seats)] = group
-        while any(admitted.values()):
-            # Looked up afresh each time, since the last prefill may have written over a source.
-            runs = [
-                sorted(
-                    (Run(row, g, *shard.source(g.prompt)) for row, g in groups.items()),
-                    key=lambda run: -run.length,
-                )
-                for shard, groups in admitted.items()
-            ]
-            width = bucket(max(own[0].length for own in runs if own), 2, least=32)
-            count = min(
-                floor_power_of_two(self.capacity.prefill_tokens / width),
-                bucket(max(map(len, runs))),
-            )
-            self._prefill([own[:count] for own in runs], count, width)
-            for groups, own in zip(admitted.values(), runs, strict=True):
-                for run in own[:count]:
-                    del groups[run.row]
-        self._release()
+            shard = max(roomy, key=lambda s: (s.longest_prefix(group.prompt).length, s.free_slots))
+            entry = shard.admit(group, self.capacity.group_size)
+            admitted[shard][entry] = self._waiting.popleft()
+        return list(admitted.values())
 
-    def _prefill(self, runs: list[list[Run]], count: int, width: int) -> None:
-        """Prefills up to `count` runs on each shard, and samples their first tokens."""
+    def _prefill_all(self, admitted: list[dict[int, SampleGroup]]) -> None:
+        """Prefills the admitted groups in batches of like length, longest first."""
+        while any(admitted):
+            # Prefixes are looked up afresh, since the last batch may have written over one.
+            tasks_by_shard = []
+            for shard, groups in zip(self.shards, admitted, strict=True):
+                tasks = [
+                    _PrefillTask(entry, group, shard.longest_prefix(group.prompt))
+                    for entry, group in groups.items()
+                ]
+                tasks_by_shard.append(sorted(tasks, key=lambda task: -task.length))
+            longest = max(tasks[0].length for tasks in tasks_by_shard if tasks)
+            width = bucket(longest, 2, least=WIDTH_MULTIPLE)
+            affordable = floor_power_of_two(self.capacity.prefill_tokens / width)
+            count = min(affordable, bucket(max(map(len, tasks_by_shard))))
+
+            batch = [tasks[:count] for tasks in tasks_by_shard]
+            self._prefill(batch, count, width)
+            for groups, tasks in zip(admitted, batch, strict=True):
+                for task in tasks:
+                    del groups[task.entry]
+        self._release_finished()
+
+    def _prefill(self, tasks_by_shard: list[list[_PrefillTask]], count: int, width: int) -> None:
+        """Prefills up to `count` prompts on each shard, and draws their samples' first tokens."""
         size = len(self.shards) * count
-        tokens, seeds = (
-            np.zeros((size, width), np.int32),
-            np.zeros((size, self.capacity.seats, 2), np.uint32),
-        )
-        rows = np.full(
-            size, len(self.shards[0].rows), np.int32
-        )  # no such row, so padding is not written
+        tokens = np.zeros((size, width), np.int32)
+        seeds = np.zeros((size, self.capacity.group_size, 2), np.uint32)
+        no_entry = len(self.shards[0].entries)
+        entries = np.full(size, no_entry, np.int32)
         lengths = np.ones(size, np.int32)
-        sources, starts = np.zeros((2, size), np.int32)
-        placed = {
-            shard * count + i: run for shard, own in enumerate(runs) for i, run in enumerate(own)
-        }
-        for i, run in placed.items():
-            rows[i], lengths[i], sources[i], starts[i] = run.row, run.length, run.source, run.start
-            tokens[i, : run.length] = run.group.prompt[run.start :]
-            seeds[i, : len(run.group.drafts)] = [
-                divmod(draft.seed, 2**32) for draft in run.group.drafts
-            ]
-            if book := self.shards[i // count].book:
-                book.record(run.row, run.group.prompt, run.group.shared)
+        prefix_entries = np.zeros(size, np.int32)
+        starts = np.zeros(size, np.int32)
+
+        tasks: dict[int, _PrefillTask] = {}
+        for shard_index, shard_tasks in enumerate(tasks_by_shard):
+            tasks |= dict(enumerate(shard_tasks, shard_index * count))
+        for i, task in tasks.items():
+            group = task.group
+            entries[i] = task.entry
+            lengths[i] = task.length
+            prefix_entries[i], starts[i] = task.prefix
+            tokens[i, : task.length] = group.prompt[task.prefix.length :]
+            seeds[i, : len(group.samples)] = [key_data(sample.seed) for sample in group.samples]
+            if prefixes := self.shards[i // count].prefixes:
+                prefixes.record(task.entry, group.prompt, group.has_siblings)
+
         positions = (starts[:, None] + np.arange(width, dtype=np.int32)).ravel()
-        layout = cache.Prefill(positions, rows, lengths, sources if starts.any() else None)
-        tokens, seeds, layout = arrays.put(
-            (tokens.ravel(), seeds, layout), self.model.mesh, "batch"
+        layout = kv_cache.Prefill(
+            positions, entries, lengths, prefix_entries if starts.any() else None
         )
-        hidden = programs.prefill(self.model, tokens, layout, self.prompts)
-        first, log_probs = arrays.fetch(
-            programs.first_tokens(self.model.ends, hidden, seeds, self.rules)
+        inputs = arrays.put((tokens.ravel(), layout, seeds), self.model.mesh, "batch")
+        device_tokens, layout, device_seeds = inputs
+        x, self._prompt_cache = programs.prefill(
+            self.model, device_tokens, layout, self._prompt_cache
         )
-        for i, run in placed.items():
-            for j, draft in enumerate(run.group.drafts):
-                self._extend(draft, [int(first[i, j])], [float(log_probs[i, j])])
+        drawn = programs.first_tokens(self.model.head, x, device_seeds, self._params)
+        first_tokens, log_probs = arrays.fetch(drawn)
+        for i, task in tasks.items():
+            for j, sample in enumerate(task.group.samples):
+                self._extend(sample, [int(first_tokens[i, j])], [float(log_probs[i, j])])
 
     def _shrink(self) -> int:
         """Drops idle slots if that pays. Returns the number of live ones at which to look again."""
-        live = [draft for draft in self.slots if draft]
-        left = self.config.max_tokens_to_generate - min(len(draft.tokens) for draft in live)
-        if left >= SHRINK_HORIZON and not self.waiting:
-            self._resize(self._most_live())
-        if (
-            self.waiting or self.continuing
-        ):  # something can use a slot or a result as soon as it is there
-            return max(len(live) - max(len(self.slots) // 8, 1), 0)
-        threshold = (
-            len(self.shards) * _smaller(len(self.shards[0].slots)) if left >= SHRINK_HORIZON else 0
-        )
-        # With that few left, the batch has not shrunk only because one shard has more than its share of them.
-        return threshold if threshold < len(live) else len(live) // 2
+        live = [sample for sample in self.slots if sample]
+        tokens_left = self.config.max_tokens_to_generate - min(len(s.tokens) for s in live)
+        may_shrink = tokens_left >= SHRINK_HORIZON
+        if may_shrink and not self._waiting:
+            self._resize(self._most_live_on_a_shard())
+        if self._waiting or self._continuing:  # Something can use a slot or a result at once.
+            an_eighth = max(len(self.slots) // 8, 1)
+            return max(len(live) - an_eighth, 0)
+        if not may_shrink:
+            return 0
+        next_size = len(self.shards) * _next_size_down(len(self.shards[0].slots))
+        # With no more left than that, the batch has not shrunk only because one shard has too many.
+        return next_size if next_size < len(live) else len(live) // 2
+
+    def _most_live_on_a_shard(self) -> int:
+        return max(len(shard.slots) - shard.free_slots for shard in self.shards)
 
     def _resize(self, wanted: int) -> None:
-        """Gives each shard the smallest of the batch sizes that has `wanted` slots, or else the largest."""
+        """Gives each shard the smallest batch size that has `wanted` slots, or else the largest."""
         size = self.capacity.slots // len(self.shards)
-        while wanted <= _smaller(size):
-            size = _smaller(size)
+        while wanted <= _next_size_down(size):
+            size = _next_size_down(size)
         if size == len(self.shards[0].slots):
             return
-        live = [[i for i, draft in enumerate(shard.slots) if draft] for shard in self.shards]
-        for shard, kept in zip(self.shards, live, strict=True):
-            shard.slots = [*(shard.slots[i] for i in kept), *[None] * (size - len(kept))]
-        index = arrays.put(pad(live, np.int32, size).ravel(), self.model.mesh, "batch")
-        for layer, state in enumerate(self.own):
-            self.own[layer] = state and cache.keep_rows(state, index)
+        kept_by_shard = []
+        for shard in self.shards:
+            kept = [i for i, sample in enumerate(shard.slots) if sample]
+            shard.slots = [shard.slots[i] for i in kept] + [None] * (size - len(kept))
+            kept_by_shard.append(kept)
+        index = arrays.put(pad(kept_by_shard, np.int32, size).ravel(), self.model.mesh, "batch")
+        for layer, cache in enumerate(self._completion_cache):
+            if cache is not None:
+                self._completion_cache[layer] = kv_cache.take(cache, index)
 
-    def _decode(self, until_live: int) -> None:
-        state = self._state()
-        steps = (
-            STEPS_BETWEEN_CHECKS
-            if self.config.stop_strings or self.continuing
-            else programs.MAX_STEPS
-        )
-        self.own, decoded = programs.decode(
+    def _decode(self, min_live: int) -> None:
+        slots, sharing = self._decode_inputs()
+        needs_checks = self.config.stop_strings or self._continuing
+        self._completion_cache, decoded = programs.decode(
             self.model,
-            self.prompts,
-            self.own,
-            *arrays.put(state, self.model.mesh, "batch"),
-            self.rules,
-            np.int32(steps),
-            np.int32(until_live),
-            self.capacity.expanded_layers,
+            self._prompt_cache,
+            self._completion_cache,
+            *arrays.put((slots, sharing), self.model.mesh, "batch"),
+            self._params,
+            np.int32(STEPS_BETWEEN_CHECKS if needs_checks else programs.MAX_STEPS),
+            np.int32(min_live),
+            self.capacity.dequantized_layers,
         )
-        tokens, log_probs, reached = arrays.fetch(decoded)
-        counts = (reached - state[0].length).tolist()
-        by_slot = (values[: max(counts)].T.tolist() for values in (tokens, log_probs))
-        for draft, count, own_tokens, own_log_probs in zip(
-            self.slots, counts, *by_slot, strict=True
-        ):
-            if draft:
-                self._extend(draft, own_tokens[:count], own_log_probs[:count])
-        self._release()
+        decoded = arrays.fetch(decoded)
+        counts = (decoded.length - slots.length).tolist()
+        tokens = decoded.tokens[: max(counts)].T.tolist()
+        log_probs = decoded.log_probs[: max(counts)].T.tolist()
+        for i, sample in enumerate(self.slots):
+            if sample:
+                self._extend(sample, tokens[i][: counts[i]], log_probs[i][: counts[i]])
+        self._release_finished()
 
-    def _state(self) -> tuple[programs.Slots, cache.Seating]:
-        """What the decode loop must know of each slot and row, with the shards one after another."""
-        slots, seats = self.slots, self.capacity.seats
-        token = np.array([draft.tokens[-1] if draft else 0 for draft in slots], np.int32)
-        length = np.array([len(draft.tokens) if draft else 0 for draft in slots], np.int32)
-        seat = np.array([draft.seat if draft else 0 for draft in slots], np.int32)
-        seed = np.array([divmod(draft.seed if draft else 0, 2**32) for draft in slots], np.uint32)
-        prompt_length = np.array(
-            [[len(group.prompt) if group else 0 for group in shard.rows] for shard in self.shards],
-            np.int32,
-        )
-        shard, place = np.divmod(np.arange(len(slots)), len(self.shards[0].slots))
-        live = length > 0
-        slot_of_seat = np.zeros((len(self.shards), len(self.shards[0].rows) * seats), np.int32)
-        slot_of_seat[shard[live], seat[live]] = place[live]
+    def _decode_inputs(self) -> tuple[programs.Slots, kv_cache.PromptSharing]:
+        """Returns what the decode loop must know of each slot and entry, shard after shard."""
+        idle = PendingSample(seed=0)
+        samples = [sample or idle for sample in self.slots]
+        latest = np.array([s.tokens[-1] if s.tokens else 0 for s in samples], np.int32)
+        lengths = np.array([len(sample.tokens) for sample in samples], np.int32)
+        cells = np.array([sample.cell for sample in samples], np.int32)
+        seeds = np.array([key_data(sample.seed) for sample in samples], np.uint32)
+        is_live = lengths > 0
+
+        group_size = self.capacity.group_size
+        groups = [group for shard in self.shards for group in shard.entries]
+        prompt_lengths = np.array([len(group.prompt) if group else 0 for group in groups], np.int32)
+        entries_per_shard = len(self.shards[0].entries)
+        shard, local_slot = np.divmod(np.arange(len(samples)), len(self.shards[0].slots))
+        slot_of_cell = np.zeros((len(self.shards), entries_per_shard * group_size), np.int32)
+        slot_of_cell[shard[is_live], cells[is_live]] = local_slot[is_live]
+        own_prompt_lengths = prompt_lengths[shard * entries_per_shard + cells // group_size]
         return (
-            programs.Slots(token, length, prompt_length[shard, seat // seats], live, seed),
-            cache.Seating(prompt_length.ravel(), slot_of_seat.reshape(-1, seats), seat),
+            programs.Slots(latest, lengths, own_prompt_lengths, is_live, seeds),
+            kv_cache.PromptSharing(prompt_lengths, slot_of_cell.reshape(-1, group_size), cells),
         )
 
-    def _extend(self, draft: Draft, tokens: list[int], log_probs: list[float]) -> None:
-        checked = len(draft.tokens)
-        draft.tokens += tokens
-        draft.log_probs += log_probs
-        if (kept := self.find_stop(draft.tokens, checked)) is not None:
-            del draft.tokens[kept:], draft.log_probs[kept:]
-        if kept is not None or draft.tokens[-1] in self.config.stop_token_ids:
-            draft.finish_reason = "stop"
-        elif len(draft.tokens) >= self.config.max_tokens_to_generate:
-            draft.finish_reason = "length"
+    def _extend(self, sample: PendingSample, tokens: list[int], log_probs: list[float]) -> None:
+        stopping.extend(sample, tokens, log_probs, self.config, self._codec)
 
-    def _release(self) -> None:
+    def _release_finished(self) -> None:
         for shard in self.shards:
             shard.release_finished()
 
 
-def _smaller(size: int) -> int:
-    """The next batch size down for a shard, or 0 if there is none."""
+def _next_size_down(size: int) -> int:
+    """Returns the next smaller batch size for a shard, or 0 if there is none."""
     smaller = max(size // SHRINK_FACTOR, FEWEST_SLOTS)
     return smaller if 2 * smaller <= size else 0

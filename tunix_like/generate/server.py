@@ -1,25 +1,29 @@
-"""Lets many coroutines share one engine. Each gets its samples as soon as they end, whatever the others are doing."""
+"""Lets many coroutines share one engine. Each gets its samples as soon as they have ended."""
 
 import asyncio
 import contextlib
 import queue
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tunix_like import background
 from tunix_like.config.rollout import RolloutConfig
 from tunix_like.generate.capacity import Demand
 from tunix_like.generate.engine import Engine
 from tunix_like.generate.protocol import Request, RolloutEngine, Sample, check_samples
-from tunix_like.generate.scheduler import Draft
+from tunix_like.generate.slots import PendingSample
 
 Result = TypeVar("Result")
 Generate = Callable[[Request], Awaitable[Sequence[Sample]]]
-Asked = tuple[Request, Future[Sequence[Sample]]]
 
 # Requests that come within this time of each other are prefilled together.
 GATHER_SECONDS = 0.003
+
+
+class _Call(NamedTuple):
+    request: Request
+    answer: Future[Sequence[Sample]]
 
 
 def serve(
@@ -28,39 +32,71 @@ def serve(
     demand: Demand,
     client: Callable[[Generate], Awaitable[Result]],
 ) -> Result:
-    """Runs `client` on the background loop, and the engine on this thread, until the client returns."""
-    inbox: queue.SimpleQueue[Asked | None] = queue.SimpleQueue()
+    """Runs `client` on the background loop, and the engine on this thread, until it returns."""
+    inbox: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
 
     def generate(request: Request) -> Awaitable[Sequence[Sample]]:
-        inbox.put((request, answer := Future[Sequence[Sample]]()))
+        answer: Future[Sequence[Sample]] = Future()
         answer.set_running_or_notify_cancel()
+        inbox.put(_Call(request, answer))
         return asyncio.wrap_future(answer)
 
-    scheduler = engine.open(demand, config, continuing=True) if isinstance(engine, Engine) else None
-    running: list[tuple[list[Draft], Future[Sequence[Sample]]]] = []
+    worker: _Continuous | _InBatches = _InBatches(engine, config)
+    if isinstance(engine, Engine) and engine.has_scheduler:
+        worker = _Continuous(engine, config, demand)
     outcome = background.start(client(generate))
-    outcome.add_done_callback(lambda _: inbox.put(None))
+    outcome.add_done_callback(lambda _: inbox.put(None))  # This ends a wait on the inbox.
     try:
         while not outcome.done():
-            asked = _drain(inbox, wait=not running)
-            if scheduler and isinstance(engine, Engine):
-                running += [(scheduler.submit(request), answer) for request, answer in asked]
-                engine.advance(scheduler, demand)
-                for drafts, answer in running:
-                    if all(draft.finish_reason for draft in drafts):
-                        answer.set_result([draft.sample() for draft in drafts])
-                running = [entry for entry in running if not entry[1].done()]
-            elif requests := [request for request, _ in asked]:
-                for (_, answer), samples in zip(
-                    asked, check_samples(requests, engine.generate(requests, config)), strict=True
-                ):
-                    answer.set_result(samples)
+            worker.work(_drain(inbox, wait=not worker.is_busy))
         return outcome.result()
     finally:
         outcome.cancel()
 
 
-def _drain(inbox: queue.SimpleQueue[Asked | None], wait: bool) -> list[Asked]:
+class _Continuous:
+    """Adds calls to a running batch of the built-in engine."""
+
+    def __init__(self, engine: Engine, config: RolloutConfig, demand: Demand) -> None:
+        self._engine = engine
+        self._demand = demand
+        self._scheduler = engine.open(demand, config, continuing=True)
+        self._running: dict[Future[Sequence[Sample]], list[PendingSample]] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._running)
+
+    def work(self, calls: list[_Call]) -> None:
+        for call in calls:
+            self._running[call.answer] = self._scheduler.submit(call.request)
+        self._engine.advance(self._scheduler, self._demand)
+        for answer, samples in list(self._running.items()):
+            if all(sample.finish_reason for sample in samples):
+                del self._running[answer]
+                answer.set_result([sample.result() for sample in samples])
+
+
+class _InBatches:
+    """Gives any other engine all waiting calls at once."""
+
+    is_busy = False
+
+    def __init__(self, engine: RolloutEngine, config: RolloutConfig) -> None:
+        self._engine = engine
+        self._config = config
+
+    def work(self, calls: list[_Call]) -> None:
+        if not calls:
+            return
+        requests = [call.request for call in calls]
+        groups = check_samples(requests, self._engine.generate(requests, self._config))
+        for call, samples in zip(calls, groups, strict=True):
+            call.answer.set_result(samples)
+
+
+def _drain(inbox: queue.SimpleQueue[_Call | None], wait: bool) -> list[_Call]:
+    """Returns all calls in the inbox. With `wait`, it waits for one, and briefly for more."""
     items = [inbox.get()] if wait else []
     with contextlib.suppress(queue.Empty):
         while True:

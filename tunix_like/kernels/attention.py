@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from tunix_like.kernels import cudnn
 from tunix_like.kernels.attention_options import MASKED, AttentionOptions, Kernel
-from tunix_like.kernels.matmul import contract, contract_wide
+from tunix_like.kernels.matmul import einsum, einsum_float32
 
 # `plain_causal` cuts the queries into at most MAX_BANDS bands, each a multiple of MIN_BAND long.
 MAX_BANDS = 4
@@ -126,6 +126,6 @@ def _attend(
         visible &= distance < options.window
 
     queries = q.reshape(batch, kv_heads, query_count * group_size, head_dim)
-    scores = options.scores(contract_wide("bkth,bksh->bkts", queries, k))
+    scores = options.scores(einsum_float32("bkth,bksh->bkts", queries, k))
     weights = jax.nn.softmax(jnp.where(visible, scores, MASKED))
-    return contract("bkts,bksh->bkth", weights.astype(v.dtype), v).reshape(q.shape)
+    return einsum("bkts,bksh->bkth", weights.astype(v.dtype), v).reshape(q.shape)

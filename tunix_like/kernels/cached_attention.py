@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from tunix_like.devices import chips, sharding
 from tunix_like.kernels import cudnn
 from tunix_like.kernels.attention_options import MASKED, AttentionOptions, Kernel
-from tunix_like.kernels.matmul import contract_wide, project
+from tunix_like.kernels.matmul import einsum_float32, project
 from tunix_like.shapes import bucket
 
 # `plain_cached` reads KEY_BLOCK keys at a time, or more where that would take over MAX_BLOCKS.
@@ -128,7 +128,7 @@ def plain_cached(
         if avoids_matmul:
             products = (q[:, :, :, None].astype(jnp.float32) * keys[:, :, None]).sum(-1)
         else:
-            products = project(q, keys, contract_wide)
+            products = project(q, keys, einsum_float32)
         scores = jnp.where(visible[:, None], options.scores(products), MASKED)
         max_score = scores.max(-1, keepdims=True)
         weights = jnp.exp(scores - max_score)
@@ -140,7 +140,7 @@ def plain_cached(
             terms = weights[..., None] * values[:, :, None]  # [b, k, t, block, h]
             out = with_layout_constraint(terms, Layout(tuple(range(5)))).sum(-2)
         else:
-            out = contract_wide("bkts,bksh->bkth", weights.astype(v.dtype), values)
+            out = einsum_float32("bkts,bksh->bkth", weights.astype(v.dtype), values)
         return out / weight_sum, (max_score + jnp.log(weight_sum))[..., 0]
 
     if block_size == cache_size:

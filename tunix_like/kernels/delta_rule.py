@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from tunix_like.kernels.matmul import contract
+from tunix_like.kernels.matmul import einsum
 
 CHUNK = 32
 
@@ -87,10 +87,10 @@ def _prepare_chunks(q: Array, k: Array, v: Array, log_decay: Array, beta: Array)
     # Within a chunk, each token's delta depends on those before it. That is a triangular system,
     #     (I + A) deltas = beta * v - (beta * k * decay_from_start) S,
     # where A is `coupling` below its diagonal. S is not known yet, so each term is solved apart.
-    coupling = beta * contract("...ik,...jk->...ij", k, k) * decay_between
+    coupling = beta * einsum("...ik,...jk->...ij", k, k) * decay_between
     right_sides = jnp.concatenate([beta * v, beta * k * decay_from_start], -1)
     solutions = _matmul(_invert_unit_lower_triangular(coupling), right_sides)
-    scores = contract("...ik,...jk->...ij", q, k) * decay_between
+    scores = einsum("...ik,...jk->...ij", q, k) * decay_between
     deltas_from_values, delta_keys = jnp.split(solutions, [v.shape[-1]], -1)
     return _Chunk(
         deltas_from_values=deltas_from_values,
@@ -106,10 +106,10 @@ def _apply_chunk(
     state: Float[Array, "b n k v"], chunk: _Chunk
 ) -> tuple[Float[Array, "b n k v"], Float[Array, "b n c v"]]:
     """Returns the state after a chunk, and the chunk's outputs."""
-    deltas = chunk.deltas_from_values - contract("bnik,bnkv->bniv", chunk.delta_keys, state)
-    out_from_state = contract("bnik,bnkv->bniv", chunk.queries, state)
-    out = out_from_state + contract("bnij,bnjv->bniv", chunk.scores, deltas)
-    new_state = chunk.decay * state + contract("bnik,bniv->bnkv", chunk.keys, deltas)
+    deltas = chunk.deltas_from_values - einsum("bnik,bnkv->bniv", chunk.delta_keys, state)
+    out_from_state = einsum("bnik,bnkv->bniv", chunk.queries, state)
+    out = out_from_state + einsum("bnij,bnjv->bniv", chunk.scores, deltas)
+    new_state = chunk.decay * state + einsum("bnik,bniv->bnkv", chunk.keys, deltas)
     return new_state, out
 
 
@@ -137,4 +137,4 @@ def _invert_unit_lower_triangular(matrix: Float[Array, "... c c"]) -> Float[Arra
 
 
 def _matmul(a: Array, b: Array) -> Array:
-    return contract("...ij,...jk->...ik", a, b)
+    return einsum("...ij,...jk->...ik", a, b)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tunix_like.devices import sharding
-from tunix_like.kernels.matmul import contract
+from tunix_like.kernels.matmul import einsum
 from tunix_like.shapes import bucket, floor_power_of_two
 
 
@@ -69,7 +69,7 @@ def routed(
         if on_cpu:
             used_blocks = dispatch.block_ends[local_experts - 1]
             return _block_by_block(blocks, matrices, dispatch.expert_of_block, used_blocks)
-        return contract("bti,boi->bto", blocks, matrices[dispatch.expert_of_block])
+        return einsum("bti,boi->bto", blocks, matrices[dispatch.expert_of_block])
 
     inputs = _take_or_zero(x, dispatch.token_of_slot).reshape(block_count, block_size, -1)
     hidden = activation(multiply(inputs, gate)) * multiply(inputs, up)
@@ -121,7 +121,7 @@ def _block_by_block(
     """Multiplies each used block by its expert's matrix, in a loop that copies no matrix."""
 
     def multiply_block(block: Array, out: Array) -> Array:
-        product = contract("ti,oi->to", x[block], matrices[expert_of_block[block]])
+        product = einsum("ti,oi->to", x[block], matrices[expert_of_block[block]])
         return out.at[block].set(product)
 
     zeros = jnp.zeros((*x.shape[:2], matrices.shape[1]), x.dtype)
@@ -139,8 +139,8 @@ def _block_by_block_backward(
 
     def add_block(block: Array, grads: tuple[Array, Array]) -> tuple[Array, Array]:
         x_grad, matrices_grad = grads
-        block_grad = contract("to,oi->ti", grad[block], matrices[expert_of_block[block]])
-        matrix_grad = contract("to,ti->oi", grad[block], x[block])
+        block_grad = einsum("to,oi->ti", grad[block], matrices[expert_of_block[block]])
+        matrix_grad = einsum("to,ti->oi", grad[block], x[block])
         x_grad = x_grad.at[block].set(block_grad)
         accumulated = matrices_grad[expert_of_block[block]] + matrix_grad
         matrices_grad = jax.lax.dynamic_update_index_in_dim(

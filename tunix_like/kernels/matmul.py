@@ -10,19 +10,19 @@ from jaxtyping import Array, Float
 from tunix_like.devices import sharding
 
 
-def contract(subscripts: str, a: Array, b: Array) -> Array:
+def einsum(subscripts: str, a: Array, b: Array) -> Array:
     """Computes `jnp.einsum`, but does not let an accelerator round float32 inputs down."""
     precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
     return jnp.einsum(subscripts, a, b, precision=precision)
 
 
-def contract_wide(subscripts: str, a: Array, b: Array) -> Array:
-    """Computes `contract` with a float32 result.
+def einsum_float32(subscripts: str, a: Array, b: Array) -> Array:
+    """Computes `einsum` with a float32 result.
 
     The gradient's products run in the inputs' dtype, where JAX would run them in float32.
     """
     if a.dtype == jnp.float32:
-        return contract(subscripts, a, b)
+        return einsum(subscripts, a, b)
     return _widen(subscripts, a, b)
 
 
@@ -39,7 +39,7 @@ def _widen_backward(
     subscripts: str, inputs: tuple[Array, Array], grad: Array
 ) -> tuple[Array, Array]:
     a, b = inputs
-    _, pullback = jax.vjp(functools.partial(contract, subscripts), a, b)
+    _, pullback = jax.vjp(functools.partial(einsum, subscripts), a, b)
     return pullback(grad.astype(a.dtype))
 
 
@@ -49,9 +49,9 @@ _widen.defvjp(_widen_forward, _widen_backward)
 def project(
     x: Float[Array, "*batch tokens inputs"],
     weight: Float[Array, "*batch outputs inputs"],
-    product: Callable[[str, Array, Array], Array] = contract,
+    product: Callable[[str, Array, Array], Array] = einsum,
 ) -> Float[Array, "*batch tokens outputs"]:
-    """Computes `x @ weight.mT` with `product`, which is `contract` or `contract_wide`."""
+    """Computes `x @ weight.mT` with `product`, which is `einsum` or `einsum_float32`."""
     token_count, input_width = x.shape[-2:]
     if 16 * token_count <= input_width and sharding.platform() == "cpu":
         # A CPU repacks the right operand of each product, so for a few tokens the weight goes on

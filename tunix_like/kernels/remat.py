@@ -19,6 +19,6 @@ def _worth_keeping(primitive: Primitive, *args: object, **params: object) -> boo
 
 
 # Wraps a function so that its backward pass recomputes all of it.
-everything = functools.partial(jax.checkpoint, prevent_cse=False)
+recompute_all = functools.partial(jax.checkpoint, prevent_cse=False)
 # The same, except that the results of linear layers and of fused attention are kept.
-cheap_parts = functools.partial(everything, policy=_worth_keeping)
+recompute_cheap_parts = functools.partial(recompute_all, policy=_worth_keeping)

@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from tunix_like.kernels import remat
 from tunix_like.kernels.attention_options import MASKED, AttentionOptions
-from tunix_like.kernels.matmul import contract_wide
+from tunix_like.kernels.matmul import einsum_float32
 
 Carry = TypeVar("Carry")
 
@@ -146,12 +146,12 @@ def _forward(
     def add_keys(i: Array, j: Array, visible: Array, totals: _OnlineSoftmax) -> _OnlineSoftmax:
         weighted_values, max_score, weight_sum = totals
         mask = visible.T
-        scores = options.scores(contract_wide("kth,ksh->kts", q[i], k[j]))
+        scores = options.scores(einsum_float32("kth,ksh->kts", q[i], k[j]))
         scores = jnp.where(mask, scores, MASKED)
         new_max = jnp.maximum(max_score[i], scores.max(-1, keepdims=True))
         weights = jnp.exp(scores - new_max)
         rescale = jnp.exp(max_score[i] - new_max)  # for the totals so far
-        new_values = contract_wide("kts,ksh->kth", weights.astype(v.dtype), v[j])
+        new_values = einsum_float32("kts,ksh->kth", weights.astype(v.dtype), v[j])
         return _OnlineSoftmax(
             _set_tile(weighted_values, i, rescale * weighted_values[i] + new_values),
             _set_tile(max_score, i, new_max),
@@ -188,18 +188,18 @@ def _backward(
 
     def add_gradients(i: Array, j: Array, visible: Array, gradients: _Gradients) -> _Gradients:
         dq, dk, dv = gradients
-        products = contract_wide("ksh,kth->kst", k[j], q[i])
+        products = einsum_float32("ksh,kth->kst", k[j], q[i])
         scores, scores_pullback = jax.vjp(options.scores, products)
         probs = jnp.where(visible, jnp.exp(scores - lse[i]), 0)
-        d_probs = contract_wide("ksh,kth->kst", v[j], d_out[i])
+        d_probs = einsum_float32("ksh,kth->kst", v[j], d_out[i])
         (d_products,) = scores_pullback(probs * (d_probs - mean_d_probs[i]))
         d_products = d_products.astype(q.dtype)
 
-        dq_tile = dq[i] + contract_wide("khs,kst->kht", k_transposed[j], d_products)
+        dq_tile = dq[i] + einsum_float32("khs,kst->kht", k_transposed[j], d_products)
         dq = _set_tile(dq, i, dq_tile)
-        dk_tile = dk[j] + contract_wide("kst,kth->ksh", d_products, q[i])
+        dk_tile = dk[j] + einsum_float32("kst,kth->ksh", d_products, q[i])
         dk = _set_tile(dk, j, dk_tile)
-        dv_tile = dv[j] + contract_wide("kst,kth->ksh", probs.astype(v.dtype), d_out[i])
+        dv_tile = dv[j] + einsum_float32("kst,kth->ksh", probs.astype(v.dtype), d_out[i])
         dv = _set_tile(dv, j, dv_tile)
         return _Gradients(dq, dk, dv)
 

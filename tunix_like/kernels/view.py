@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from tunix_like.kernels.matmul import contract
+from tunix_like.kernels.matmul import einsum
 
 
 class View(NamedTuple):
@@ -64,7 +64,7 @@ def _spread_backward(view: View, grad: Float[Array, "b t n h"]) -> tuple[Array, 
     """Sums the gradients of each token's slots. They share a column, so a matmul can add them."""
     is_same_token = view.token.T[:, :, None] == view.token.T[:, None, :]  # [t, b, b]
     same_token = is_same_token.astype(grad.dtype)
-    summed = contract("wrs,swd->rwd", same_token, grad.reshape(*grad.shape[:2], -1))
+    summed = einsum("wrs,swd->rwd", same_token, grad.reshape(*grad.shape[:2], -1))
     return _read_homes(summed.reshape(grad.shape), view), None
 
 

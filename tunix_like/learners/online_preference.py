@@ -1,66 +1,42 @@
 """Online DPO, IPO and SimPO."""
 
-import functools
-from typing import Any
-
-import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
-from tunix_like.config.rl import OnlineDPOConfig, OnlinePreferenceConfig
+from tunix_like.config.rl import OnlineDPOConfig
 from tunix_like.learners.rl import RLLearner
 from tunix_like.objectives.pairs import PairLoss
-from tunix_like.rl import losses, summary
-from tunix_like.rl.batch import Array, RolloutBatch
+from tunix_like.rl.batch import RolloutBatch
 from tunix_like.rl.graph import Graph, Node
+from tunix_like.rl.summary import rewards_differ
+from tunix_like.training.objective import LossResult
 
 
 class OnlineDPOLearner(RLLearner):
-    """Any registered preference loss on the best and the worst of each group. A tie gives no pair."""
+    """Minimises a preference loss on the best and the worst of each group. A tie gives no pair."""
 
     config_class = OnlineDPOConfig
-    config_base = OnlinePreferenceConfig
 
-    @functools.cached_property
-    def pair_loss(self) -> PairLoss:
-        return PairLoss(self.algo_config)
+    @property
+    def needs_reference(self) -> bool:
+        return PairLoss(self.algo_config).needs_reference
 
     def flatten(self, graph: Graph) -> list[Node]:
-        """Each pair's chosen step, and then its rejected one."""
-        scored = [
-            [step for step in group if step.total_reward is not None] for group in graph.groups()
-        ]
-        return [
-            pick(group, key=_reward)
-            for group in scored
-            if summary.informative(group)
-            for pick in (max, min)
-        ]
+        """Returns each pair's chosen step, and then its rejected one."""
+        steps = []
+        for group in graph.groups():
+            if rewards_differ(group):
+                scored = [step for step in group if step.total_reward is not None]
+                steps += [max(scored, key=_reward), min(scored, key=_reward)]
+        return steps
 
-    def compute_advantages(self, batch: RolloutBatch) -> Array:
+    def compute_advantages(self, batch: RolloutBatch) -> np.ndarray:
         return np.resize([1, -1], len(batch.rewards))
 
     def compute_loss(
         self, new_log_probs: Array, batch: RolloutBatch, advantages: Array
-    ) -> losses.Result:
-        reference = None if batch.ref_log_probs is None else batch.ref_log_probs.sum(1)
-        pairs = jnp.arange(len(new_log_probs)).reshape(-1, 2)
-        values, metrics = self.pair_loss(new_log_probs, batch.response_mask, reference, pairs)
-        return values.mean(), metrics
-
-    def _apply_algo_config(self) -> None:
-        self.pair_loss = PairLoss(self.algo_config)
-        super()._apply_algo_config()
-
-    def _code(self) -> dict[str, Any]:
-        return super()._code() | {"preference loss": self.pair_loss.function}
-
-    @property
-    def _needs_reference(self) -> bool:
-        return self.pair_loss.needs_reference
-
-    @property
-    def _built_in_loss(self) -> bool:
-        return type(self).compute_loss is OnlineDPOLearner.compute_loss
+    ) -> LossResult:
+        return PairLoss(self.algo_config)(new_log_probs, batch.response_mask, batch.ref_log_probs)
 
 
 def _reward(step: Node) -> float:

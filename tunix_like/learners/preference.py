@@ -1,141 +1,139 @@
-"""Learning from preferences: pairs (DPO and its relatives), and single answers marked good or bad (KTO)."""
+"""Learning from pairs (DPO and its relatives), and from answers marked good or bad (KTO)."""
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
 
-from tunix_like.batching.trie import Sequences
+from tunix_like.batching.sequences import Sequences
 from tunix_like.config.supervised import DPOConfig, KTOConfig, PreferenceConfig
 from tunix_like.config.training import TrainingConfig
 from tunix_like.data.chat.examples import Example
 from tunix_like.data.rows import LocatedRow
 from tunix_like.errors import require
-from tunix_like.learners.supervised import Batch, SupervisedLearner
+from tunix_like.learners.supervised import EncodedRow, SupervisedBatch, SupervisedLearner
 from tunix_like.metrics import MetricsBuffer
-from tunix_like.models.decoder import Decoder
 from tunix_like.models.hf.folder import Tokenizer
+from tunix_like.models.own_model import as_language_model
 from tunix_like.objectives import preference, reduce
 from tunix_like.objectives.pairs import PairLoss
-from tunix_like.rl.batch import Array
-from tunix_like.training.readouts import LogProbs, Outputs
-from tunix_like.training.reference import Reference, reference_weights
+from tunix_like.training.objective import LossResult
+from tunix_like.training.readouts import LogProbs
+from tunix_like.training.reference import Reference, reference_model
 
 
 class DPOLearner(SupervisedLearner):
-    """Any registered preference loss on `prompt`, `chosen` and `rejected`.
+    """Minimises any registered preference loss on `prompt`, `chosen` and `rejected`.
 
-    The `reference` defaults to the model as it is now, and none is built for a loss that does not read one.
+    The `reference` defaults to the model as it is now. None is built for a loss that reads none.
     """
 
     config_class = DPOConfig
-    config_base = PreferenceConfig
     default_learning_rate = 1e-6
-    method = "dpo"
 
     def __init__(
         self,
-        model: Decoder,
+        model: nnx.Module,
         tokenizer: Tokenizer,
         algo_config: PreferenceConfig | None = None,
         training_config: TrainingConfig | None = None,
         *,
-        reference: Decoder | None = None,
+        reference: nnx.Module | None = None,
     ) -> None:
         super().__init__(model, tokenizer, algo_config, training_config)
-        self.name, self.pair_loss = self.algo_config.loss_fn, PairLoss(self.algo_config)
+        self.pair_loss = PairLoss(self.algo_config)
         if self.pair_loss.needs_reference:
-            self.reference = Reference(
-                reference_weights(self.trainer.binding, reference), self.training_config
-            )
+            self.reference = _reference(self, reference)
         require(
             self.reference or reference is None,
-            f"The reference would have no effect: the loss {self.name!r} does not read one. Leave it out.",
+            f"The reference would have no effect: the loss {self.name!r} does not read one. "
+            "Leave it out.",
         )
+
+    def compute_loss(self, log_probs: Float[Array, "b t"], batch: SupervisedBatch) -> LossResult:
+        return self.pair_loss(log_probs, batch.response_mask, batch.ref_log_probs)
+
+    def _encode(self, row: LocatedRow) -> EncodedRow:
+        return EncodedRow(self.examples.pair(row))
+
+    def _registered_loss(self) -> Any:
+        return self.pair_loss.function
 
     def _apply_algo_config(self) -> None:
         self.pair_loss = PairLoss(self.algo_config)
         super()._apply_algo_config()
 
-    def _code(self) -> dict[str, Any]:
-        return super()._code() | {"preference loss": self.pair_loss.function}
-
-    def _encode(self, row: LocatedRow) -> tuple[list[Example], list]:
-        return self.examples.pair(row), []
-
-    def _complete(self, batch: Batch, metrics_buffer: MetricsBuffer) -> None:
-        if self.reference:
-            with metrics_buffer.phase("reference"):
-                batch.arrays["reference"] = self.reference.totals(batch.sequences)
-
-    def _loss(self, outputs: Outputs, arrays: dict[str, Array]) -> tuple[Array, dict]:
-        pairs = jnp.arange(len(arrays["mask"])).reshape(-1, 2)
-        losses, metrics = self.pair_loss(
-            outputs["log_probs"], arrays["mask"], arrays.get("reference"), pairs
-        )
-        return losses.mean(), metrics
+    def _user_code(self) -> dict[str, Any]:
+        return super()._user_code() | {"preference loss": self.pair_loss.function}
 
 
 class KTOLearner(SupervisedLearner):
-    """KTO on `prompt`, `completion` and a true or false `label`. A pair counts as one row of each kind."""
+    """Minimises KTO's loss on `prompt`, `completion` and a true or false `label`.
 
-    name = method = "kto"
+    A row with a pair counts as one answer of each kind.
+    """
+
     config_class = KTOConfig
     default_learning_rate = 1e-6
     reference: Reference
 
     def __init__(
         self,
-        model: Decoder,
+        model: nnx.Module,
         tokenizer: Tokenizer,
         algo_config: KTOConfig | None = None,
         training_config: TrainingConfig | None = None,
         *,
-        reference: Decoder | None = None,
+        reference: nnx.Module | None = None,
     ) -> None:
         super().__init__(model, tokenizer, algo_config, training_config)
-        self.reference = Reference(
-            reference_weights(self.trainer.binding, reference), self.training_config
+        self.reference = _reference(self, reference)
+
+    def compute_loss(self, log_probs: Float[Array, "b t"], batch: SupervisedBatch) -> LossResult:
+        config = self.algo_config
+        totals = reduce.sequence_sums(log_probs, batch.response_mask)
+        return preference.kto(
+            log_ratios=totals - batch.ref_log_probs[:, 0],
+            desirable=batch.labels > 0,
+            mismatched_log_ratio=batch.mismatched_log_ratio,
+            beta=config.beta,
+            desirable_weight=config.desirable_weight,
+            undesirable_weight=config.undesirable_weight,
         )
 
-    def _encode(self, row: LocatedRow) -> tuple[list[Example], list]:
+    def _encode(self, row: LocatedRow) -> EncodedRow:
         labelled = self.examples.labelled(row)
-        return [example for example, _ in labelled], [label for _, label in labelled]
+        return EncodedRow([example for example, _ in labelled], [label for _, label in labelled])
 
-    def _complete(self, batch: Batch, metrics_buffer: MetricsBuffer) -> None:
-        with metrics_buffer.phase("reference"):
-            batch.arrays["reference"] = self.reference.totals(batch.sequences)
-            batch.arrays["mismatched"] = np.float32(0)
-            if batch.sequences.group_ids.any():
-                mismatched = _mismatched(batch.sequences)
-                ratios = self.trainer.score(mismatched, LogProbs())[
-                    "log_probs"
-                ] - self.reference.log_probs(mismatched)
-                batch.arrays["mismatched"] = ratios.sum(1).mean()
-
-    def _loss(self, outputs: Outputs, arrays: dict[str, Array]) -> tuple[Array, dict]:
-        config, ratios = (
-            self.algo_config,
-            reduce.row_sums(outputs["log_probs"], arrays["mask"]) - arrays["reference"],
-        )
-        weights = config.desirable_weight, config.undesirable_weight
-        losses, metrics = preference.kto(
-            ratios, arrays["extra"] > 0, arrays["mismatched"], config.beta, *weights
-        )
-        return losses.mean(), metrics
+    def _add_model_outputs(self, batch: SupervisedBatch, metrics: MetricsBuffer) -> None:
+        super()._add_model_outputs(batch, metrics)
+        batch.mismatched_log_ratio = np.float32(0)
+        has_several_prompts = batch.group_ids.any()
+        if has_several_prompts:
+            with metrics.phase("reference"):
+                mismatched = _with_other_answers(batch.sequences())
+                log_probs = self.trainer.score(mismatched, LogProbs())["log_probs"]
+                log_ratios = log_probs - self.reference.log_probs(mismatched)
+                batch.mismatched_log_ratio = log_ratios.sum(1).mean()
 
 
-def _mismatched(sequences: Sequences) -> Sequences:
-    """Each prompt, followed by the answer from half a batch away."""
-    spans = [np.flatnonzero(mask)[[0, -1]] for mask in sequences.mask]
-    prompts = [ids[:first] for ids, (first, _) in zip(sequences.token_ids, spans, strict=True)]
-    answers = [
-        ids[first : last + 1] for ids, (first, last) in zip(sequences.token_ids, spans, strict=True)
-    ]
+def _reference(learner: SupervisedLearner, given: nnx.Module | None) -> Reference:
+    trainer = learner.trainer
+    model = None if given is None else as_language_model(given, learner.tokenizer, trainer.mesh)
+    return Reference(reference_model(trainer, model), learner.training_config)
+
+
+def _with_other_answers(sequences: Sequences) -> Sequences:
+    """Returns each prompt, followed by the answer from half a batch away."""
+    prompts = []
+    answers = []
+    for ids, mask in zip(sequences.token_ids, sequences.mask, strict=True):
+        targets = np.flatnonzero(mask)
+        prompts.append(ids[: targets[0]])
+        answers.append(ids[targets[0] : targets[-1] + 1])
     half = len(answers) // 2
+    pairs = zip(prompts, answers[half:] + answers[:half], strict=True)
     return Sequences.of(
-        [
-            [Example.after(*pair)]
-            for pair in zip(prompts, answers[half:] + answers[:half], strict=True)
-        ]
+        [[Example.from_prompt_and_answer(prompt, answer)] for prompt, answer in pairs]
     )

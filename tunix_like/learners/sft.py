@@ -1,27 +1,50 @@
 """Supervised fine-tuning."""
 
-from tunix_like.batching.trie import Sequences
+from typing import Any
+
+from flax import nnx
+from jaxtyping import Array, Float
+
+from tunix_like import registry
 from tunix_like.config.supervised import SFTConfig
-from tunix_like.data.chat.examples import Example
+from tunix_like.config.training import TrainingConfig
 from tunix_like.data.rows import LocatedRow
-from tunix_like.learners.supervised import SupervisedLearner
-from tunix_like.objectives import reduce
-from tunix_like.rl.batch import Array
-from tunix_like.training.readouts import Outputs
+from tunix_like.learners.supervised import EncodedRow, SupervisedBatch, SupervisedLearner
+from tunix_like.models.hf.folder import Tokenizer
+from tunix_like.objectives.results import checked_loss
+from tunix_like.rewards.functions import name_of
+from tunix_like.training.objective import LossResult
 
 
 class SFTLearner(SupervisedLearner):
-    """The mean cross-entropy of the trained tokens: the assistant's turns, a completion, or all of a plain text."""
+    """Trains on the assistant's turns, on a completion, or on all of a plain text."""
 
-    name = method = "sft"
     config_class = SFTConfig
     default_learning_rate = 2e-5
 
-    def _encode(self, row: LocatedRow) -> tuple[list[Example], list]:
-        return self.examples.supervised(row), []
+    def __init__(
+        self,
+        model: nnx.Module,
+        tokenizer: Tokenizer,
+        algo_config: SFTConfig | None = None,
+        training_config: TrainingConfig | None = None,
+    ) -> None:
+        super().__init__(model, tokenizer, algo_config, training_config)
+        self.loss_fn = registry.sft_losses[self.algo_config.loss_fn]
 
-    def _weight(self, sequences: Sequences) -> float:
-        return sequences.mask.sum()
+    def compute_loss(self, log_probs: Float[Array, "b t"], batch: SupervisedBatch) -> LossResult:
+        """Calls the registered loss that `loss_fn` names. The default is the cross-entropy."""
+        result = self.loss_fn(log_probs=log_probs, **batch.fields(), config=self.algo_config)
+        return checked_loss(result, log_probs.shape, name_of(self.loss_fn))
 
-    def _loss(self, outputs: Outputs, arrays: dict[str, Array]) -> tuple[Array, dict]:
-        return -reduce.token_mean(outputs["log_probs"], arrays["mask"]), {}
+    def _encode(self, row: LocatedRow) -> EncodedRow:
+        return EncodedRow(self.examples.supervised(row))
+
+    def _registered_loss(self) -> Any:
+        return self.loss_fn
+
+    def _user_code(self) -> dict[str, Any]:
+        return super()._user_code() | {"SFT loss": self.loss_fn}
+
+    def _evaluation_weight(self, batch: SupervisedBatch) -> float:
+        return batch.response_mask.sum()

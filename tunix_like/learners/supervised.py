@@ -1,19 +1,22 @@
-"""What the learners that train on given text share: rows to examples, one objective, weighted evaluation."""
+"""What the learners that train on given text share: rows become examples, and one loss is used."""
 
 import abc
-import functools
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
 
-from tunix_like.batching.trie import Sequences
-from tunix_like.config.supervised import SFTConfig
+from tunix_like import registry
+from tunix_like.batching.sequences import Sequences
+from tunix_like.config.supervised import SupervisedConfig
 from tunix_like.config.training import TrainingConfig
 from tunix_like.data.chat.codec import ChatCodec
-from tunix_like.data.chat.examples import Dropped, Example, Examples
-from tunix_like.data.rows import LocatedRow, Rows, blaming
+from tunix_like.data.chat.examples import Example, ExampleBuilder, RowDropped
+from tunix_like.data.rows import LocatedRow, blaming
 from tunix_like.devices import hosts
 from tunix_like.errors import UserError, require
 from tunix_like.learners.base import Learner
@@ -21,174 +24,251 @@ from tunix_like.metrics import MetricsBuffer
 from tunix_like.models import token_rows
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.hf.folder import Tokenizer
-from tunix_like.models.snapshot import Binding
-from tunix_like.rl.batch import Array
+from tunix_like.models.own_model import as_language_model
+from tunix_like.objectives import reduce
+from tunix_like.objectives.results import checked_loss, per_pair_shapes
+from tunix_like.rl.batch import BatchArray, BatchTree, fields_of
 from tunix_like.runs import run_folder
-from tunix_like.runs.feed import Work
-from tunix_like.training.objective import Objective
-from tunix_like.training.readouts import LogProbs, Outputs
+from tunix_like.runs.feed import PendingStep
+from tunix_like.training.objective import LossBatch, LossResult, Objective
+from tunix_like.training.readouts import LogProbs, LogProbsAndEntropy, Outputs, PerChunk, Readout
+
+RL_HOOKS = ("collect_rollouts", "flatten", "collate_fn", "compute_advantages")
 
 
-@dataclass
-class Batch:
-    sequences: Sequences
-    arrays: dict[str, Any]  # what the loss sees: "mask", and whatever the learner adds
-    weight: float  # what the loss is a mean over
+@dataclass(kw_only=True)
+class SupervisedBatch:
+    """The sequences of one step. A pair's chosen answer is followed by its rejected one.
+
+    Attributes:
+        token_ids: `[B, T]`.
+        response_mask: `[B, T]`. It is true on the tokens that are trained on.
+        group_ids: `[B]`. The sequences that come from one row share an id.
+        labels: `[B]`. This is KTO's label, a reward model's margin, or distillation's alpha.
+        ref_log_probs: `[B, 1]`. If there is a reference, these are its sums over each sequence.
+        mismatched_log_ratio: KTO's estimate of the KL divergence to the reference.
+        entropy: `[B, T]`. In a loss of the user's, it is the model's, with gradient.
+        divergence: `[B, T]`. In distillation's loss, it is that from the teacher, with gradient.
+    """
+
+    token_ids: BatchArray
+    response_mask: BatchArray
+    group_ids: BatchArray
+    labels: BatchArray = None
+    ref_log_probs: BatchArray = None
+    mismatched_log_ratio: BatchArray = None
+    entropy: BatchArray = None
+    divergence: BatchArray = None
+
+    def fields(self) -> dict[str, Any]:
+        """Returns the fields by name, as a registered loss gets them."""
+        return fields_of(self)
+
+    def sequences(self) -> Sequences:
+        return Sequences(self.token_ids, self.response_mask, self.group_ids)
 
 
-def _tokens_to_train(model: Decoder, tokenizer: Tokenizer, config: TrainingConfig) -> list[int]:
-    """The tokens whose rows LoRA trains too. A run that goes on keeps those that its checkpoints have arrays for."""
-    stored = run_folder.stored_job(config)
-    if stored is None:
-        return token_rows.never_trained(model, tokenizer)
-    return [
-        i for i in stored.get("trained tokens", []) if i < model.spec.vocab_size
-    ]  # it may be another model's job
+class EncodedRow(NamedTuple):
+    examples: list[Example]
+    labels: Sequence[float] = ()  # There is one for each example, if the algorithm has any.
 
 
 class SupervisedLearner(Learner):
-    """A subclass says what a row becomes (`_encode`), what else its loss needs (`_complete`), and the loss."""
+    """Trains on rows as they are given. A subclass may replace `compute_loss`."""
 
-    config_class: type[SFTConfig]
-    config_base: type[SFTConfig] | None = (
-        None  # if more than `config_class` and its subclasses will do
-    )
-    scalar_head = False
+    config_class: ClassVar[type[SupervisedConfig]]
 
     def __init__(
         self,
-        model: Decoder,
+        model: nnx.Module,
         tokenizer: Tokenizer,
-        algo_config: SFTConfig | None = None,
+        algo_config: SupervisedConfig | None = None,
         training_config: TrainingConfig | None = None,
     ) -> None:
         self.algo_config = algo_config or self.config_class()
-        # Every config extends SFT's, so the nearest built-in class decides.
-        kind = next(
-            (
-                one
-                for one in type(self.algo_config).__mro__
-                if one.__module__ == SFTConfig.__module__
-            ),
-            None,
-        )
         require(
-            kind is self.config_class or isinstance(self.algo_config, self.config_base or ()),
-            f"algo_config must be a {self.config_class.__name__}, not a {type(self.algo_config).__name__}.",
+            self._is_own_config(self.algo_config),
+            f"algo_config must be a {self.config_class.__name__}, "
+            f"not a {type(self.algo_config).__name__}.",
         )
         self.algo_config.check()
-        if not self.scalar_head:
-            model.require_language_head()
-        codec = ChatCodec(tokenizer).using(self.algo_config.chat_template_kwargs)
-        self.examples = Examples(codec, model.spec.max_positions, self.algo_config.max_length)
-        self._trained_tokens: list[int] = []
-        if model.source.lora and not self.scalar_head:
-            self._trained_tokens = _tokens_to_train(
-                model, tokenizer, training_config or TrainingConfig()
-            )
-            token_rows.attach(model, self._trained_tokens)
-        super().__init__(Binding(model), tokenizer, training_config)
+        self._check_hooks()
 
-    @abc.abstractmethod
-    def _encode(self, row: LocatedRow) -> tuple[list[Example], list[Any]]:
-        """The row's sequences, and a value for each that goes into the batch's "extra" array."""
-
-    @abc.abstractmethod
-    def _loss(
-        self, outputs: Outputs, arrays: dict[str, Array]
-    ) -> tuple[Array, Mapping[str, Any]]: ...
-
-    def _complete(self, batch: Batch, metrics_buffer: MetricsBuffer) -> None:
-        """Adds what needs a model, such as the reference's log-probs."""
-
-    def _weight(self, sequences: Sequences) -> float:
-        return len(sequences.mask)
-
-    @property
-    def _readout(self) -> Any:
-        return LogProbs()
-
-    @functools.cached_property
-    def _objective(self) -> Objective:
-        return Objective(self._loss)
-
-    def _job(self, rows: Rows) -> dict[str, Any]:
-        return super()._job(rows) | {"trained tokens": self._trained_tokens}
-
-    def _check(self, rows: Sequence[LocatedRow]) -> None:
-        for row in rows:
-            self._try_encoding(row)
-
-    def _keeps(self, row: LocatedRow) -> bool:
-        return not isinstance(self._try_encoding(row), str)
-
-    def _length(self, row: LocatedRow) -> int:
-        return max(len(example.ids) for example in self._encode(row)[0])
-
-    def _try_encoding(self, row: LocatedRow) -> tuple[list[Example], list[Any]] | str:
-        """The row's encoding, or the reason to drop it."""
-        try:
-            with blaming(row.where):
-                examples, extra = self._encode(row)
-                highest = max(example.ids.max() for example in examples)
-                if highest >= self.model.spec.vocab_size:
-                    raise UserError(
-                        f"The model has no embedding for token {highest}, {self.tokenizer.decode([highest])!r}. "
-                        "Leave it out of the tokenizer, or add one with resize_token_embeddings in transformers."
-                    )
-        except Dropped as reason:
-            return str(reason)
-        return examples, extra
-
-    def _encode_all(
-        self, rows: Sequence[LocatedRow], metrics_buffer: MetricsBuffer
-    ) -> list[tuple[list[Example], list[Any]]]:
-        results = hosts.map_shared(self._try_encoding, rows)
-        encoded = [result for result in results if not isinstance(result, str)]
-        metrics_buffer.dropped += [result for result in results if isinstance(result, str)]
-        metrics_buffer.rows_used += len(encoded)
-        metrics_buffer.add("dropped_rows", len(results) - len(encoded), np.sum)
-        return encoded
-
-    def _batch(
-        self, encoded: list[tuple[list[Example], list[Any]]], metrics_buffer: MetricsBuffer
-    ) -> Batch | None:
-        if not encoded:
-            return None
-        sequences = Sequences.of([examples for examples, _ in encoded])
-        metrics_buffer.add(
-            "tokens", [len(example.ids) for examples, _ in encoded for example in examples], np.sum
+        language_model = as_language_model(model, tokenizer)
+        codec = ChatCodec(tokenizer).with_template_kwargs(self.algo_config.chat_template_kwargs)
+        self.examples = ExampleBuilder(
+            codec, language_model.max_positions, self.algo_config.max_length
         )
-        extra = np.array([value for _, values in encoded for value in values], np.float32)
-        return Batch(sequences, {"mask": sequences.mask, "extra": extra}, self._weight(sequences))
+        self._trained_tokens: list[int] = []
+        if self.algo_config.data_format != "reward":
+            language_model.require_language_head()
+            if isinstance(model, Decoder) and model.source.lora:
+                self._trained_tokens = _tokens_to_train(model, tokenizer, training_config)
+                token_rows.attach(model, self._trained_tokens)
+        super().__init__(model, language_model, tokenizer, training_config)
+        self._objective: Objective | None = None
 
-    def _prepare(self, work: Work) -> Batch | None:
-        with work.metrics_buffer.phase("data"):
-            return self._batch(
-                self._encode_all(work.rows, work.metrics_buffer), work.metrics_buffer
-            )
+    @abc.abstractmethod
+    def compute_loss(self, log_probs: Float[Array, "b t"], batch: SupervisedBatch) -> Any:
+        """Returns the loss, or the loss and a dict of metrics. It is compiled.
+
+        `log_probs` is zero outside `batch.response_mask`. The loss may have a value for each
+        token (averaged over the mask), for each sequence or pair (averaged), or be a scalar.
+        """
+
+    @abc.abstractmethod
+    def _encode(self, row: LocatedRow) -> EncodedRow:
+        """Returns the sequences of a row."""
+
+    def _add_model_outputs(self, batch: SupervisedBatch, metrics: MetricsBuffer) -> None:
+        """Adds what needs a model, such as the reference's log-probs, just before the update."""
+        if self.reference:
+            with metrics.phase("reference"):
+                batch.ref_log_probs = self.reference.totals(batch.sequences())[:, None]
+
+    def _registered_loss(self) -> Any:
+        """Returns the registered function that the built-in `compute_loss` calls, if any."""
+        return None
+
+    def _readout(self, with_entropy: bool) -> Readout | PerChunk:
+        return LogProbsAndEntropy() if with_entropy else LogProbs()
+
+    def _evaluation_weight(self, batch: SupervisedBatch) -> float:
+        """Returns the number of things that the batch's loss is a mean over."""
+        return len(batch.token_ids)
+
+    def _prepare_batch(self, step: PendingStep) -> SupervisedBatch | None:
+        with step.metrics.phase("data"):
+            return self._collate(self._encode_all(step.rows, step.metrics), step.metrics)
 
     def _held_out_batch(
-        self, rows: Sequence[LocatedRow], start: int, metrics_buffer: MetricsBuffer
-    ) -> Batch | None:
-        return self._batch(self._encode_all(rows, metrics_buffer), metrics_buffer)
+        self, rows: Sequence[LocatedRow], start: int, metrics: MetricsBuffer
+    ) -> SupervisedBatch | None:
+        return self._collate(self._encode_all(rows, metrics), metrics)
 
-    def _learn(self, batch: Batch, rate: float, metrics_buffer: MetricsBuffer) -> None:
-        self._complete(batch, metrics_buffer)
-        with metrics_buffer.phase("update"):
-            plan = self.trainer.plan(batch.sequences)
-            metrics_buffer.add_all(
-                self.trainer.step(plan, self._readout, self._objective, batch.arrays, rate)
-            )
+    def _learn(self, batch: SupervisedBatch, metrics: MetricsBuffer) -> None:
+        self._add_model_outputs(batch, metrics)
+        with metrics.phase("update"):
+            loss_batch = LossBatch(batch.sequences(), BatchTree.of(batch))
+            rate = self._learning_rate(self.trainer)
+            metrics.add_means(self.trainer.step(loss_batch, self._current_objective(), rate))
 
-    def _evaluate(
-        self, rows: Sequence[LocatedRow], start: int, metrics_buffer: MetricsBuffer
+    def _evaluate_rows(
+        self, rows: Sequence[LocatedRow], start: int, metrics: MetricsBuffer
     ) -> None:
-        if batch := self._held_out_batch(rows, start, metrics_buffer):
-            self._complete(batch, metrics_buffer)
-            metrics_buffer.add_all(
-                self.trainer.evaluate(
-                    batch.sequences, self._readout, self._objective, batch.arrays
-                ),
-                batch.weight,
+        if batch := self._held_out_batch(rows, start, metrics):
+            self._add_model_outputs(batch, metrics)
+            loss_batch = LossBatch(batch.sequences(), BatchTree.of(batch))
+            results = self.trainer.evaluate(loss_batch, self._current_objective())
+            metrics.add_means(results, self._evaluation_weight(batch))
+
+    def _current_objective(self) -> Objective:
+        if self._objective is None:
+            registered = self._registered_loss()
+            has_own_hook = not registry.is_built_in(type(self).compute_loss)
+            is_built_in = not has_own_hook and (not registered or registry.is_built_in(registered))
+            # A registered preference loss gets only sums, so it can't count padding.
+            sees_tokens = has_own_hook or (not is_built_in and self._data_format == "sft")
+            readout = self._readout(with_entropy=sees_tokens)
+            self._objective = Objective(readout, self._loss, _weights, is_built_in, sees_tokens)
+        return self._objective
+
+    def _apply_algo_config(self) -> None:
+        self._objective = None
+
+    def _loss(self, outputs: Outputs, inputs: BatchTree) -> LossResult:
+        batch = inputs.batch()
+        batch.entropy = outputs.get("entropy")
+        batch.divergence = outputs.get("divergence")
+        main_output = outputs["scores"] if "scores" in outputs else outputs["log_probs"]
+        result = self.compute_loss(main_output, batch)
+        per_pair = per_pair_shapes(len(main_output))
+        return checked_loss(result, main_output.shape, self.compute_loss.__qualname__, per_pair)
+
+    def _check_hooks(self) -> None:
+        name = type(self).__name__
+        for hook in RL_HOOKS:
+            require(
+                not hasattr(self, hook),
+                f"{name}.{hook} would never be called: only RL learners have that stage. "
+                "A supervised learner has compute_loss(log_probs, batch).",
             )
+        try:
+            inspect.signature(self.compute_loss).bind("log_probs", "batch")
+        except TypeError as error:
+            raise UserError(
+                f"{name}.compute_loss must take (self, log_probs, batch). "
+                "A supervised learner has no advantages."
+            ) from error
+
+    def _fingerprints(self) -> dict[str, Any]:
+        return super()._fingerprints() | {"trained tokens": self._trained_tokens}
+
+    def _check_rows(self, rows: Sequence[LocatedRow]) -> None:
+        for row in rows:
+            self._encode_or_drop(row)
+
+    def _keeps(self, row: LocatedRow) -> bool:
+        return isinstance(self._encode_or_drop(row), EncodedRow)
+
+    def _row_length(self, row: LocatedRow) -> int:
+        return max(len(example.ids) for example in self._encode(row).examples)
+
+    def _encode_or_drop(self, row: LocatedRow) -> EncodedRow | str:
+        """Returns the row's sequences, or the reason to drop it."""
+        try:
+            with blaming(row.where):
+                encoded = self._encode(row)
+                highest = max(example.ids.max() for example in encoded.examples)
+                if highest >= self.trainer.model.vocab_size:
+                    raise UserError(
+                        f"The model has no embedding for token {highest}, "
+                        f"{self.tokenizer.decode([highest])!r}. Leave it out of the tokenizer, "
+                        "or add one with resize_token_embeddings in transformers."
+                    )
+        except RowDropped as reason:
+            return str(reason)
+        return encoded
+
+    def _encode_all(self, rows: Sequence[LocatedRow], metrics: MetricsBuffer) -> list[EncodedRow]:
+        """Each host encodes its share of the rows."""
+        results = hosts.map_items(self._encode_or_drop, rows)
+        encoded = [result for result in results if isinstance(result, EncodedRow)]
+        metrics.dropped += [result for result in results if isinstance(result, str)]
+        metrics.rows_used += len(encoded)
+        metrics.add("dropped_rows", len(results) - len(encoded), np.sum)
+        return encoded
+
+    def _collate(self, rows: list[EncodedRow], metrics: MetricsBuffer) -> SupervisedBatch | None:
+        if not rows:
+            return None
+        sequences = Sequences.of([row.examples for row in rows])
+        metrics.add(
+            "tokens", [len(example.ids) for row in rows for example in row.examples], np.sum
+        )
+        labels = [label for row in rows for label in row.labels]
+        return SupervisedBatch(
+            token_ids=sequences.token_ids,
+            response_mask=sequences.mask,
+            group_ids=sequences.group_ids.astype(np.int32),
+            labels=np.array(labels, np.float32) if labels else None,
+        )
+
+
+def _weights(shape: tuple[int, ...], inputs: BatchTree) -> np.ndarray:
+    """Every trained token counts alike, and so does every sequence or pair."""
+    if len(shape) < 2:
+        return reduce.mean_weights(shape)
+    mask = inputs.batch().response_mask
+    return mask * reduce.token_weights(mask)[:, None]
+
+
+def _tokens_to_train(
+    model: Decoder, tokenizer: Tokenizer, config: TrainingConfig | None
+) -> list[int]:
+    """Returns the tokens whose rows LoRA trains too. A resumed run keeps those that it had."""
+    stored = run_folder.stored_job(config) if config else None
+    if stored is None:
+        return token_rows.never_trained(model, tokenizer)
+    # The folder may hold another model's job, which is refused only later.
+    return [i for i in stored.get("trained tokens", []) if i < model.vocab_size]

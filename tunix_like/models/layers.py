@@ -1,132 +1,102 @@
-"""A decoder layer and its feed-forward parts. Attribute names are those of Hugging Face checkpoints."""
+"""A decoder layer. Attribute names are those of Hugging Face checkpoints."""
 
-import functools
-from typing import Any
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from tunix_like.devices import sharding
 from tunix_like.devices.sharding import constrain
-from tunix_like.kernels.experts import routed
-from tunix_like.kernels.matmul import contract_wide
-from tunix_like.models.layout import Layout
-from tunix_like.models.mixers import Attention, GatedDelta
-from tunix_like.models.modules import Constant, Linear, RMSNorm, Tokens, Weight, parameter
-from tunix_like.models.spec import AttentionSpec, MLPSpec, ModelSpec
-from tunix_like.models.stream import Stream, wiring
-
-ACTIVATIONS: dict[str, Any] = {"silu": jax.nn.silu, "gelu_pytorch_tanh": jax.nn.gelu}
-
-
-class MLP(nnx.Module):
-    def __init__(self, spec: MLPSpec, model: ModelSpec) -> None:
-        self.spec = spec
-        self.gate_proj = Linear(model.dim, spec.width, ("mlp", "embed"), spec.bias)
-        self.up_proj = Linear(model.dim, spec.width, ("mlp", "embed"), spec.bias)
-        self.down_proj = Linear(spec.width, model.dim, ("embed", "mlp"), spec.bias)
-
-    def __call__(self, x: Tokens) -> tuple[Tokens, None]:
-        hidden = ACTIVATIONS[self.spec.activation](self.gate_proj(x)) * self.up_proj(x)
-        return self.down_proj(constrain(hidden, "batch", "mlp")), None
+from tunix_like.kernels import remat
+from tunix_like.models.language_model import Residual
+from tunix_like.models.layout import LayerCache, Layout, VisibleKV
+from tunix_like.models.mixers import Attention, GatedDeltaNet
+from tunix_like.models.mlp import ACTIVATIONS, MLP, MixtureOfExperts
+from tunix_like.models.modules import Linear, RMSNorm
+from tunix_like.models.rope import CosSin
+from tunix_like.models.spec import AttentionSpec, ModelSpec
+from tunix_like.models.variables import Constant, declare
 
 
-class Experts(nnx.Module):
-    """A checkpoint has a tensor for each expert. Here they are stacked, under `experts`."""
+class LayerInputs(NamedTuple):
+    """What a layer gets beside the residual stream and its cache."""
 
-    def __init__(self, spec: MLPSpec, model: ModelSpec) -> None:
-        self.spec, self.gate = spec, Weight((spec.experts, model.dim), (None, None))
-        self.experts = nnx.Dict(
-            gate_proj=parameter((spec.experts, spec.width, model.dim), ("expert", "mlp", "embed")),
-            up_proj=parameter((spec.experts, spec.width, model.dim), ("expert", "mlp", "embed")),
-            down_proj=parameter((spec.experts, model.dim, spec.width), ("expert", "embed", "mlp")),
-        )
-
-    def __call__(self, x: Tokens) -> tuple[Tokens, Float[Array, "t 2 e"]]:
-        """Also gives the router's probabilities, and 1 for each expert that was chosen."""
-        spec = self.spec
-        probabilities = jax.nn.softmax(
-            contract_wide("td,ed->te", x, self.gate.weight[...].astype(x.dtype))
-        )
-        shares, chosen = jax.lax.top_k(probabilities, spec.active)
-        shares = shares / shares.sum(-1, keepdims=True) if spec.renormalize else shares
-
-        def local(x: Array, chosen: Array, shares: Array, ids: Array, *weights: Any) -> Array:
-            return routed(
-                x, chosen - ids[0], shares, weights, ACTIVATIONS[spec.activation], spec.experts
-            )[None]
-
-        weights = [
-            self.experts[name][...].astype(x.dtype)
-            for name in ("gate_proj", "up_proj", "down_proj")
-        ]
-        axes = [("batch",)] * 3 + [
-            ("expert",),
-            ("expert", "mlp"),
-            ("expert", "mlp"),
-            ("expert", None, "mlp"),
-        ]
-        parts = sharding.per_shard(local, axes, ("partial", "batch"))(
-            x, chosen, shares, jnp.arange(spec.experts), *weights
-        )
-        return parts.sum(0), jnp.stack(
-            [probabilities, jax.nn.one_hot(chosen, spec.experts).sum(1)], 1
-        )
+    layout: Layout
+    cos_sin: CosSin | None  # A recurrent layer has no RoPE.
+    reused_kv: VisibleKV | None  # An earlier layer's, if this one has none of its own.
+    embedding: Float[Array, "tokens layer_input_dim"] | None  # Gemma 4 has one for each layer.
 
 
-class Layer(nnx.Module):
+class LayerOutput(NamedTuple):
+    residual: Residual
+    cache: LayerCache
+    kv: VisibleKV | None  # It is given only if a later layer reuses it.
+
+
+class DecoderLayer(nnx.Module):
+    """A pre-norm block: `x += mixer(norm(x))`, and then `x += mlp(norm(x))`."""
+
     def __init__(self, model: ModelSpec, index: int) -> None:
-        spec, norm = (
-            model.layers[index],
-            functools.partial(RMSNorm, model.dim, model.norm_eps, model.norm_offset),
-        )
-        self.gives, self.norms_after = tuple(wiring(model, index)[1]), model.norms_after
-        self.input_layernorm, self.post_attention_layernorm = norm(), norm()
-        self.self_attn = (
-            Attention(spec.mixer, model) if isinstance(spec.mixer, AttentionSpec) else None
-        )
-        self.linear_attn = (
-            None if isinstance(spec.mixer, AttentionSpec) else GatedDelta(spec.mixer, model)
-        )
-        self.mlp = (Experts if spec.mlp.experts else MLP)(spec.mlp, model)
+        def norm() -> RMSNorm:
+            return RMSNorm(model.dim, model.norm_eps, model.norm_offset)
+
+        spec = model.layers[index]
+        self.norms_after = model.norms_after
+        self.shares_kv = any(layer.kv_layer == index for layer in model.layers)
+        self.input_layernorm = norm()
+        self.post_attention_layernorm = norm()
+        if isinstance(spec.mixer, AttentionSpec):
+            self.self_attn = Attention(spec.mixer, model)
+        else:
+            self.linear_attn = GatedDeltaNet(spec.mixer, model)
+        self.mlp = MixtureOfExperts(spec.mlp, model) if spec.mlp.experts else MLP(spec.mlp, model)
         if model.norms_after:
-            self.pre_feedforward_layernorm, self.post_feedforward_layernorm = norm(), norm()
+            self.pre_feedforward_layernorm = norm()
+            self.post_feedforward_layernorm = norm()
         if model.layer_input_dim:
             self.per_layer_input_gate = Linear(model.dim, model.layer_input_dim, (None, "embed"))
             self.per_layer_projection = Linear(model.layer_input_dim, model.dim, ("embed", None))
             self.post_per_layer_input_norm = norm()
-        self.layer_scalar = parameter((1,), (None,), Constant) if model.layer_scales else None
+        self.layer_scalar = declare(Constant, (1,), (None,)) if model.layer_scales else None
 
-    def __call__(
-        self, taken: Stream, layout: Layout, turns: Any, state: Any = None
-    ) -> tuple[Stream, Any]:
-        mixer: Any = self.self_attn or self.linear_attn
-        x = constrain(taken["x"], "batch")  # this also lays out its gradient
-        mixed, state, memory = mixer(
-            self.input_layernorm(x), layout, turns, state, taken.get("memory")
-        )
-        # One name, post_attention_layernorm, stands for two places, according to the family.
-        x = constrain(
-            x + (self.post_attention_layernorm(mixed) if self.norms_after else mixed), "batch"
-        )
-        fed, routing = self.mlp(
-            (self.pre_feedforward_layernorm if self.norms_after else self.post_attention_layernorm)(
-                x
+    # A backward pass keeps the results of matrix products, and computes the rest again.
+    @remat.recompute_cheap_parts
+    def __call__(self, residual: Residual, inputs: LayerInputs, cache: LayerCache) -> LayerOutput:
+        x = constrain(residual.x, "batch")  # This also shards the gradient of x.
+        routing = residual.routing
+
+        normed = self.input_layernorm(x)
+        kv = None
+        if inputs.cos_sin is None:
+            mixed, cache = self.linear_attn(normed, inputs.layout, cache)
+        else:
+            mixed, cache, kv = self.self_attn(
+                normed, inputs.layout, inputs.cos_sin, cache, inputs.reused_kv
             )
-        )
-        x = x + (self.post_feedforward_layernorm(fed) if self.norms_after else fed)
-        if "input" in taken:
-            gated = (
-                ACTIVATIONS[self.mlp.spec.activation](self.per_layer_input_gate(x)) * taken["input"]
-            )
-            x = x + self.post_per_layer_input_norm(self.per_layer_projection(gated))
+
+        # Gemma's post_attention_layernorm is on the mixer's output. Llama's is on the MLP's input.
+        if self.norms_after:
+            x = constrain(x + self.post_attention_layernorm(mixed), "batch")
+            normed = self.pre_feedforward_layernorm(x)
+        else:
+            x = constrain(x + mixed, "batch")
+            normed = self.post_attention_layernorm(x)
+
+        if isinstance(self.mlp, MixtureOfExperts):
+            update, own_routing = self.mlp(normed)
+            assert routing is not None
+            routing = routing + own_routing
+        else:
+            update = self.mlp(normed)
+        if self.norms_after:
+            update = self.post_feedforward_layernorm(update)
+        x = x + update
+
+        if inputs.embedding is not None:
+            gate = ACTIVATIONS[self.mlp.spec.activation](self.per_layer_input_gate(x))
+            update = self.per_layer_projection(gate * inputs.embedding)
+            x = x + self.post_per_layer_input_norm(update)
         if self.layer_scalar is not None:
             x = x * self.layer_scalar[...].astype(x.dtype)
-        given = {
-            "x": constrain(x, "batch"),
-            "memory": memory,
-            "routing": None if routing is None else taken["routing"] + routing,
-        }
-        return {name: given[name] for name in self.gives}, state
+
+        residual = Residual(constrain(x, "batch"), routing)
+        return LayerOutput(residual, cache, kv if self.shares_kv else None)

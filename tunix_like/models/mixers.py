@@ -1,109 +1,123 @@
 """The parts of a layer that mix tokens. Attribute names are those of Hugging Face checkpoints."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
 from tunix_like.kernels.delta_rule import delta_rule
-from tunix_like.models.layout import Layout, Recurrent
-from tunix_like.models.modules import Linear, RMSNorm, Tokens, Weight, normalize
-from tunix_like.models.rope import rotate
+from tunix_like.models.layout import LayerCache, Layout, RecurrentState, VisibleKV
+from tunix_like.models.modules import Hidden, Linear, RMSNorm, Weight, rms_normalize
+from tunix_like.models.rope import CosSin, apply_rope
 from tunix_like.models.spec import AttentionSpec, DeltaSpec, ModelSpec
+from tunix_like.models.variables import param
 
 
 class Attention(nnx.Module):
+    """Grouped-query attention with RoPE."""
+
     def __init__(self, spec: AttentionSpec, model: ModelSpec) -> None:
-        self.spec, self.eps = spec, model.norm_eps
-        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        self.q_proj = Linear(
-            model.dim, queries * (1 + spec.output_gate), ("heads", "embed"), spec.qkv_bias
-        )
-        self.o_proj = Linear(queries, model.dim, ("embed", "heads"), spec.out_bias)
+        self.spec = spec
+        self.norm_eps = model.norm_eps
+        query_width = spec.heads * spec.head_dim
+        key_width = spec.kv_heads * spec.head_dim
+        # The output gate comes from the queries' projection, which is then twice as wide.
+        q_proj_width = 2 * query_width if spec.output_gate else query_width
+        self.q_proj = Linear(model.dim, q_proj_width, ("heads", "embed"), spec.qkv_bias)
+        self.o_proj = Linear(query_width, model.dim, ("embed", "heads"), spec.out_bias)
         if spec.qk_norm:
             self.q_norm = RMSNorm(spec.head_dim, model.norm_eps, model.norm_offset)
-        if not spec.borrows:
-            self.k_proj = Linear(model.dim, keys, ("heads", "embed"), spec.qkv_bias)
-            self.v_proj = Linear(model.dim, keys, ("heads", "embed"), spec.qkv_bias)
+        if not spec.reuses_kv:
+            self.k_proj = Linear(model.dim, key_width, ("heads", "embed"), spec.qkv_bias)
+            self.v_proj = Linear(model.dim, key_width, ("heads", "embed"), spec.qkv_bias)
             if spec.qk_norm:
                 self.k_norm = RMSNorm(spec.head_dim, model.norm_eps, model.norm_offset)
 
     def __call__(
-        self, x: Tokens, layout: Layout, turns: Array, state: Any, memory: Any
-    ) -> tuple[Tokens, Any, Any]:
+        self, x: Hidden, layout: Layout, cos_sin: CosSin, cache: LayerCache, reused_kv: VisibleKV
+    ) -> tuple[Hidden, LayerCache, VisibleKV]:
+        """Returns the output, the new cache, and the keys and values that were attended to."""
         spec = self.spec
-        q, gate = jnp.split(self.q_proj(x).reshape(len(x), spec.heads, -1), [spec.head_dim], -1)
-        q = rotate(self.q_norm(q) if spec.qk_norm else q, turns)
-        if not spec.borrows:
-            k, v = (
-                project(x).reshape(len(x), -1, spec.head_dim)
-                for project in (self.k_proj, self.v_proj)
-            )
-            k = rotate(self.k_norm(k) if spec.qk_norm else k, turns)
-            memory, state = layout.remember(
-                k, normalize(v, self.eps).astype(v.dtype) if spec.value_norm else v, spec, state
-            )
-        out = layout.attend(q, memory, spec)
-        out = out * jax.nn.sigmoid(gate) if spec.output_gate else out
-        return self.o_proj(out.reshape(len(x), -1)), state if not spec.borrows else None, memory
+        projected = self.q_proj(x).reshape(len(x), spec.heads, -1)
+        q, gate = jnp.split(projected, [spec.head_dim], -1)
+        if spec.qk_norm:
+            q = self.q_norm(q)
+        q = apply_rope(q, cos_sin)
+
+        if spec.reuses_kv:
+            kv = reused_kv
+            cache = None
+        else:
+            k = self.k_proj(x).reshape(len(x), spec.kv_heads, spec.head_dim)
+            v = self.v_proj(x).reshape(k.shape)
+            if spec.qk_norm:
+                k = self.k_norm(k)
+            k = apply_rope(k, cos_sin)
+            if spec.value_norm:
+                v = rms_normalize(v, self.norm_eps).astype(v.dtype)
+            kv, cache = layout.update_cache(k, v, spec, cache)
+
+        output = layout.attend(q, kv, spec)
+        if spec.output_gate:
+            output = output * jax.nn.sigmoid(gate)
+        return self.o_proj(output.reshape(len(x), -1)), cache, kv
 
 
-class GatedDelta(nnx.Module):
+class GatedDeltaNet(nnx.Module):
+    """Qwen3.5's recurrent layer: a short causal convolution, and then the gated delta rule."""
+
     def __init__(self, spec: DeltaSpec, model: ModelSpec) -> None:
-        self.spec, values = spec, spec.value_heads * spec.value_dim
-        self.in_proj_qkv = Linear(model.dim, spec.channels, ("heads", "embed"))
-        self.in_proj_z = Linear(model.dim, values, ("heads", "embed"))
+        self.spec = spec
+        value_width = spec.value_heads * spec.value_dim
+        self.in_proj_qkv = Linear(model.dim, spec.mixed_width, ("heads", "embed"))
+        self.in_proj_z = Linear(model.dim, value_width, ("heads", "embed"))
         self.in_proj_a = Linear(model.dim, spec.value_heads, (None, "embed"))
         self.in_proj_b = Linear(model.dim, spec.value_heads, (None, "embed"))
-        self.conv1d = Weight((spec.channels, 1, spec.conv_width), (None, None, None))
-        self.A_log, self.dt_bias = (Weight((spec.value_heads,), (None,)).weight for _ in range(2))
+        self.conv1d = Weight((spec.mixed_width, 1, spec.conv_width), (None, None, None))
+        self.A_log = param((spec.value_heads,), (None,))
+        self.dt_bias = param((spec.value_heads,), (None,))
         self.norm = RMSNorm(spec.value_dim, model.norm_eps)
-        self.out_proj = Linear(values, model.dim, ("embed", "heads"))
+        self.out_proj = Linear(value_width, model.dim, ("embed", "heads"))
 
-    def __call__(
-        self, x: Tokens, layout: Layout, turns: None, state: Any, memory: None
-    ) -> tuple[Tokens, Any, None]:
-        a, b = (project(x).astype(jnp.float32) for project in (self.in_proj_a, self.in_proj_b))
+    def __call__(self, x: Hidden, layout: Layout, cache: LayerCache) -> tuple[Hidden, LayerCache]:
+        a = self.in_proj_a(x).astype(jnp.float32)
+        b = self.in_proj_b(x).astype(jnp.float32)
         log_decay = -jnp.exp(self.A_log[...]) * jax.nn.softplus(a + self.dt_bias[...])
-        out, state = layout.recur(
-            self._along, [self.in_proj_qkv(x), log_decay, jax.nn.sigmoid(b)], self.spec, state
-        )
-        return (
-            self.out_proj(self.norm(out).reshape(len(x), -1) * jax.nn.silu(self.in_proj_z(x))),
-            state,
-            None,
-        )
+        inputs = [self.in_proj_qkv(x), log_decay, jax.nn.sigmoid(b)]
+        output, cache = layout.scan(self._recurrence, inputs, self.spec, cache)
+        gated = self.norm(output).reshape(len(x), -1) * jax.nn.silu(self.in_proj_z(x))
+        return self.out_proj(gated), cache
 
-    def _along(
-        self, inputs: list[Array], lengths: Array, state: Recurrent
-    ) -> tuple[Array, Recurrent]:
-        spec, (rows, width, _) = self.spec, inputs[0].shape
-        history, taps = (
-            jnp.concatenate([state.recent, inputs[0]], 1),
-            self.conv1d.weight[...].astype(jnp.float32),
-        )
-        mixed = jax.nn.silu(
-            sum(history[:, i : i + width] * taps[:, 0, i] for i in range(spec.conv_width))
-        )
-        q, k, v = jnp.split(
-            mixed, [spec.key_heads * spec.key_dim, 2 * spec.key_heads * spec.key_dim], -1
-        )
+    def _recurrence(
+        self, inputs: list[Array], lengths: Int[Array, " sequences"], state: RecurrentState
+    ) -> tuple[Array, RecurrentState]:
+        spec = self.spec
+        qkv, log_decay, beta = inputs
+        sequences, width, _ = qkv.shape
 
-        def unit(x: Array) -> Array:
-            x = x.reshape(rows, width, spec.key_heads, -1)
-            return (x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)).repeat(
-                spec.value_heads // spec.key_heads, 2
-            )
+        history = jnp.concatenate([state.conv_inputs, qkv], 1)
+        taps = self.conv1d.weight[...].astype(jnp.float32)
+        convolved = sum(history[:, i : i + width] * taps[:, 0, i] for i in range(spec.conv_width))
+        key_width = spec.key_heads * spec.key_dim
+        q, k, v = jnp.split(jax.nn.silu(convolved), [key_width, 2 * key_width], -1)
+        q = self._unit_heads(q) * spec.key_dim**-0.5
+        k = self._unit_heads(k)
+        v = v.reshape(sequences, width, spec.value_heads, -1)
 
-        log_decay, beta = (
-            jnp.where(jnp.arange(width)[:, None] < lengths[:, None, None], gate, 0)
-            for gate in inputs[1:]
-        )
-        v = v.reshape(rows, width, spec.value_heads, -1)
-        out, matrix = delta_rule(
-            unit(q) * spec.key_dim**-0.5, unit(k), v, log_decay, beta, state.matrix
-        )
-        latest = (lengths[:, None] + jnp.arange(spec.conv_width - 1))[..., None]
-        return out.astype(history.dtype), Recurrent(jnp.take_along_axis(history, latest, 1), matrix)
+        # Padding neither decays the state nor writes to it.
+        is_token = jnp.arange(width)[:, None] < lengths[:, None, None]
+        log_decay = jnp.where(is_token, log_decay, 0)
+        beta = jnp.where(is_token, beta, 0)
+        output, matrix = delta_rule(q, k, v, log_decay, beta, state.matrix)
+
+        latest = lengths[:, None] + jnp.arange(spec.conv_width - 1)
+        conv_inputs = jnp.take_along_axis(history, latest[..., None], 1)
+        return output.astype(history.dtype), RecurrentState(conv_inputs, matrix)
+
+    def _unit_heads(
+        self, x: Float[Array, "sequences width features"]
+    ) -> Float[Array, "sequences width value_heads key_dim"]:
+        """Scales each head to length 1, and repeats it for the value heads that share it."""
+        x = x.reshape(*x.shape[:2], self.spec.key_heads, -1)
+        x = x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
+        return x.repeat(self.spec.value_heads // self.spec.key_heads, 2)

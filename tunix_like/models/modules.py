@@ -1,84 +1,67 @@
-"""The smallest pieces of a model. Weights start as shapes, and `load` fills them."""
+"""The smallest modules: linear layers and norms."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from tunix_like.devices.sharding import Axes, constrain
 from tunix_like.kernels import remat
-from tunix_like.kernels.matmul import contract, contract_wide, project
+from tunix_like.kernels.matmul import einsum, einsum_float32, project
 from tunix_like.models.quantize import dequantize
+from tunix_like.models.variables import Quantized, param
 
-Tokens = Float[Array, "t d"]
-
-
-def parameter(shape: Sequence[int], axes: Axes, kind: type[nnx.Param] = nnx.Param) -> nnx.Param:
-    """A weight with a logical axis for each dimension."""
-    return kind(jax.ShapeDtypeStruct(tuple(shape), jnp.float32), axes=tuple(axes))
-
-
-class Adapter(nnx.Param):
-    """A weight that is trained even when LoRA freezes the rest."""
-
-
-class Constant(nnx.Param):
-    """A stored value that is never trained."""
+# Inside the model, a batch is a flat list of tokens. A `Layout` says how they form sequences.
+Hidden = Float[Array, "tokens dim"]
 
 
 class Weight(nnx.Module):
-    """A weight that is no linear layer's, and so gets no adapter and is never quantised."""
+    """A weight that belongs to no linear layer, and so gets no adapter and is never quantised."""
 
-    def __init__(self, shape: Sequence[int], axes: Axes) -> None:
-        self.weight = parameter(shape, axes)
+    def __init__(self, shape: Sequence[int], logical_axes: Axes) -> None:
+        self.weight = param(shape, logical_axes)
 
 
 class Linear(nnx.Module):
-    """`x @ weight.T + bias`, in the type of `x`. The weight is `[outputs, inputs]`, as in Hugging Face files.
+    """Computes `x @ weight.T + bias`, in the type of `x`.
 
-    It may be given a LoRA update, and may hold its weight as codes with scales.
+    The weight is `[outputs, inputs]`, as in Hugging Face files. With LoRA, the layer adds
+    `lora_scale * x @ lora_A.T @ lora_B.T`. If it has `scales`, `weight` holds quantised codes.
     """
 
-    def __init__(
-        self, inputs: int, outputs: int, axes: tuple[str | None, str | None], bias: bool = False
-    ) -> None:
-        self.shape = outputs, inputs
-        self.weight = parameter(self.shape, axes)
-        self.bias = parameter((outputs,), axes[:1]) if bias else None
-        self.scales: Any = None
-        self.lora_A: Any = None
-        self.lora_B: Any = None
+    def __init__(self, inputs: int, outputs: int, logical_axes: Axes, bias: bool = False) -> None:
+        self.shape = (outputs, inputs)
+        self.weight: nnx.Variable = param(self.shape, logical_axes)
+        self.bias = param((outputs,), logical_axes[:1]) if bias else None
+        self.scales: Quantized | None = nnx.data(None)
+        self.lora_A: nnx.LoRAParam | None = nnx.data(None)
+        self.lora_B: nnx.LoRAParam | None = nnx.data(None)
         self.lora_scale = 0.0
 
-    def matrix(self, dtype: Any) -> Float[Array, "o i"]:
-        """The weight, without the LoRA update."""
-        weight = self.weight.get_value()
-        return (
-            weight.astype(dtype)
-            if self.scales is None
-            else dequantize(weight, self.scales.get_value(), dtype)
-        )
-
-    def __call__(self, x: Float[Array, "t i"]) -> Float[Array, "t o"]:
-        if self.weight.axes[1] == "embed":
-            x = constrain(
-                x, "batch"
-            )  # or XLA would shard it, and its gradient, as FSDP shards the weight
+    def __call__(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
+        if self.weight.logical_axes[1] == "embed":
+            # Otherwise XLA would shard x, and its gradient, as FSDP shards the weight.
+            x = constrain(x, "batch")
         y = project(x, self.matrix(x.dtype))
-        if self.lora_A is not None:
-            low = checkpoint_name(
-                contract("ti,ri->tr", x, self.lora_A[...].astype(x.dtype)), remat.KEPT
-            )
-            y = y + contract("tr,or->to", low * self.lora_scale, self.lora_B[...].astype(x.dtype))
-        y = checkpoint_name(y, remat.KEPT)  # the sum, and not its two terms
+        if self.lora_A is not None and self.lora_B is not None:
+            low_rank = einsum("ti,ri->tr", x, self.lora_A[...].astype(x.dtype))
+            low_rank = checkpoint_name(low_rank, remat.KEPT) * self.lora_scale
+            y = y + einsum("tr,or->to", low_rank, self.lora_B[...].astype(x.dtype))
+        y = checkpoint_name(y, remat.KEPT)  # The backward pass keeps the sum, not its two terms.
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
-    def expand(self, dtype: Any) -> None:
-        """Replaces the codes of a quantised weight by the matrix that they stand for."""
+    def matrix(self, dtype: DTypeLike) -> Float[Array, "outputs inputs"]:
+        """Returns the weight, without the LoRA update."""
+        if self.scales is None:
+            return self.weight.get_value().astype(dtype)
+        return dequantize(self.weight.get_value(), self.scales.get_value(), dtype)
+
+    def dequantize_in_place(self, dtype: DTypeLike) -> None:
+        """Within a program, decodes a quantised weight once, for a loop that then uses it often."""
         if self.scales is not None:
             self.weight.set_value(jax.lax.optimization_barrier(self.matrix(dtype)))
             self.scales = None
@@ -87,38 +70,39 @@ class Linear(nnx.Module):
 class TokenRows(nnx.Module):
     """A trained update to a few rows of a frozen embedding or head.
 
-    Both uses are products with a one-hot matrix, so that neither copies the table nor takes its whole gradient.
+    Both uses are products with a one-hot matrix, so that neither copies the table or takes the
+    gradient of all of it.
     """
 
-    def __init__(self, ids: Sequence[int], update: Adapter) -> None:
+    def __init__(self, ids: Sequence[int], update: nnx.LoRAParam) -> None:
         self.ids = tuple(ids)
         self.update = update  # [len(ids), dim]
 
-    def embeddings(self, tokens: Int[Array, " t"]) -> Float[Array, "t d"]:
-        """What the update adds to each token's embedding."""
-        update = self.update[...].astype(jnp.float32)
-        is_row = tokens[:, None] == jnp.array(self.ids)
-        return contract("tn,nd->td", is_row.astype(jnp.float32), update)
+    def embeddings(self, tokens: Int[Array, " tokens"]) -> Hidden:
+        """Returns what the update adds to each token's embedding."""
+        one_hot = (tokens[:, None] == jnp.array(self.ids)).astype(jnp.float32)
+        return einsum("tn,nd->td", one_hot, self.update[...].astype(jnp.float32))
 
-    def logits(self, hidden: Tokens, vocab_size: int) -> Float[Array, "t v"]:
-        """What the update adds to the logits."""
-        changes = contract("td,nd->tn", hidden, self.update[...].astype(hidden.dtype))
-        return contract_wide(
-            "tn,nv->tv",
-            changes,
-            jax.nn.one_hot(jnp.array(self.ids), vocab_size, dtype=hidden.dtype),
-        )
+    def logits(self, hidden: Hidden, vocab_size: int) -> Float[Array, "tokens vocab"]:
+        """Returns what the update adds to the logits."""
+        changes = einsum("td,nd->tn", hidden, self.update[...].astype(hidden.dtype))
+        one_hot = jax.nn.one_hot(jnp.array(self.ids), vocab_size, dtype=hidden.dtype)
+        return einsum_float32("tn,nv->tv", changes, one_hot)
 
 
-def normalize(x: Array, eps: float) -> Array:
-    y = x.astype(jnp.float32)
-    return y * jax.lax.rsqrt(jnp.mean(y * y, -1, keepdims=True) + eps)
+def rms_normalize(x: Float[Array, "*batch dim"], eps: float) -> Float[Array, "*batch dim"]:
+    """Returns x / sqrt(mean(x^2) + eps), in float32."""
+    x = x.astype(jnp.float32)
+    return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps)
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, dim: int, eps: float, offset: float = 0.0) -> None:
-        self.weight = parameter((dim,), (None,))
-        self.eps, self.offset = eps, offset
+    """Computes `rms_normalize(x) * (weight + offset)`, in the type of `x`."""
 
-    def __call__(self, x: Float[Array, "*b d"]) -> Float[Array, "*b d"]:
-        return (normalize(x, self.eps) * (self.weight[...] + self.offset)).astype(x.dtype)
+    def __init__(self, dim: int, eps: float, offset: float = 0.0) -> None:
+        self.weight = param((dim,), (None,))
+        self.eps = eps
+        self.offset = offset
+
+    def __call__(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+        return (rms_normalize(x, self.eps) * (self.weight[...] + self.offset)).astype(x.dtype)

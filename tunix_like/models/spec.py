@@ -1,4 +1,4 @@
-"""A model's architecture as data. A family file translates `config.json` into these."""
+"""A model's architecture as data. A family file translates `config.json` into these classes."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,6 +11,8 @@ Activation = Literal["silu", "gelu_pytorch_tanh"]
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
+    """Grouped-query attention."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -21,15 +23,18 @@ class AttentionSpec:
     qk_norm: bool = False
     value_norm: bool = False
     output_gate: bool = False
-    borrows: bool = (
-        False  # it has no keys or values of its own; `LayerSpec.lender` says whose it reads
-    )
+    reuses_kv: bool = False  # It reads the keys and values of the layer `LayerSpec.kv_layer`.
 
     @property
-    def widths(self) -> tuple[int, int]:
-        """Of all its projections together, and of what it mixes."""
-        queries = self.heads * self.head_dim
-        return (1 + self.output_gate) * queries + 2 * self.kv_heads * self.head_dim, queries
+    def mixed_width(self) -> int:
+        """The number of features that are mixed along the sequence for each token."""
+        return self.heads * self.head_dim
+
+    @property
+    def projected_width(self) -> int:
+        """The number of features that all its input projections give for each token."""
+        gate_width = self.mixed_width if self.output_gate else 0
+        return self.mixed_width + gate_width + 2 * self.kv_heads * self.head_dim
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,52 +48,61 @@ class DeltaSpec:
     conv_width: int
 
     @property
-    def channels(self) -> int:
+    def mixed_width(self) -> int:
+        """The number of the convolution's channels: the queries, keys and values of a token."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
     @property
-    def widths(self) -> tuple[int, int]:
-        return self.channels + self.value_heads * self.value_dim, self.channels
+    def projected_width(self) -> int:
+        """The number of features that its large input projections give for each token."""
+        return self.mixed_width + self.value_heads * self.value_dim
+
+
+MixerSpec = AttentionSpec | DeltaSpec
 
 
 @dataclass(frozen=True, kw_only=True)
 class MLPSpec:
+    """A gated MLP, or a mixture of experts that each are one."""
+
     width: int
     activation: Activation = "silu"
     bias: bool = False
-    experts: int = 0  # if there are any, each has this width
-    active: int = 1
-    renormalize: bool = False  # whether the chosen experts' weights are made to sum to 1
+    experts: int = 0
+    active: int = 1  # Each token goes to this many experts.
+    renormalize: bool = False  # The chosen experts' weights are scaled to sum to 1.
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    mixer: AttentionSpec | DeltaSpec
+    """One decoder layer: a token mixer (attention or a recurrence), and then an MLP."""
+
+    mixer: MixerSpec
     mlp: MLPSpec
-    lender: int | None = None
+    kv_layer: int | None = None  # The earlier layer whose keys and values this one reuses.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
+    """A whole decoder."""
+
     vocab_size: int
     dim: int
     layers: tuple[LayerSpec, ...]
     norm_eps: float
     tied_embeddings: bool
     max_positions: int
-    norm_offset: float = 0.0  # added to each norm's stored weight
-    norms_after: bool = False  # the mixer's and the MLP's outputs are normalised too
+    norm_offset: float = 0.0  # It is added to each norm's stored weight.
+    norms_after: bool = False  # The mixer's and the MLP's outputs are normalised too.
     embedding_scale: float = 1.0
     logit_cap: float | None = None
-    layer_input_dim: int = 0  # of an embedding that each layer gets of its own
-    layer_scales: bool = False
-    overflows_float16: bool = (
-        False  # its activations pass 65,504, so a GPU without bfloat16 runs it in float32
-    )
-    unused_weights: str | None = (
-        None  # a regex for stored tensors that the text model ignores; they export unchanged
-    )
+    layer_input_dim: int = 0  # The size of the embedding that each layer of Gemma 4 also gets.
+    layer_scales: bool = False  # Each layer's output is multiplied by a stored constant.
+    overflows_float16: bool = False  # Its activations pass 65,504.
+    # A regex for the stored tensors that the text model ignores. They are exported unchanged.
+    unused_weights: str | None = None
 
     @property
     def expert_layers(self) -> list[MLPSpec]:
+        """The MLPs that are mixtures of experts."""
         return [layer.mlp for layer in self.layers if layer.mlp.experts]

@@ -1,5 +1,5 @@
-"""Advantages and losses: arrays in, arrays out, never a model. Importing this package registers them."""
+"""Advantages and losses, as functions of arrays. Importing this package registers them."""
 
-from tunix_like.objectives import advantages, policy, preference
+from tunix_like.objectives import advantages, policy, preference, sft
 
-__all__ = ["advantages", "policy", "preference"]
+__all__ = ["advantages", "policy", "preference", "sft"]

@@ -1,133 +1,146 @@
-"""Policy and value losses. Each gives a value a token or row and some metrics, and its caller averages."""
+"""Policy and value losses. Each returns a value a token or a sequence, and some metrics.
 
-from collections.abc import Callable
-from typing import Any
+In the formulas, A is the advantage, and r is a token's probability under the current weights over
+that under the weights from before this batch's updates.
+"""
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
-from tunix_like.config.rl import AlgorithmConfig
-from tunix_like.objectives.reduce import Mask, Tokens, row_means, row_sums
+from tunix_like.config.rl import AlgorithmConfig, ppo_setting
+from tunix_like.objectives.reduce import Mask, PerToken, sequence_means, sequence_sums
 from tunix_like.registry import register_policy_loss_fn, register_value_loss_fn
 
-Result = tuple[Tokens, dict[str, Tokens]]
+Result = tuple[Array, dict[str, Array]]
 
 # exp(20) is far past any ratio that matters, and its square still fits a float32.
 MAX_LOG_RATIO = 20.0
 
-# The losses that are zero wherever the advantage is. Rows without any advantage need not be computed for them.
-PROPORTIONAL_TO_ADVANTAGE: set[Callable[..., Any]] = set()
 
+def bounded_exp(x: Array) -> Array:
+    """Returns exp(x), continued as a straight line past `MAX_LOG_RATIO`.
 
-def proportional(loss: Callable[..., Result]) -> Callable[..., Result]:
-    PROPORTIONAL_TO_ADVANTAGE.add(loss)
-    return loss
-
-
-def bounded_exp(x: Tokens) -> Tokens:
-    """exp(x), continued as a straight line past `MAX_LOG_RATIO`: finite, and with a gradient that never vanishes."""
+    It is finite, and its gradient never vanishes.
+    """
     capped = jnp.minimum(jax.lax.stop_gradient(x), MAX_LOG_RATIO)
     return jnp.exp(capped) * (1 + (x - capped))
 
 
-def kl_k3(log_probs: Tokens, ref_log_probs: Tokens) -> Tokens:
-    """exp(d) - d - 1 with d = ref - policy: an estimate of KL(policy || reference) that is never negative."""
+def kl_k3(log_probs: PerToken, ref_log_probs: PerToken) -> PerToken:
+    """Estimates KL(policy || reference) as exp(d) - d - 1, with d = ref_log_probs - log_probs."""
     gap = ref_log_probs - log_probs
-    return jnp.maximum(bounded_exp(gap) - gap - 1, 0)  # rounding could take it below
+    return jnp.maximum(bounded_exp(gap) - gap - 1, 0)  # Only rounding could take it below 0.
 
 
-def importance_weights(old_log_probs: Tokens, sampler_log_probs: Tokens, cap: float) -> Tokens:
-    """min(old / sampler, cap), without gradient: corrects for tokens that a slightly different policy sampled."""
-    return jax.lax.stop_gradient(jnp.minimum(jnp.exp(old_log_probs - sampler_log_probs), cap))
+def importance_weights(log_probs: PerToken, sampler_log_probs: PerToken, cap: float) -> PerToken:
+    """Returns min(p / p_sampler, cap), without gradient, for tokens that another policy drew."""
+    return jax.lax.stop_gradient(jnp.minimum(jnp.exp(log_probs - sampler_log_probs), cap))
 
 
-def clipped_surrogate(ratio: Tokens, advantages: Tokens, config: AlgorithmConfig) -> Result:
-    """-min(r A, clip(r, 1 - epsilon, 1 + epsilon_high) A). Schulman et al. 2017, arXiv:1707.06347."""
-    plain, limited = (
-        -ratio * advantages,
-        -jnp.clip(ratio, 1 - config.epsilon, _ceiling(config)) * advantages,
-    )
-    loss, clips = jnp.where(limited > plain, limited, plain), limited > plain
-    if config.dual_clip:  # Ye et al. 2019, arXiv:1912.09729
-        capped = (advantages < 0) & (ratio > config.dual_clip)
-        loss, clips = jnp.where(capped, -config.dual_clip * advantages, loss), clips | capped
-    return loss, {"clip_share": clips}
+def clipped_surrogate(ratio: Array, advantages: PerToken, config: AlgorithmConfig) -> Result:
+    """Returns -min(r A, clip(r, 1 - epsilon, 1 + epsilon_high) A).
+
+    Schulman et al. 2017, arXiv:1707.06347.
+    """
+    unclipped = -ratio * advantages
+    clipped = -jnp.clip(ratio, 1 - config.epsilon, _highest_ratio(config)) * advantages
+    is_clipped = clipped > unclipped
+    loss = jnp.where(is_clipped, clipped, unclipped)
+    if config.dual_clip:  # Ye et al. 2019, arXiv:1912.09729.
+        is_capped = (advantages < 0) & (ratio > config.dual_clip)
+        loss = jnp.where(is_capped, -config.dual_clip * advantages, loss)
+        is_clipped |= is_capped
+    return loss, {"clip_share": is_clipped}
 
 
-def _ceiling(config: AlgorithmConfig) -> float:
+def _highest_ratio(config: AlgorithmConfig) -> float:
     return 1 + (config.epsilon if config.epsilon_high is None else config.epsilon_high)
 
 
 @register_policy_loss_fn("clipped")
-@proportional
 def clipped(
-    log_probs: Tokens, advantages: Tokens, old_log_probs: Tokens, config: AlgorithmConfig, **_: Any
+    log_probs: PerToken,
+    advantages: PerToken,
+    old_log_probs: PerToken,
+    config: AlgorithmConfig,
+    **_: object,
 ) -> Result:
-    """The clipped surrogate with each token's own ratio, r = new / old."""
+    """Returns the clipped surrogate with each token's own ratio, as PPO and GRPO use it."""
     return clipped_surrogate(bounded_exp(log_probs - old_log_probs), advantages, config)
 
 
 @register_policy_loss_fn("gspo")
-@proportional
 def gspo(
-    log_probs: Tokens,
-    advantages: Tokens,
-    old_log_probs: Tokens,
+    log_probs: PerToken,
+    advantages: PerToken,
+    old_log_probs: PerToken,
     response_mask: Mask,
     config: AlgorithmConfig,
-    **_: Any,
+    **_: object,
 ) -> Result:
-    """The clipped surrogate with one ratio a row: the geometric mean of its tokens' ratios."""
-    return clipped_surrogate(
-        bounded_exp(row_means(log_probs - old_log_probs, response_mask))[:, None],
-        advantages,
-        config,
-    )
+    """Returns the clipped surrogate with one ratio a sequence: the geometric mean of its r."""
+    log_ratio = sequence_means(log_probs - old_log_probs, response_mask)
+    return clipped_surrogate(bounded_exp(log_ratio)[:, None], advantages, config)
 
 
 @register_policy_loss_fn("gspo-token")
-@proportional
 def gspo_token(
-    log_probs: Tokens,
-    advantages: Tokens,
-    old_log_probs: Tokens,
+    log_probs: PerToken,
+    advantages: PerToken,
+    old_log_probs: PerToken,
     response_mask: Mask,
     config: AlgorithmConfig,
-    **_: Any,
+    **_: object,
 ) -> Result:
-    """GSPO's ratio in value, with the gradient of each token's own log-prob."""
-    row = row_means(log_probs - old_log_probs, response_mask)[:, None]
-    return clipped_surrogate(
-        bounded_exp(log_probs + jax.lax.stop_gradient(row - log_probs)), advantages, config
-    )
+    """Returns GSPO's loss in value, with the gradient of each token's own log-prob."""
+    of_sequence = sequence_means(log_probs - old_log_probs, response_mask)[:, None]
+    log_ratio = log_probs + jax.lax.stop_gradient(of_sequence - log_probs)
+    return clipped_surrogate(bounded_exp(log_ratio), advantages, config)
 
 
 @register_policy_loss_fn("cispo")
-@proportional
 def cispo(
-    log_probs: Tokens, advantages: Tokens, old_log_probs: Tokens, config: AlgorithmConfig, **_: Any
+    log_probs: PerToken,
+    advantages: PerToken,
+    old_log_probs: PerToken,
+    config: AlgorithmConfig,
+    **_: object,
 ) -> Result:
-    """-min(r, 1 + epsilon_high) A log p, with no gradient through r."""
-    weights = importance_weights(log_probs, old_log_probs, _ceiling(config))
-    return -weights * advantages * log_probs, {"clip_share": weights >= _ceiling(config)}
+    """Returns -min(r, 1 + epsilon_high) A log p, with no gradient through r."""
+    cap = _highest_ratio(config)
+    weights = importance_weights(log_probs, old_log_probs, cap)
+    return -weights * advantages * log_probs, {"clip_share": weights >= cap}
 
 
 @register_policy_loss_fn("reinforce")
-@proportional
 def reinforce(
-    log_probs: Tokens, advantages: Tokens, old_log_probs: Tokens, response_mask: Mask, **_: Any
+    log_probs: PerToken,
+    advantages: PerToken,
+    old_log_probs: PerToken,
+    response_mask: Mask,
+    **_: object,
 ) -> Result:
-    """-A sum(log p), a value a row. After a batch's first update, each token is weighted by new / old."""
-    weights = jax.lax.stop_gradient(bounded_exp(log_probs - old_log_probs))
-    return -row_sums(weights * advantages * log_probs, response_mask), {}
+    """Returns -sum(r A log p) for each sequence, with no gradient through r.
+
+    In a batch's first update r is 1, which gives the usual -A sum(log p).
+    """
+    ratio = jax.lax.stop_gradient(bounded_exp(log_probs - old_log_probs))
+    return -sequence_sums(ratio * advantages * log_probs, response_mask), {}
+
+
+# These are zero wherever the advantage is, so the model need not see a sequence without any.
+PROPORTIONAL_TO_ADVANTAGE = (clipped, gspo, gspo_token, cispo, reinforce)
 
 
 @register_value_loss_fn("clipped")
 def clipped_value(
-    values: Tokens, old_values: Tokens, returns: Tokens, config: Any, **_: Any
+    values: PerToken, old_values: PerToken, returns: PerToken, config: AlgorithmConfig, **_: object
 ) -> Result:
-    """max((V - R)^2, (clip(V, old +- value_clip) - R)^2) / 2."""
-    near = old_values + jnp.clip(values - old_values, -config.value_clip, config.value_clip)
-    plain, limited = (values - returns) ** 2, (near - returns) ** 2
-    clips = (limited > plain) & (jnp.abs(values - old_values) > config.value_clip)
-    return jnp.where(clips, limited, plain) / 2, {"clip_share": clips}
+    """Returns max((V - R)^2, (clip(V, V_old - c, V_old + c) - R)^2) / 2, with c = value_clip."""
+    limit = ppo_setting(config, "value_clip")
+    clipped_values = old_values + jnp.clip(values - old_values, -limit, limit)
+    unclipped_error = (values - returns) ** 2
+    clipped_error = (clipped_values - returns) ** 2
+    is_clipped = (clipped_error > unclipped_error) & (jnp.abs(values - old_values) > limit)
+    return jnp.where(is_clipped, clipped_error, unclipped_error) / 2, {"clip_share": is_clipped}

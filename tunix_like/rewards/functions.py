@@ -15,6 +15,7 @@ import cloudpickle
 from tunix_like import registry
 from tunix_like.data.rows import LocatedRow, blaming
 from tunix_like.errors import UserError, require
+from tunix_like.registry import is_built_in
 from tunix_like.rewards import results, user_code
 
 RewardFn = Callable[..., Any]
@@ -35,7 +36,7 @@ def import_file(path: Path) -> ModuleType:
     module = importlib.util.module_from_spec(spec)
     sys.modules[spec.name] = module
     sys.path.append(str(path.parent))
-    with user_code.blaming(f"Importing {path}"):
+    with user_code.naming_failures(f"Importing {path}"):
         spec.loader.exec_module(module)
     cloudpickle.register_pickle_by_value(module)  # a worker process has no such module to import
     return module
@@ -54,7 +55,7 @@ def scorer(reward: RewardFn | str, /, **options: object) -> RewardFn:
     except TypeError as error:
         raise UserError(f"The options of the reward {name_of(fn)} are wrong: {error}") from error
     if isinstance(fn, type):
-        with user_code.blaming(f"Making the reward {name_of(fn)}"):
+        with user_code.naming_failures(f"Making the reward {name_of(fn)}"):
             return fn(**options)
     return functools.partial(fn, **options) if options else fn
 
@@ -126,7 +127,7 @@ def check_rows(fn: RewardFn, rows: Sequence[LocatedRow]) -> None:
         return
     for row in rows:
         with blaming(row.where):
-            if user_code.is_built_in(check_row):
+            if is_built_in(check_row):
                 check_row(row)
             else:
                 user_code.call(f"The check_row of {name_of(fn)}", check_row, row)
@@ -156,7 +157,7 @@ def _arguments_for(fn: RewardFn, columns: Columns) -> dict[str, Any]:
     for name, column in columns.items():
         if (takes_all or name in parameters) and name not in bound_options:
             arguments[name] = column
-    return arguments if user_code.is_built_in(fn) else copied_columns(arguments)
+    return arguments if is_built_in(fn) else copied_columns(arguments)
 
 
 def call_all(fns: Sequence[RewardFn], columns: Columns) -> list[results.Scores]:
@@ -172,7 +173,7 @@ def call_all(fns: Sequence[RewardFn], columns: Columns) -> list[results.Scores]:
         for index, fn in enumerate(fns):
             culprit = f"The reward function {name_of(fn)}"
             arguments = _arguments_for(fn, columns)
-            with user_code.blaming(culprit):
+            with user_code.naming_failures(culprit):
                 result = fn(**arguments)
             if inspect.isawaitable(result):
                 pending[index] = user_code.AsyncCall(culprit, result)

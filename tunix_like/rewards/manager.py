@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from tunix_like.config.rl import AlgorithmConfig
 from tunix_like.data.chat.codec import Prompt
 from tunix_like.errors import UserError, require
-from tunix_like.registry import register_reward_manager
+from tunix_like.registry import is_built_in, register_reward_manager
 from tunix_like.rewards import functions, results, user_code
 from tunix_like.rewards.functions import RewardFn
 from tunix_like.rewards.results import TokenRewards
@@ -244,7 +244,7 @@ def call_manager(manager: AbstractRewardManager, columns: functions.Columns) -> 
         columns: `prompts`, `completions`, `completion_ids`, and any others.
     """
     culprit = f"The reward manager {type(manager).__name__}"
-    if user_code.is_built_in(manager):
+    if is_built_in(manager):
         result = manager(**columns)
     else:
         # The first two are passed by position, since a user may have named them differently.
@@ -280,7 +280,8 @@ def _checked_token_rewards(
         checked[index] = results.as_token_rewards(value, lengths[index])
         if checked[index] is None:
             raise UserError(
-                f"{culprit} gave completion {index + 1} the token_rewards {results.brief(value)}. "
+                f"{culprit} gave completion {index + 1} the token_rewards "
+                f"{results.short_repr(value)}. "
                 f"Give a finite number for each of its {lengths[index]} tokens, or None."
             )
     return checked
@@ -292,19 +293,21 @@ def _checked_scores(scores: object, count: int, culprit: str) -> ScoreLists:
     if not isinstance(scores, Mapping) or not all(isinstance(name, str) for name in scores):
         raise UserError(
             f"{culprit} must give as 'scores' a dict from each reward function's name to its "
-            f"scores, not {results.brief(scores)}."
+            f"scores, not {results.short_repr(scores)}."
         )
     checked = {}
     for name, values in scores.items():
         entry_culprit = f"{culprit}, in its scores of {name!r},"
-        checked[user_code.well_formed(name)] = results.as_rewards(values, count, entry_culprit)
+        checked[user_code.without_surrogates(name)] = results.as_rewards(
+            values, count, entry_culprit
+        )
     return checked
 
 
 def _checked_log_metrics(log_metrics: object, culprit: str) -> LogMetrics:
     if not isinstance(log_metrics, Mapping):
         raise UserError(
-            f"{culprit} must give a dict as 'log_metrics', not {results.brief(log_metrics)}."
+            f"{culprit} must give a dict as 'log_metrics', not {results.short_repr(log_metrics)}."
         )
     checked: LogMetrics = {}
     for name, entry in log_metrics.items():
@@ -312,11 +315,13 @@ def _checked_log_metrics(log_metrics: object, culprit: str) -> LogMetrics:
         if not (isinstance(name, str) and is_pair):
             raise UserError(
                 f"{culprit} must log each name with (values, reducer), "
-                f"but {name!r} has {results.brief(entry)}."
+                f"but {name!r} has {results.short_repr(entry)}."
             )
         values, reducer = entry
         metric_culprit = f"{culprit}, in its metric {name!r},"
-        checked[user_code.well_formed(name)] = _checked_metric(values, reducer, metric_culprit)
+        checked[user_code.without_surrogates(name)] = _checked_metric(
+            values, reducer, metric_culprit
+        )
     return checked
 
 
@@ -324,10 +329,10 @@ def _checked_metric(values: object, reducer: Reducer, culprit: str) -> tuple[np.
     """Returns a metric's values as an array, and a reducer whose failure names `culprit`."""
 
     def reduce(all_values: np.ndarray) -> float:
-        with user_code.blaming(culprit):
+        with user_code.naming_failures(culprit):
             return float(reducer(all_values.copy()))
 
-    with user_code.blaming(culprit):
+    with user_code.naming_failures(culprit):
         array = np.atleast_1d(results.as_plain(values))
     # The reducer runs after the update, where a failure would lose the step. So it is tried now.
     if len(array) > 0:

@@ -59,7 +59,7 @@ class Scores:
     failures: Failures | None = None
 
 
-def brief(value: object) -> str:
+def short_repr(value: object) -> str:
     """Returns the start of a value's repr on one line, for an error message."""
     return " ".join(repr(value).split())[:80]
 
@@ -93,7 +93,9 @@ def as_reward(value: object, culprit: str) -> float | None:
         return None
     reward = _as_finite(value)
     if reward is None:
-        raise UserError(f"{culprit} gave the reward {brief(value)}. Give a finite number, or None.")
+        raise UserError(
+            f"{culprit} gave the reward {short_repr(value)}. Give a finite number, or None."
+        )
     return reward
 
 
@@ -102,7 +104,7 @@ def as_list(result: object, count: int, culprit: str) -> Sequence[Any]:
     values = as_plain(result)
     is_list = isinstance(values, list | tuple)
     if not is_list or len(values) != count:
-        returned = len(values) if is_list else brief(result)
+        returned = len(values) if is_list else short_repr(result)
         raise UserError(
             f"{culprit} must return {count} values, one a completion, but returned {returned}."
         )
@@ -149,7 +151,8 @@ def as_scores(
         rewards = as_token_rewards(value, length)
         if rewards is None:
             raise UserError(
-                f"{culprit} returned {brief(value)} for completion {index + 1}. Return a finite "
+                f"{culprit} returned {short_repr(value)} for completion {index + 1}. "
+                "Return a finite "
                 "number, one for each of its completion_ids, or None to leave it unscored."
             )
         totals[index] = rewards.sum()

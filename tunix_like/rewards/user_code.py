@@ -17,6 +17,7 @@ from typing import Any, ClassVar, TypeVar
 
 from tunix_like import background
 from tunix_like.errors import UserError, require
+from tunix_like.registry import is_built_in
 
 Value = TypeVar("Value")
 
@@ -32,20 +33,6 @@ class UserCodeError(UserError):
     """A user's function failed. The message names it, and `__cause__` is what it raised."""
 
 
-def is_built_in(value: object) -> bool:
-    """Returns whether this package defines the function, the class, or the class of the object."""
-    if isinstance(value, functools.partial):
-        return is_built_in(value.func)
-    if inspect.isroutine(value):
-        # Its `__module__` won't do, since `functools.wraps` copies that from another function.
-        module = getattr(value, "__globals__", {}).get("__name__", "")
-    elif inspect.isclass(value):
-        module = value.__module__
-    else:
-        module = type(value).__module__
-    return module.startswith("tunix_like.")
-
-
 def qualified_name(fn: Callable[..., object]) -> str:
     """Returns a function's name for an error message, such as "Wordle.step" for a method.
 
@@ -59,7 +46,7 @@ def qualified_name(fn: Callable[..., object]) -> str:
 
 
 @contextlib.contextmanager
-def blaming(culprit: str) -> Iterator[None]:
+def naming_failures(culprit: str) -> Iterator[None]:
     """Turns whatever the block raises, even `exit()`, into a `UserCodeError` that names `culprit`.
 
     Only the exception of a signal, such as Ctrl-C, passes through.
@@ -118,14 +105,14 @@ class AsyncCall:
         self._start_time = time.monotonic()
         AsyncCall._latest_start_time = self._start_time
         try:
-            with blaming(self.culprit):
+            with naming_failures(self.culprit):
                 return await awaitable, None
         except UserCodeError as error:
             return None, error
 
     def result(self) -> Any:
         """Waits for the coroutine, and returns its result."""
-        with blaming(self.culprit):
+        with naming_failures(self.culprit):
             result, error = self._future.result()
         if error is not None:
             raise error
@@ -169,7 +156,7 @@ class AsyncCall:
 def call(culprit: str, fn: Callable[..., object], *arguments: object) -> Any:
     """Calls a function on this thread, on copies of the arguments. An async one is waited for."""
     copied_arguments = copied(arguments)
-    with blaming(culprit):
+    with naming_failures(culprit):
         result = fn(*copied_arguments)
     if not inspect.isawaitable(result):
         return result
@@ -200,7 +187,7 @@ async def call_async(
     copied_arguments = copied(arguments)
 
     def invoke() -> Any:
-        with blaming(culprit):
+        with naming_failures(culprit):
             return fn(*copied_arguments)
 
     if inspect.iscoroutinefunction(fn):
@@ -261,12 +248,12 @@ def _with_copied_items(original: Any, shallow_copy: Any, memo: dict[int, object]
     return shallow_copy
 
 
-def well_formed(value: Any) -> Any:
+def without_surrogates(value: Any) -> Any:
     """Replaces lone surrogates, which no tokenizer takes, in a text or in lists and dicts."""
     if isinstance(value, str):
         return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if isinstance(value, dict):
-        return {well_formed(key): well_formed(item) for key, item in value.items()}
+        return {without_surrogates(key): without_surrogates(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [well_formed(item) for item in value]
+        return [without_surrogates(item) for item in value]
     return value

@@ -19,7 +19,8 @@ import numpy as np
 
 from tunix_like import background, registry
 from tunix_like.errors import UserError, require
-from tunix_like.rewards import functions, results, user_code
+from tunix_like.registry import is_built_in
+from tunix_like.rewards import functions, results
 from tunix_like.rewards.worker_process import Worker, WorkerDied, WorkerLost, WorkerTimedOut
 
 MAX_DEFAULT_WORKERS = 16
@@ -211,5 +212,5 @@ def _may_hang(fn: functions.RewardFn) -> bool:
     if any(fn is registry.scorers[name] for name in SLOW_SCORERS):
         return True
     # An object of a user's subclass of a built-in scorer, such as a reward model, counts as ours.
-    has_built_in_base = any(user_code.is_built_in(base) for base in type(fn).__mro__)
-    return not (user_code.is_built_in(fn) or has_built_in_base)
+    has_built_in_base = any(is_built_in(base) for base in type(fn).__mro__)
+    return not (is_built_in(fn) or has_built_in_base)

@@ -1,1 +1,1 @@
-"""The parts of reinforcement learning that no algorithm owns: roles, rollout graphs and batches."""
+"""The parts of RL that no algorithm owns: roles, rollout graphs, batches and the critic."""

@@ -1,73 +1,116 @@
-"""Turns a learner's `compute_loss` into an objective for the training step, and checks what users' code returns."""
+"""Turns a learner's `compute_loss` into an objective for the training step."""
 
-import copy
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float
 
+from tunix_like.batching.sequences import Sequences
+from tunix_like.config.rl import AlgorithmConfig
 from tunix_like.errors import require
-from tunix_like.objectives import policy
-from tunix_like.rl.batch import Array, RolloutBatch
-from tunix_like.training.objective import Objective
+from tunix_like.objectives import policy, reduce
+from tunix_like.objectives.results import checked_loss, per_pair_shapes
+from tunix_like.rl.batch import ROLLOUTS, BatchTree, RolloutBatch, SequenceBatch, scored_parts
+from tunix_like.training.objective import LossBatch, LossResult
 from tunix_like.training.readouts import Outputs
 
-Inputs = tuple[RolloutBatch, Array]  # with the advantages
-Result = tuple[Array, Mapping[str, Any]]
+ComputeLoss = Callable[[Any, Any, Any], Any]
 
 
-def checked_advantages(found: Any, batch: RolloutBatch, culprit: str) -> np.ndarray:
-    """`[B, T]`, and zero outside the mask."""
-    advantages, mask = np.asarray(found, np.float32), batch.response_mask
+class LossInputs(NamedTuple):
+    batch: BatchTree
+    advantages: Float[np.ndarray, "..."] | None = None
+
+
+def checked_advantages(result: Any, batch: RolloutBatch, name: str) -> Float[np.ndarray, "b t"]:
+    """Returns what the function `name` gave as `[B, T]`, with zeros outside the mask."""
+    advantages = np.asarray(result, np.float32)
+    mask = batch.response_mask
     require(
         advantages.shape in (mask.shape, mask.shape[:1], (len(mask), 1)),
-        f"{culprit} must return advantages of shape {mask.shape[:1]} or {mask.shape}, not {advantages.shape}.",
+        f"{name} must return advantages of shape {mask.shape[:1]} or {mask.shape}, "
+        f"not {advantages.shape}.",
     )
     advantages = np.where(mask, advantages.reshape(len(mask), -1), 0)
     require(
         np.isfinite(advantages).all(),
-        f"{culprit} returned advantages that are not finite. An unscored reward is NaN.",
+        f"{name} returned advantages that are not finite. An unscored reward is NaN.",
     )
     return advantages
 
 
-def checked_loss(result: Any, mask: Array, culprit: str) -> Result:
-    loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
-    require(
-        getattr(loss, "shape", None) in ((), mask.shape[:1], mask.shape)
-        and isinstance(metrics, Mapping),
-        f"{culprit} must give a loss that is a scalar or has shape [B] or [B, T], here {mask.shape}, "
-        f"and may give a dict of metrics with it. It gave {getattr(loss, 'shape', type(loss).__name__)}.",
+def loss_batch(
+    batch: object, advantages: np.ndarray | None, is_needed: Bool[np.ndarray, " b"] | None = None
+) -> LossBatch:
+    """Returns a batch as the training step takes it. `is_needed` leaves some rollouts unscored."""
+    sequences = {name: part.sequences() for name, part in scored_parts(batch).items()}
+    if is_needed is not None:
+        rollouts = sequences[ROLLOUTS]
+        sequences[ROLLOUTS] = replace(rollouts, mask=rollouts.mask & is_needed[:, None])
+    given: Sequences | dict[str, Sequences] = sequences
+    if sequences.keys() == {ROLLOUTS}:
+        given = sequences[ROLLOUTS]
+    return LossBatch(given, LossInputs(BatchTree.of(batch), advantages))
+
+
+def policy_loss(compute_loss: ComputeLoss, outputs: Any, inputs: LossInputs) -> LossResult:
+    """Fills in the model's outputs, calls `compute_loss`, and adds the usual metrics."""
+    batch = jax.tree.map(lambda x: x, inputs.batch).batch()  # The copy may be written to.
+    parts = scored_parts(batch)
+    by_part: dict[str, Outputs] = {ROLLOUTS: outputs} if parts.keys() == {ROLLOUTS} else outputs
+    log_probs = {name: by_part[name]["log_probs"] for name in parts}
+    for name, part in parts.items():
+        part.entropy = by_part[name]["entropy"]
+        if part.old_log_probs is None:  # This is the batch's only update.
+            part.old_log_probs = jax.lax.stop_gradient(log_probs[name])
+        if isinstance(part, SequenceBatch):
+            part.log_probs = log_probs[name]
+
+    first_name, first = next(iter(parts.items()))
+    result = compute_loss(log_probs.get(ROLLOUTS, log_probs), batch, inputs.advantages)
+    per_pair = per_pair_shapes(len(first.token_ids))
+    per_sequence = [part.token_ids.shape[:1] for part in parts.values()]
+    values, own_metrics = checked_loss(
+        result, first.token_ids.shape, compute_loss.__qualname__, per_pair + per_sequence
     )
-    return loss, metrics
+    require(
+        values.ndim < 2 or ROLLOUTS in parts or len(parts) == 1,
+        f"{compute_loss.__qualname__} gave a loss for each token, but the batch has several sets "
+        "of sequences to average it over. Sum it over each sequence.",
+    )
+
+    metrics: dict[str, Array] = {"entropy": first.entropy}
+    if isinstance(first, RolloutBatch):
+        metrics["sampler_gap"] = jnp.abs(first.old_log_probs - first.sampler_log_probs)
+    if first.ref_log_probs is not None:
+        metrics["kl"] = policy.kl_k3(log_probs[first_name], first.ref_log_probs)
+    return values, metrics | dict(own_metrics)
 
 
-def objective(
-    compute_loss: Callable[[Array, RolloutBatch, Array], Result],
-    reduce: Callable[[Array, Array], Array],
-    built_in: bool,
-) -> Objective:
-    def unreduced(outputs: Outputs, inputs: Inputs) -> Result:
-        batch, new = copy.copy(inputs[0]), outputs["log_probs"]
-        batch.entropy = outputs["entropy"]
-        if batch.old_log_probs is None:
-            batch.old_log_probs = jax.lax.stop_gradient(new)
-        values, own = checked_loss(
-            compute_loss(new, batch, inputs[1]), batch.response_mask, compute_loss.__qualname__
-        )
-        metrics = {
-            "entropy": batch.entropy,
-            "sampler_gap": jnp.abs(batch.old_log_probs - batch.sampler_log_probs),
-        }
-        if batch.ref_log_probs is not None:
-            metrics["kl"] = policy.kl_k3(new, batch.ref_log_probs)
-        return values, metrics | dict(own)
+@dataclass(frozen=True)
+class LossAveraging:
+    """How an RL loss's values are averaged over the batch."""
 
-    def loss(outputs: Outputs, inputs: Inputs) -> Result:
-        values, metrics = unreduced(outputs, inputs)
-        return reduce(values, inputs[0].response_mask), metrics
+    config: AlgorithmConfig
+    max_length: int
 
-    # A user's loss may count padding, as `advantages.mean()` does, so it gets arrays no wider than the batch.
-    return Objective(loss, exact_width=not built_in)
+    def weights(self, shape: tuple[int, ...], inputs: LossInputs) -> np.ndarray:
+        """Returns the weight of each of a loss's values."""
+        mask = next(iter(scored_parts(inputs.batch.batch()).values())).response_mask
+        if len(shape) == 2:
+            return mask * self.token_weights(mask)[:, None]
+        if shape == mask.shape[:1]:
+            is_counted = self.is_counted(mask)
+            return is_counted / max(is_counted.sum(), 1)
+        return reduce.mean_weights(shape)
+
+    def token_weights(self, mask: Bool[np.ndarray, "b t"]) -> Float[np.ndarray, " b"]:
+        return reduce.token_weights(mask, self.config.loss_agg_mode, self.max_length)
+
+    def is_counted(self, mask: Bool[np.ndarray, "b t"]) -> Bool[np.ndarray, " b"]:
+        """Returns whether each sequence counts in a mean. One that was masked out does not."""
+        return (mask.sum(1) > 0) | (not self.config.mask_truncated)

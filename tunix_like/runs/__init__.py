@@ -1,1 +1,1 @@
-"""What a training run leaves behind: its folder, checkpoints and logs, and the callbacks that watch it."""
+"""A training run: its rows, folder, checkpoints and logs, and the callbacks that watch it."""

@@ -12,7 +12,7 @@ from tunix_like.config.training import TrainingConfig
 from tunix_like.devices import hosts
 from tunix_like.errors import UserError, require
 from tunix_like.metrics import Metrics
-from tunix_like.models.hf.export import export
+from tunix_like.models.hf.export import export, is_adapter_alone
 from tunix_like.runs import run_folder
 from tunix_like.runs.run_folder import JsonObject
 
@@ -86,7 +86,7 @@ class Best(Callback):
         state: What a checkpoint stores. "score" is the best score so far, negated if lower is
             better. "found" describes that evaluation in words. "misses" counts the evaluations
             since. "asked" and "yardstick" record how the score was measured.
-        has_started_again: True if a saved best score was discarded.
+        was_reset: True if a saved best score was discarded.
     """
 
     def __init__(
@@ -103,10 +103,10 @@ class Best(Callback):
 
         measure = {"asked": [config.best_metric, config.keep_best], "yardstick": yardstick}
         # An older checkpoint may not record the measure, and is then trusted.
-        self.has_started_again = saved is not None and any(
+        self.was_reset = saved is not None and any(
             saved.get(name, value) != value for name, value in measure.items()
         )
-        if not saved or self.has_started_again:
+        if not saved or self.was_reset:
             saved = {"score": None, "misses": 0}
         self.state: JsonObject = saved | measure
 
@@ -151,7 +151,7 @@ class Best(Callback):
     def _export_best(self, learner: Learner, description: str) -> None:
         if not self._best_folder:
             return
-        has_adapter = bool(learner.model.source.lora)
+        has_adapter = is_adapter_alone(learner.model)
         export(learner.model, learner.tokenizer, self._best_folder, merge=not has_adapter)
         record_file = self._best_folder / BEST_RECORD
         hosts.on_first(lambda: record_file.write_text(json.dumps({"found": description})))

@@ -23,9 +23,8 @@ import optax
 
 from tunix_like import digests
 from tunix_like.config.training import TrainingConfig
-from tunix_like.runs import code_inspection
+from tunix_like.runs import code_inspection, source_names
 from tunix_like.runs.code_inspection import is_user_code
-from tunix_like.training import source_names
 
 # A longer list or dict gets one digest as a whole, and not one for each item.
 MAX_ITEMS_DIGESTED_SEPARATELY = 64

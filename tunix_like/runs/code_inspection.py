@@ -14,7 +14,7 @@ import sysconfig
 import types
 from pathlib import Path
 
-from tunix_like.training import source_names
+from tunix_like.runs import source_names
 
 LIBRARY_FOLDERS = (
     sysconfig.get_path("stdlib"),

@@ -11,7 +11,7 @@ MAX_REASONS_SHOWN = 3
 MAX_DROPS_BEFORE_FIRST_USE = 10_000
 
 
-class Drops:
+class DropCounter:
     """A running count of dropped rows.
 
     Attributes:
@@ -28,16 +28,16 @@ class Drops:
         """Counts the rows of one step, and tells the user why the run's first few were dropped."""
         for reason in metrics_buffer.dropped:
             if self.count < MAX_REASONS_SHOWN:
-                say(f"Dropped {reason}")
+                say(f"RowDropped {reason}")
             if self.count == 0:
                 self._first_reason = reason
             self.count += 1
         if metrics_buffer.rows_used:
             self.used = True
         if self.count >= MAX_DROPS_BEFORE_FIRST_USE:
-            self.require_use()
+            self.require_usable_row()
         return self
 
-    def require_use(self) -> None:
+    def require_usable_row(self) -> None:
         """Raises `UserError` if rows were dropped and none was used."""
         require(self.used or self.count == 0, f"No row is left to use. {self._first_reason}")

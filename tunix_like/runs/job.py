@@ -1,4 +1,4 @@
-"""Decides whether a checkpoint holds what a command describes, so that the run may go on from it."""
+"""Decides whether a checkpoint holds what a command describes, so that the run may go on."""
 
 import zlib
 from collections.abc import Callable, Mapping
@@ -9,26 +9,23 @@ from tunix_like.config.training import TrainingConfig
 from tunix_like.errors import UserError
 from tunix_like.runs.settings import as_json
 
-# Settings that change how fast a job runs, when it stops or what it shows, but not what it learns at each step.
+# These change how fast a job runs, when it stops or what it shows, but not what a step learns.
 FREE_TO_CHANGE = {
     *("output_dir", "checkpoint_dir", "checkpoint_every", "eval_every", "allow_changes"),
-    *("keep_best", "patience", "best_metric"),
-    *(
-        "micro_batch_tokens",
-        "recompute",
-        "decode_batch_size",
-        "max_skipped_steps",
-        "max_prompt_length",
-    ),
-    *("compute_dtype", "failed_kernels"),
+    *("keep_best", "patience", "best_metric", "max_skipped_steps", "max_prompt_length"),
+    *("micro_batch_tokens", "recompute", "decode_batch_size", "compute_dtype", "failed_kernels"),
     *("progress", "profile", "wandb_project", "algo_variant"),
-    "model",  # which is known by its weights, wherever they lie
+    "model",  # It is known by its weights, wherever they lie.
+    "trainable",  # It is known by the "trained weights" that it picks.
 }
 # The checkpoint's arrays mean nothing once one of these, or a setting of LoRA, has changed.
-FIXED = ("learner", "starting weights", "critic", "trained tokens")
-# These are stored as digests, which would tell a reader nothing.
+FIXED = ("learner", "starting weights", "trained weights", "critic", "trained tokens")
+# A checkpoint that does not record one of these was made with this value.
+IMPLIED = {"trained weights": None, "loss_fn": "cross_entropy"}
+# These are stored as digests, whose values would tell a reader nothing.
 DIGESTED = {
     "starting weights": "the starting weights are other ones",
+    "trained weights": "trainable picks other weights",
     "reference": "the reference is another one",
     "teacher": "the teacher is another one",
     "critic": "the critic starts from other weights",
@@ -40,11 +37,14 @@ DIGESTED = {
     "rollouts.target": "the target is another one",
     "optimizer": "the optimizer has changed",
 }
+LENGTH_SETTINGS = ("max_steps", "num_epochs")
 CHANGES_SHOWN = 3
 
 
 @dataclass(frozen=True)
 class Change:
+    """One way in which a job differs from that of a checkpoint."""
+
     name: str
     text: str
 
@@ -58,7 +58,8 @@ class Job:
 
     Args:
         settings: Values that JSON can hold, by name.
-        digest_code: Gives the digests of the user's code, and of the values that it reads, as they are at the call.
+        digest_code: Returns digests of the user's code and of the values that it reads, as they
+            are at the time of the call.
     """
 
     def __init__(
@@ -71,46 +72,47 @@ class Job:
         self._code = digest_code()
 
     def state(self) -> dict[str, Any]:
-        """A value that has changed while the run went on, such as a cache or a counter, is no part of the job."""
+        """Returns what a checkpoint records. A value that changed during the run is left out."""
         now = self._digest_code()
         steady = {path: digest for path, digest in self._code.items() if now.get(path) == digest}
         return {"job": self.settings, "code": steady}
 
-    def changes(self, state: Mapping[str, Any]) -> list[Change]:
-        """How this job differs from the one that saved `state`. What that one did not record is not compared."""
-        found = []
-        for name, old in state["job"].items():
+    def changes(self, saved: Mapping[str, Any]) -> list[Change]:
+        """Returns how this job differs from the one that saved a state, in what that recorded."""
+        implied = {name: value for name, value in IMPLIED.items() if name in self.settings}
+        changes = []
+        for name, old in (implied | saved["job"]).items():
             new = self.settings.get(name)
-            if (
-                new != old
-                and name not in FREE_TO_CHANGE
-                and self._has_mattered(name, old, new, state)
-            ):
+            if new != old and name not in FREE_TO_CHANGE and self._mattered(name, old, new, saved):
                 text = DIGESTED.get(name, f"{name} was {old!r:.80} and is {new!r:.80}")
-                if name in ("max_steps", "num_epochs"):
+                if name in LENGTH_SETTINGS:
                     text += f", which changes the rates of the {self.settings['schedule']} schedule"
-                found.append(Change(name, text))
-        for path, digest in state.get("code", {}).items():
+                changes.append(Change(name, text))
+
+        for path, digest in saved.get("code", {}).items():
             root, *inner = path.split(" > ")
-            if self._code.get(path) != digest and not any(change.name == root for change in found):
+            if self._code.get(path) != digest and all(change.name != root for change in changes):
                 place = f" ({inner[-1]})" if inner and not inner[-1].isdigit() else ""
-                found.append(Change(root, f"the code or a value of the {root} has changed{place}"))
-        return found
+                changes.append(
+                    Change(root, f"the code or a value of the {root} has changed{place}")
+                )
+        return changes
 
     def has_decayed(self, steps: int) -> bool:
-        """Whether the rates of that many steps depend on the length of the run."""
+        """Returns whether the rates of that many steps depend on the length of the run."""
         return self.settings["schedule"] != "constant" and steps > self.settings["warmup_steps"] + 1
 
-    def _has_mattered(self, name: str, old: Any, new: Any, state: Mapping[str, Any]) -> bool:
-        """Whether the steps that were taken would have differed under the new value."""
-        if name in ("max_steps", "num_epochs"):
-            decides = name == "max_steps" or not self.settings["max_steps"]
-            return decides and self.has_decayed(state["step"])
-        if name == "max_length" and "longest_sequence" in state:
-            longest = state["longest_sequence"]
-            if new is not None and (old is None or new < old):
+    def _mattered(self, name: str, old: Any, new: Any, saved: Mapping[str, Any]) -> bool:
+        """Returns whether the steps that were taken would have differed under the new value."""
+        if name in LENGTH_SETTINGS:
+            decides_length = name == "max_steps" or not self.settings["max_steps"]
+            return decides_length and self.has_decayed(saved["step"])
+        if name == "max_length" and "longest_sequence" in saved:
+            longest = saved["longest_sequence"]
+            is_lowered = new is not None and (old is None or new < old)
+            if is_lowered:
                 return longest > new
-            return longest >= old or state["dropped_rows"] > 0
+            return longest >= old or saved["dropped_rows"] > 0
         return True
 
 
@@ -122,7 +124,10 @@ def refuse(changes: list[Change], config: TrainingConfig) -> None:
     folders = "output_dir and checkpoint_dir" if config.checkpoint_dir else "output_dir"
     remedy = f"To start afresh, give another {folders}."
     if not fixed:
-        remedy += " To go on from what was learned all the same, add --allow_changes (allow_changes=True)."
+        remedy += (
+            " To go on from what was learned all the same, "
+            "add --allow_changes (allow_changes=True)."
+        )
     elif any(change.name == "starting weights" for change in fixed):
         remedy += " To go on, load the first model again, with the compute_dtype that it had."
     place = config.checkpoint_dir or config.output_dir
@@ -130,9 +135,11 @@ def refuse(changes: list[Change], config: TrainingConfig) -> None:
 
 
 def summary(changes: list[Change]) -> str:
-    more = f"; and {len(changes) - CHANGES_SHOWN} more" if len(changes) > CHANGES_SHOWN else ""
-    return "; ".join(change.text for change in changes[:CHANGES_SHOWN]) + more
+    texts = [change.text for change in changes[:CHANGES_SHOWN]]
+    if len(changes) > CHANGES_SHOWN:
+        texts.append(f"and {len(changes) - CHANGES_SHOWN} more")
+    return "; ".join(texts)
 
 
-def crc(value: Any) -> int:
+def crc(value: object) -> int:
     return zlib.crc32(as_json(value).encode())

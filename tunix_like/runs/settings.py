@@ -1,4 +1,4 @@
-"""A learner's settings as plain values, and what becomes of a field that is changed after the learner was made."""
+"""A learner's settings as plain values, and what becomes of a field that is changed later."""
 
 import contextlib
 import dataclasses
@@ -10,9 +10,10 @@ import numpy as np
 
 from tunix_like.errors import require
 
-# Parts of a learner are built from these, and from all of `rollout_config`. Any other field acts from the next step.
+# Parts of a learner are built from these, and from all of `rollout_config`. A field that is in
+# neither set acts from the next step on.
 READ_BY_CONSTRUCTOR = {
-    *("output_dir", "checkpoint_dir", "optimizer", "expert_balance"),
+    *("output_dir", "checkpoint_dir", "optimizer", "trainable", "expert_balance"),
     *(
         "max_length",
         "chat_template_kwargs",
@@ -27,26 +28,30 @@ READ_AS_TRAINING_BEGINS = {
     *("max_steps", "num_epochs", "batch_size", "seed", "shuffle", "allow_changes"),
     *("keep_best", "patience", "best_metric", "progress", "profile", "wandb_project"),
 }
+OPAQUE = ("optimizer", "trainable")
 
 
-def as_json(value: Any) -> str:
-    """An object that JSON has no form for stands as the name of its type."""
-    return json.dumps(
-        value,
-        skipkeys=True,
-        default=lambda x: x.item() if isinstance(x, np.generic) else type(x).__name__,
-    )
+def as_json(value: object) -> str:
+    """Returns a value as JSON. An object that JSON has no form for stands as its type's name."""
+
+    def stand_in(unknown: object) -> object:
+        return unknown.item() if isinstance(unknown, np.generic) else type(unknown).__name__
+
+    return json.dumps(value, skipkeys=True, default=stand_in)
 
 
 def fields_of(*configs: Any) -> dict[str, Any]:
-    """The fields of those configs that are not None, as JSON would hold them."""
-    fields = {
-        field.name: getattr(one, field.name)
-        for one in configs
-        if one
-        for field in dataclasses.fields(one)
-    }
+    """Returns the fields of those configs that are not None, as JSON would hold them."""
+    fields = {}
+    for config in configs:
+        fields.update(_fields(config))
     return json.loads(as_json(fields))
+
+
+def _fields(config: Any) -> dict[str, Any]:
+    if config is None:
+        return {}
+    return {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
 
 
 class SettingsWatch:
@@ -66,43 +71,39 @@ class SettingsWatch:
             self._is_training = False
 
     def follow(self, configs: Mapping[str, Any], apply_algo_config: Callable[[], None]) -> None:
-        """Checks the fields that have changed since the last call. A change that is refused is refused again."""
+        """Checks the fields that changed since the last call. A refused change stays refused."""
         for name, config in configs.items():
             require(
                 config is self._configs[name],
                 f"A learner's {name} can't be replaced. Change its fields.",
             )
             values = _values(config)
-            if fields := [
-                field for field, value in values.items() if value != self._values[name][field]
-            ]:
-                self._require_changeable(name, fields)
-                config.check()
-                if name == "algo_config":
-                    apply_algo_config()
-                self._values[name] = values
+            changed = [field for field in values if values[field] != self._values[name][field]]
+            if not changed:
+                continue
+            for field in changed:
+                self._require_changeable(name, field)
+            config.check()
+            if name == "algo_config":
+                apply_algo_config()
+            self._values[name] = values
 
-    def _require_changeable(self, config_name: str, fields: list[str]) -> None:
-        for field in fields:
-            require(
-                config_name != "rollout_config" and field not in READ_BY_CONSTRUCTOR,
-                f"{config_name}.{field} was changed after the learner was made, when it can no longer act. "
-                "Make a new learner on the same model.",
-            )
-            require(
-                not (self._is_training and field in READ_AS_TRAINING_BEGINS),
-                f"{config_name}.{field} was changed during train(), which reads it as it begins. "
-                "Return True from a callback to end the call, and call train() again.",
-            )
+    def _require_changeable(self, config_name: str, field: str) -> None:
+        require(
+            config_name != "rollout_config" and field not in READ_BY_CONSTRUCTOR,
+            f"{config_name}.{field} was changed after the learner was made, when it can no longer "
+            "act. Make a new learner on the same model.",
+        )
+        require(
+            not (self._is_training and field in READ_AS_TRAINING_BEGINS),
+            f"{config_name}.{field} was changed during train(), which reads it as it begins. "
+            "Return True from a callback to end the call, and call train() again.",
+        )
 
 
-def _values(config: Any) -> dict[str, Any]:
-    """An optimizer is known by its identity, since JSON can't tell two of them apart."""
-    fields = (
-        {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
-        if config
-        else {}
-    )
-    return {
-        name: id(value) if name == "optimizer" else as_json(value) for name, value in fields.items()
-    }
+def _values(config: Any) -> dict[str, object]:
+    """Returns what tells whether each field has changed. JSON can't tell two optimizers apart."""
+    values: dict[str, object] = {}
+    for name, value in _fields(config).items():
+        values[name] = (id(value), as_json(value)) if name in OPAQUE else as_json(value)
+    return values

@@ -1,4 +1,7 @@
-"""Dynamic loss scaling, which keeps gradients in the range of float16 (Micikevicius et al., arXiv:1710.03740)."""
+"""Dynamic loss scaling, which keeps gradients in the range of float16.
+
+Micikevicius et al. 2017, arXiv:1710.03740.
+"""
 
 from dataclasses import dataclass
 
@@ -11,20 +14,22 @@ GROWTH_INTERVAL = 100
 
 @dataclass
 class LossScale:
-    """The loss is multiplied by `value` for the backward pass, and the float32 gradient is then divided by it."""
+    """The backward pass multiplies the loss by `value`, and the optimizer divides by it again."""
 
     value: float = INITIAL_SCALE
-    finite_steps: int = 0  # since the value last changed
+    finite_steps: int = 0  # They are counted since the value last changed.
 
     def lower(self) -> bool:
-        """Reacts to an overflow. Returns whether there is a lower scale to try."""
+        """Reacts to an overflow. Returns whether there was a lower scale to try."""
         if self.value <= SMALLEST_SCALE:
             return False
-        self.value, self.finite_steps = self.value / BACKOFF, 0
+        self.value /= BACKOFF
+        self.finite_steps = 0
         return True
 
     def count_finite_step(self) -> None:
-        """Doubles the scale after a stretch without overflow, so that small gradients are not rounded to zero."""
+        """Doubles the scale after a stretch without overflow, to keep small gradients above 0."""
         self.finite_steps += 1
         if self.finite_steps >= GROWTH_INTERVAL:
-            self.value, self.finite_steps = min(2 * self.value, LARGEST_SCALE), 0
+            self.value = min(2 * self.value, LARGEST_SCALE)
+            self.finite_steps = 0

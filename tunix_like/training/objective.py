@@ -1,151 +1,228 @@
-"""A loss over the whole batch's per-token outputs, and its gradient with respect to them.
+"""What a training step minimises: a loss on the model's outputs, and how it is averaged.
 
-The outputs of all chunks lie end to end in a pool, which fills as micro-batches run. The loss always sees `[B, T]`
-arrays gathered from that pool, so it never knows how the batch was cut.
+The shape of the loss's values decides how gradients are accumulated:
+
+- A value for each token, sequence or pair is differentiated one micro-batch at a time. Its weight
+  in the average comes from counts over the whole batch, so the cut does not change the gradient.
+- A scalar may couple sequences, so it needs all outputs first. With several micro-batches, that
+  takes one more forward pass.
+
+A "unit" is the sequences behind one entry along the first axis of the values: one sequence if they
+are `[B]` or `[B, T]`, and two if there is a value for each pair.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from tunix_like.batching.packing import Plan
-from tunix_like.devices import arrays, sharding
+from tunix_like.batching.sequences import Sequences
+from tunix_like.devices import arrays
 from tunix_like.devices.programs import program
-from tunix_like.shapes import bucket
-from tunix_like.training.readouts import Outputs
+from tunix_like.training.readouts import Outputs, PerChunk, Readout
 
-# (outputs as [B, T] arrays, the learner's batch) -> (loss, metrics). A [B, T] metric is averaged over scored tokens.
-Loss = Callable[[Outputs, Any], tuple[Float[Array, ""], Mapping[str, Any]]]
+# The loss's values, and its metrics by name. A [B, T] metric is averaged over the targets.
+LossResult = tuple[Float[Array, "..."], Mapping[str, Any]]
 
-OUTPUTS = "batch"  # what a dry run counts the pool as
+# The heading under which a dry run reports the memory of a batch's outputs.
+HEADING = "batch"
+
+
+class LossBatch(NamedTuple):
+    """A batch as the training step takes it."""
+
+    sequences: Sequences | dict[str, Sequences]  # What the model is to score.
+    inputs: PyTree  # Whatever else the loss needs.
+
+    @property
+    def all_sequences(self) -> Sequences:
+        return Sequences.concatenate(jax.tree.leaves(self.sequences))
+
+
+class LossArguments(NamedTuple):
+    """A batch as the compiled loss takes it."""
+
+    index: PyTree  # For each `Sequences`, where its targets are in the flat outputs, or -1.
+    inputs: PyTree
+
+    def take(self, units: Int[Array, " n"], unit_count: int) -> "LossArguments":
+        """Returns some units. An array that has no entry for each sequence or unit stays whole."""
+        lengths = {unit_count, *map(len, jax.tree.leaves(self.index))}
+
+        def take_from(x: Array) -> Array:
+            if x.ndim == 0 or len(x) not in lengths:
+                return x
+            return x.reshape(unit_count, -1, *x.shape[1:])[units].reshape(-1, *x.shape[1:])
+
+        return jax.tree.map(take_from, self)
+
+
+class Selection(NamedTuple):
+    """Some units of a batch, and where the stretch of the flat outputs that holds theirs starts."""
+
+    units: Int[np.ndarray, " n"]  # Padding repeats a unit, so that its loss is finite.
+    is_real: Bool[np.ndarray, " n"]
+    start: np.int32
+
+
+class Averaging(NamedTuple):
+    """The weights of the loss's values, and the weight of one target in a mean over all."""
+
+    weights: Float[np.ndarray, "..."]
+    target_weight: np.float32
 
 
 class Objective:
-    """A loss, compiled apart from the model.
+    """A loss, which is compiled apart from the model.
 
     Args:
-        exact_width: Whether the loss must see arrays exactly as wide as the batch, at the price of a small compilation
-            for each width. Otherwise they are padded with zeros to a power of two.
+        readout: Says which outputs the model is to give for each target.
+        loss: Takes the outputs and the batch's inputs. Outputs are `[B, T]` arrays that are zero
+            where there is no target. If the batch's sequences are a dict, so are their outputs.
+        weights: Takes the shape of the loss's values and the whole batch's inputs, on the host.
+            It returns what each value counts in the average.
+        is_built_in: A user's loss is checked before it is given only a part of the batch.
+        exact_width: If true, `[B, T]` arrays get no further padding, since the loss may count
+            it. The loss is then compiled again for each width.
     """
 
-    def __init__(self, loss: Loss, exact_width: bool = False) -> None:
+    def __init__(
+        self,
+        readout: Readout | PerChunk,
+        loss: Callable[[PyTree, PyTree], LossResult],
+        weights: Callable[[tuple[int, ...], PyTree], np.ndarray],
+        is_built_in: bool = True,
+        exact_width: bool = False,
+    ) -> None:
+        self.readout = readout
+        self.weights = weights
         self.exact_width = exact_width
+        self._loss = loss
+        self._is_built_in = is_built_in
+        self._is_separable: dict[Hashable, bool] = {}
+        self._jitted_call = jax.jit(self._call)
+        self._couples_units = program(static=("unit_count",))(self._trace_coupling)
+        self.differentiate = program(static=("length",), holds=HEADING)(self._trace_gradient)
 
-        def value(pool: Outputs, index: Array, batch: Any) -> tuple[Array, dict[str, Array]]:
-            scored = index >= 0
-            total, metrics = loss(
-                {name: jnp.where(scored, x[index], 0) for name, x in pool.items()}, batch
-            )
-            if "balance" in pool:
-                metrics = {**metrics, "expert_balance": _average(pool["balance"][index], scored)}
-                total += metrics["expert_balance"]
-            return total, {
-                name: _average(x, scored) for name, x in {**metrics, "loss": total}.items()
+    def value_shape(self, arguments: LossArguments) -> tuple[int, ...]:
+        """Returns the shape of the loss's values. It traces the loss, and does not run it."""
+        flat = dict.fromkeys(self.readout.names, np.zeros(1, np.float32))
+        values, _ = self._jitted_call.eval_shape(flat, arguments)
+        return values.shape
+
+    def is_separable(self, arguments: LossArguments, unit_count: int) -> bool:
+        """Returns whether each unit's values depend on that unit alone.
+
+        A user's loss may read the rest of the batch, as `advantages - advantages.mean()` does. It
+        is then treated like a scalar. This is found out once, before the first gradient.
+        """
+        if self._is_built_in:
+            return True
+        lengths = {unit_count, *map(len, jax.tree.leaves(arguments.index))}
+        leaves, structure = jax.tree.flatten(arguments)
+        key = (structure, *(x.ndim > 0 and len(x) in lengths for x in map(np.asarray, leaves)))
+        if key not in self._is_separable:
+            try:
+                is_coupled = arrays.fetch(self._couples_units(arguments, unit_count))
+            except Exception:  # It worked on the whole batch, so it is one unit that it refuses.
+                is_coupled = True
+            self._is_separable[key] = not is_coupled
+        return self._is_separable[key]
+
+    def _call(self, flat: Outputs, arguments: LossArguments) -> LossResult:
+        def outputs_at(index: Int[Array, "b t"]) -> Outputs:
+            return {name: _gather(flat[name], index) for name in self.readout.names}
+
+        return self._loss(jax.tree.map(outputs_at, arguments.index), arguments.inputs)
+
+    def _trace_gradient(
+        self,
+        flat: Outputs,
+        arguments: LossArguments,
+        averaging: Averaging,
+        selection: Selection | None,
+        length: int,
+    ) -> tuple[Outputs, dict[str, Array]]:
+        """Returns the gradient of `length` flat outputs, and the metrics, for selected units."""
+        weights = jnp.asarray(averaging.weights)
+        is_real = np.array([True])
+        if selection is not None:
+            is_real = selection.is_real
+            flat = {
+                name: jax.lax.dynamic_slice(x, [selection.start], [length])
+                for name, x in flat.items()
             }
+            arguments = arguments.take(jnp.asarray(selection.units), len(weights))
+            shifted = jax.tree.map(lambda index: index - selection.start, arguments.index)
+            arguments = arguments._replace(index=shifted)  # A place without a target stays below 0.
+            weights = _only_real(weights[selection.units], is_real)
 
-        def differentiate(
-            pool: Outputs, index: Array, batch: Any
-        ) -> tuple[Outputs, dict[str, Array]]:
-            return jax.grad(value, has_aux=True)(pool, index, batch)
+        def total_loss(flat: Outputs) -> tuple[Array, dict[str, Array]]:
+            values, metrics = self._call(flat, arguments)
+            total = jnp.where(weights != 0, weights * values, 0).sum()
+            indices = jax.tree.leaves(arguments.index)
+            means = {name: _mean(metric, indices) for name, metric in metrics.items()}
+            if "balance" in flat:
+                terms = [_only_real(_gather(flat["balance"], index), is_real) for index in indices]
+                means["expert_balance"] = (
+                    jnp.array([x.sum() for x in terms]).sum() * averaging.target_weight
+                )
+                total += means["expert_balance"]
+            return total, means | {"loss": total}
 
-        self.differentiate = program(holds=OUTPUTS)(differentiate)
+        return jax.grad(total_loss, has_aux=True)(flat)
 
+    def _trace_coupling(self, arguments: LossArguments, unit_count: int) -> Bool[Array, ""]:
+        """Compares the gradient on the whole batch with that on one unit at a time.
 
-def _average(x: Any, scored: Array) -> Array:
-    if jnp.shape(x) == scored.shape:
-        return jnp.where(scored, x, 0).sum() / jnp.maximum(scored.sum(), 1)
-    return jnp.mean(x)
+        It uses random outputs and shifts the inputs at random, so that no zero hides a coupling.
+        """
+        keys = iter(jax.random.split(jax.random.key(0), 64 + len(jax.tree.leaves(arguments))))
 
-
-class Pool:
-    """The outputs of one batch so far, and the gradients that were handed out for them."""
-
-    def __init__(self, objective: Objective, plan: Plan, batch: Any, mesh: Mesh) -> None:
-        rows, width = plan.index.shape
-        padded = width if objective.exact_width else bucket(width, least=64)
-
-        def widen(x: Any, value: int = 0) -> Any:
-            if np.shape(x)[:2] != (rows, width):
+        def shifted(x: Array) -> Array:
+            if not jnp.issubdtype(x.dtype, jnp.floating):
                 return x
-            return np.pad(
-                x, [(0, 0), (0, padded - width)] + [(0, 0)] * (x.ndim - 2), constant_values=value
-            )
+            return jnp.nan_to_num(x) + jax.random.uniform(next(keys), x.shape, x.dtype, 0, 0.1)
 
-        self._objective, self._plan = objective, plan
-        self._inputs = arrays.put((widen(plan.index, -1), jax.tree.map(widen, batch)), mesh)
-        self._size = bucket(max(plan.pool_size, rows * bucket(width, least=64)))
-        self._outputs: Outputs = {}
-        self._handed_out: Outputs = {}
+        arguments = jax.tree.map(shifted, arguments)
+        size = sum(index.size for index in jax.tree.leaves(arguments.index))
+        wrapped = jax.tree.map(
+            lambda index: jnp.where(index < 0, -1, index % size), arguments.index
+        )
+        arguments = arguments._replace(index=wrapped)
+        flat = {name: -jax.random.uniform(next(keys), (size,)) for name in self.readout.names}
 
-    def store(self, start: int, chunks: list[Outputs]) -> int:
-        """Writes chunks from `start` on, and returns where they end."""
-        if not self._outputs:
-            self._outputs, self._handed_out = _empty_pools(tuple(chunks[0]), self._size)
-        for chunk in chunks:
-            self._outputs = _write(self._outputs, chunk, np.int32(start))
-            start += _length(chunk)
-        return start
+        def whole(flat: Outputs) -> Array:
+            return self._call(flat, arguments)[0]
 
-    def gradients(self, start: int, chunks: list[Outputs], loss_scale: float) -> list[Outputs]:
-        """The scaled loss's gradient at the chunks that were stored from `start` on, with the pool as it now is."""
-        grads, _ = self._objective.differentiate(self._outputs, *self._inputs)
-        pieces = []
-        for chunk in chunks:
-            piece, self._handed_out = _hand_out(
-                grads, self._handed_out, np.int32(start), _length(chunk), np.float32(loss_scale)
-            )
-            pieces.append(piece)
-            start += _length(chunk)
-        return pieces
+        def apart(flat: Outputs) -> Array:
+            def of_unit(unit: Array) -> Array:
+                return self._call(flat, arguments.take(unit[None], unit_count))[0][0]
 
-    def outputs(self) -> dict[str, np.ndarray]:
-        return self._plan.unpack(arrays.fetch(self._outputs))
+            return jax.vmap(of_unit)(jnp.arange(unit_count))
 
-    def finish(self) -> tuple[dict[str, float], bool]:
-        """The metrics, and whether any gradient that was handed out has changed now that the pool is full."""
-        grads, metrics = self._objective.differentiate(self._outputs, *self._inputs)
-        metrics, changed = arrays.fetch((metrics, _differ(grads, self._handed_out)))
-        return {name: float(value) for name, value in metrics.items()}, bool(changed)
+        values, whole_pullback = jax.vjp(whole, flat)
+        cotangent = jax.random.normal(next(keys), values.shape, values.dtype)
+        expected = jnp.stack(jax.tree.leaves(whole_pullback(cotangent)))
+        actual = jnp.stack(jax.tree.leaves(jax.vjp(apart, flat)[1](cotangent)))
+        return ~(jnp.abs(actual - expected).max() <= 1e-5 * jnp.abs(expected).max())
 
 
-def _length(chunk: Outputs) -> int:
-    return next(iter(chunk.values())).shape[0]
+def _gather(flat: Float[Array, " outputs"], index: Int[Array, "b t"]) -> Float[Array, "b t"]:
+    return jnp.where(index >= 0, flat[jnp.maximum(index, 0)], 0)
 
 
-@program(static=("names", "size"), holds=OUTPUTS)
-def _empty_pools(names: tuple[str, ...], size: int) -> list[Outputs]:
-    return [
-        {name: sharding.constrain(jnp.zeros(size, jnp.float32)) for name in names} for _ in range(2)
-    ]
+def _only_real(x: Array, is_real: Bool[np.ndarray, " units"]) -> Array:
+    """Sets the entries of padding units to zero."""
+    return jnp.where(is_real[:, None], x.reshape(len(is_real), -1), 0).reshape(x.shape)
 
 
-@program(holds=OUTPUTS)
-def _write(pool: Outputs, chunk: Outputs, start: Array) -> Outputs:
-    return {
-        name: sharding.constrain(jax.lax.dynamic_update_slice(x, chunk[name], [start]))
-        for name, x in pool.items()
-    }
-
-
-@program(static=("size",), holds=OUTPUTS)
-def _hand_out(
-    grads: Outputs, handed_out: Outputs, start: Array, size: int, scale: Array
-) -> tuple[Outputs, Outputs]:
-    piece = {
-        name: sharding.constrain(jax.lax.dynamic_slice(x, [start], [size]), "batch")
-        for name, x in grads.items()
-    }
-    return {name: scale * x for name, x in piece.items()}, _write(handed_out, piece, start)
-
-
-@program()
-def _differ(true: Outputs, used: Outputs) -> Array:
-    # The margin is for a GPU, where a scatter-add may round differently each time. NaN counts as a difference.
-    return ~jnp.array(
-        [jnp.abs(x - used[name]).max() <= 1e-6 * jnp.abs(x).max() for name, x in true.items()]
-    ).all()
+def _mean(metric: Array, indices: list[Int[Array, "b t"]]) -> Array:
+    for index in indices:
+        if jnp.shape(metric) == index.shape:
+            is_target = index >= 0
+            return jnp.where(is_target, metric, 0).sum() / jnp.maximum(is_target.sum(), 1)
+    return jnp.mean(metric)

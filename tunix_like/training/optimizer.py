@@ -1,163 +1,178 @@
-"""AdamW with clipping and a schedule, or the user's own Optax optimizer, on sharded float32 weights."""
+"""AdamW with clipping and a schedule, or the user's Optax optimizer, on sharded float32 weights."""
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
+from jaxtyping import PyTree
 
 from tunix_like.config.training import TrainingConfig
 from tunix_like.devices import arrays, sharding, simulation
 from tunix_like.devices.programs import program
 from tunix_like.errors import require
-from tunix_like.models.snapshot import Weights
 
-Tree = dict[str, Weights]
-
-
-@functools.cache
-def _adamw(weight_decay: float) -> optax.GradientTransformation:
-    """At a rate of 1. The real rate is an argument of the update, so that a new one compiles nothing."""
-    return optax.adamw(
-        1.0, weight_decay=weight_decay, mask=functools.partial(jax.tree.map, lambda w: w.ndim > 1)
-    )
-
-
-@program(static=("placements",), holds="gradients")
-def _zeros(weights: Weights, placements: tuple) -> Weights:
-    return arrays.constrain_all(jax.tree.map(jnp.zeros_like, weights), placements)
-
-
-def zeros_like(tree: Tree) -> Tree:
-    return {name: _zeros(weights, arrays.placements_of(weights)) for name, weights in tree.items()}
-
-
-@program(static=("placements",), holds=arrays.WEIGHTS)
-def in_float32(weights: Weights, placements: tuple) -> Weights:
-    return arrays.constrain_all(
-        {name: w.astype(jnp.float32) for name, w in weights.items()}, placements
-    )
-
-
-@program()
-def _squared_norm(weights: Weights) -> jax.Array:
-    return sum((jnp.square(w).sum() for w in weights.values()), jnp.float32(0))
-
-
-def global_norm(tree: Tree) -> float:
-    return math.sqrt(math.fsum(arrays.fetch([_squared_norm(weights) for weights in tree.values()])))
-
-
-@program(static=("rule", "placements"), donate=("weights", "state"))
-def _update(
-    rule: optax.GradientTransformation,
-    placements: tuple,
-    weights: Any,
-    state: Any,
-    grads: Any,
-    scale: Any,
-    rate: Any,
-) -> tuple[Any, Any]:
-    updates, state = rule.update(optax.tree.scale(scale, grads), state, weights)
-    return arrays.constrain_all(
-        (optax.apply_updates(weights, optax.tree.scale(rate, updates)), state), placements
-    )
-
-
-@program(static=("rule", "placements"), holds="optimizer state")
-def _init(rule: optax.GradientTransformation, placements: tuple, weights: Any) -> Any:
-    return arrays.constrain_all(rule.init(weights), placements)
+Weights = dict[str, jax.Array]
+# Weights, or their gradients, as `group_by_layer` arranges them.
+GroupedWeights = dict[str, Weights]
+Shardings = tuple[NamedSharding, ...]
 
 
 class Optimizer:
-    """AdamW treats each weight apart, so it runs a part at a time and compiles once for all layers.
+    """Updates the trained weights.
 
-    The user's optimizer may couple weights, as a global norm does, and so gets the whole tree at once.
+    AdamW treats each weight apart, so it runs on a layer at a time, and is compiled once for all
+    layers. The user's optimizer may couple weights, and so gets the whole tree at once.
+
+    Attributes:
+        state: One Optax state for each layer or, for the user's optimizer, a single one.
     """
 
     def __init__(
-        self, config: TrainingConfig, default_rate: float, weights: Tree, mesh: Mesh
+        self, config: TrainingConfig, default_rate: float, weights: GroupedWeights, mesh: Mesh
     ) -> None:
-        self.config, self._default_rate = config, default_rate
+        self._config = config
+        self._default_rate = default_rate
+        self._is_adamw = config.optimizer is None
         require(
-            isinstance(self.rule, optax.GradientTransformation),
+            isinstance(self._transformation, optax.GradientTransformation),
             "optimizer must be an Optax optimizer.",
         )
         self.state = [self._initial_state(piece, mesh) for piece in self._pieces(weights)]
 
-    @property
-    def peak_rate(self) -> float:
-        return (
-            self._default_rate if self.config.learning_rate is None else self.config.learning_rate
-        )
-
-    @property
-    def rule(self) -> optax.GradientTransformation:
-        return (
-            _adamw(self.config.weight_decay)
-            if self.config.optimizer is None
-            else self.config.optimizer
-        )
-
-    def _pieces(self, tree: Tree) -> list[Any]:
-        return list(tree.values()) if self.config.optimizer is None else [tree]
-
-    def _initial_state(self, weights: Any, mesh: Mesh) -> Any:
-        """Whatever mirrors a weight is sharded as that weight is. `jit` alone would replicate it."""
-        like = dict(jax.tree.leaves_with_path(weights))
-
-        def placement(path: tuple, leaf: Any) -> Any:
-            twins = (like[path[i:]] for i in range(len(path)) if path[i:] in like)
-            return next(
-                (twin.sharding for twin in twins if twin.shape == leaf.shape), sharding.named(mesh)
-            )
-
-        shapes = jax.tree.leaves_with_path(
-            jax.eval_shape(self.rule.init, simulation.shapes_of(weights))
-        )
-        return _init(self.rule, tuple(placement(*item) for item in shapes), weights)
-
-    def rate(self, step: int, total_steps: int | None) -> float:
-        """AdamW's rate for the step that follows `step` finished ones. No step has a rate of zero."""
-        config = self.config
+    def learning_rate(self, step: int, total_steps: int | None) -> float:
+        """Returns AdamW's rate for the step that follows `step` finished ones. It is never 0."""
+        config = self._config
+        peak = self._default_rate if config.learning_rate is None else config.learning_rate
         if step < config.warmup_steps:
-            return self.peak_rate * (step + 1) / config.warmup_steps
+            return peak * (step + 1) / config.warmup_steps
         if config.schedule == "constant":
-            return self.peak_rate
+            return peak
         require(
             total_steps,
             f"The {config.schedule} schedule needs max_steps when you call step() yourself.",
         )
-        done = min(
-            (step - config.warmup_steps) / max((total_steps or 0) - config.warmup_steps, 1), 1
-        )
-        return self.peak_rate * (
-            1 - done if config.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
-        )
+        decay_steps = max((total_steps or 0) - config.warmup_steps, 1)
+        progress = min((step - config.warmup_steps) / decay_steps, 1)
+        if config.schedule == "linear":
+            return peak * (1 - progress)
+        return peak * ((1 + math.cos(math.pi * progress)) / 2)
 
     def update(
-        self, weights: Tree, grads: Tree, grad_norm: float, rate: float, loss_scale: float = 1
-    ) -> Tree:
-        """The new weights. The old ones are donated. `grads` are `loss_scale` times the gradient."""
-        own, most = self.config.optimizer is None, self.config.max_grad_norm
-        scale = (most / grad_norm if own and 0 < most < grad_norm else 1) / loss_scale
+        self,
+        weights: GroupedWeights,
+        gradients: GroupedWeights,
+        grad_norm: float,
+        learning_rate: float,
+        loss_scale: float = 1,
+    ) -> GroupedWeights:
+        """Returns the new weights, and donates the old ones.
+
+        Args:
+            gradients: The gradient times `loss_scale`.
+            grad_norm: The norm of the true gradient.
+        """
+        scale = 1.0
+        if self._is_adamw and 0 < self._config.max_grad_norm < grad_norm:
+            scale = self._config.max_grad_norm / grad_norm
+        gradient_scale = np.float32(scale / loss_scale)
+        update_scale = np.float32(learning_rate if self._is_adamw else 1)
+
         updated = []
-        for i, (piece, grad) in enumerate(
-            zip(self._pieces(weights), self._pieces(grads), strict=True)
-        ):
-            placements = arrays.placements_of((piece, self.state[i]))
+        pieces = zip(self._pieces(weights), self._pieces(gradients), strict=True)
+        for i, (piece, gradient) in enumerate(pieces):
+            shardings = arrays.shardings_of((piece, self.state[i]))
             piece, self.state[i] = _update(
-                self.rule,
-                placements,
+                self._transformation,
+                shardings,
                 piece,
                 self.state[i],
-                grad,
-                np.float32(scale),
-                np.float32(rate if own else 1),
+                gradient,
+                gradient_scale,
+                update_scale,
             )
             updated.append(piece)
-        return dict(zip(weights, updated, strict=True)) if own else updated[0]
+        return dict(zip(weights, updated, strict=True)) if self._is_adamw else updated[0]
+
+    @property
+    def _transformation(self) -> optax.GradientTransformation:
+        return _adamw(self._config.weight_decay) if self._is_adamw else self._config.optimizer
+
+    def _pieces(self, tree: GroupedWeights) -> list[PyTree]:
+        return list(tree.values()) if self._is_adamw else [tree]
+
+    def _initial_state(self, weights: PyTree, mesh: Mesh) -> optax.OptState:
+        """What mirrors a weight is sharded as that weight is. `jit` alone would replicate it."""
+        weight_at = dict(jax.tree.leaves_with_path(weights))
+
+        def sharding_of(path: tuple, leaf: jax.ShapeDtypeStruct) -> NamedSharding:
+            for start in range(len(path)):  # A moment's path ends in that of its weight.
+                weight = weight_at.get(path[start:])
+                if weight is not None and weight.shape == leaf.shape:
+                    return weight.sharding
+            return sharding.named(mesh)
+
+        state = jax.eval_shape(self._transformation.init, simulation.shapes_of(weights))
+        shardings = tuple(sharding_of(*item) for item in jax.tree.leaves_with_path(state))
+        return _init(self._transformation, shardings, weights)
+
+
+@functools.cache
+def _adamw(weight_decay: float) -> optax.GradientTransformation:
+    """Returns AdamW at a rate of 1. The real rate is an argument, so a new one compiles nothing."""
+
+    def is_matrix(weights: Weights) -> dict[str, bool]:
+        return jax.tree.map(lambda weight: weight.ndim > 1, weights)
+
+    return optax.adamw(1.0, weight_decay=weight_decay, mask=is_matrix)
+
+
+@program(static=("transformation", "shardings"), holds="optimizer state")
+def _init(
+    transformation: optax.GradientTransformation, shardings: Shardings, weights: PyTree
+) -> optax.OptState:
+    return arrays.constrain_all(transformation.init(weights), shardings)
+
+
+@program(static=("transformation", "shardings"), donate=("weights", "state"))
+def _update(
+    transformation: optax.GradientTransformation,
+    shardings: Shardings,
+    weights: PyTree,
+    state: optax.OptState,
+    gradients: PyTree,
+    gradient_scale: jax.Array,
+    update_scale: jax.Array,
+) -> tuple[PyTree, optax.OptState]:
+    gradients = optax.tree.scale(gradient_scale, gradients)
+    updates, state = transformation.update(gradients, state, weights)
+    weights = optax.apply_updates(weights, optax.tree.scale(update_scale, updates))
+    return arrays.constrain_all((weights, state), shardings)
+
+
+def zeros_like(weights: GroupedWeights) -> GroupedWeights:
+    return {name: _zeros(group, arrays.shardings_of(group)) for name, group in weights.items()}
+
+
+@program(static=("shardings",), holds="gradients")
+def _zeros(weights: Weights, shardings: Shardings) -> Weights:
+    return arrays.constrain_all(jax.tree.map(jnp.zeros_like, weights), shardings)
+
+
+@program(static=("shardings",), holds=arrays.WEIGHTS)
+def float32_copy(weights: Weights, shardings: Shardings) -> Weights:
+    copies = {name: jnp.array(weight, jnp.float32) for name, weight in weights.items()}
+    return arrays.constrain_all(copies, shardings)
+
+
+def global_norm(gradients: GroupedWeights) -> float:
+    squared_norms = arrays.fetch([_squared_norm(group) for group in gradients.values()])
+    return math.sqrt(math.fsum(squared_norms))
+
+
+@program()
+def _squared_norm(weights: Weights) -> jax.Array:
+    return sum((jnp.square(weight).sum() for weight in weights.values()), jnp.float32(0))

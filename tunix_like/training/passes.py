@@ -1,130 +1,100 @@
-"""The forward and backward pass over one micro-batch."""
+"""The forward pass over one micro-batch: the model's body, and then its head in chunks.
 
-from collections.abc import Callable
-from typing import Any
+Given a `Tape` as the runner, the same code is also the record for the backward pass.
+"""
+
+import functools
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
 
 from tunix_like.batching.packing import MicroBatch
 from tunix_like.devices import sharding
-from tunix_like.devices.programs import program
-from tunix_like.kernels import remat
-from tunix_like.models.decoder import Ends
-from tunix_like.models.layers import Layer
-from tunix_like.models.layout import Packed
-from tunix_like.models.snapshot import Part, Snapshot, Weights
-from tunix_like.models.spec import ModelSpec
-from tunix_like.models.stream import Stream, through_layers, wiring
-from tunix_like.training import tape
-from tunix_like.training.readouts import Outputs, PerMicroBatch, Readout
+from tunix_like.models._stages import call_compiled
+from tunix_like.models.language_model import Head, LanguageModel, Residual, Runner
+from tunix_like.training.readouts import Outputs, PerChunk, Readout, Targets
 
-Runner = Callable[[tape.Stage, Part, Any, Any], Any]
-
-
-def _embed(ends: Ends, _: None, tokens: jax.Array) -> Stream:
-    return ends.embed(tokens)
-
-
-def _layer(layer: Layer, taken: Stream, inputs: tuple[Packed, Any]) -> Stream:
-    return remat.cheap_parts(lambda taken: layer(taken, *inputs)[0])(taken)
-
-
-def _head(
-    ends: Ends, taken: Stream, inputs: tuple[Readout, jax.Array, jax.Array | None]
-) -> Outputs:
-    readout, targets, prices = inputs
-    outputs = readout(ends, sharding.constrain(taken["x"], "batch"), targets)
-    return (
-        outputs
-        if prices is None
-        else outputs | {"balance": (taken["routing"][:, 0] * prices).sum(1)}
-    )
-
-
-# Programs of their own, so that the head's does not depend on the micro-batch's shape.
-@program()
-def _pick(stream: Stream, sources: jax.Array) -> Stream:
-    def local(stream: Stream, sources: jax.Array) -> Stream:
-        return {name: x.at[sources].get(mode="promise_in_bounds") for name, x in stream.items()}
-
-    return sharding.per_shard(local, [("batch",)] * 2, ("batch",))(stream, sources)
-
-
-@program(donate=("total",))
-def _put_back(total: Stream | None, grads: Stream, sources: jax.Array, tokens: jax.Array) -> Stream:
-    def local(total: Stream | None, grads: Stream, sources: jax.Array, tokens: jax.Array) -> Stream:
-        total = total or {
-            name: jnp.zeros((len(tokens), *x.shape[1:]), x.dtype) for name, x in grads.items()
-        }
-        return {
-            name: x.at[sources].add(grads[name], mode="promise_in_bounds")
-            for name, x in total.items()
-        }
-
-    return sharding.per_shard(local, [("batch",)] * 4, ("batch",))(total, grads, sources, tokens)
-
-
-@program()
-def _add(first: Any, second: Any) -> Any:
-    return jax.tree.map(jnp.add, first, second)
-
-
-def states(
-    model: Snapshot, micro: MicroBatch, run: Runner = tape.run, table: Part | None = None
-) -> list[Stream]:
-    """For each chunk, what the last layer gives at its sources. `table` replaces the part that embeds."""
-
-    def call(i: int, taken: Stream, turns: Any) -> Stream:
-        return run(_layer, model.layers[i], taken, (micro.layout, turns))
-
-    start = run(_embed, table or model.ends, None, micro.tokens)
-    last = through_layers(model.spec, start, micro.layout.positions, call)
-    return [_pick(last, chunk.sources) for chunk in micro.chunks]
+BY_SHARD = ("batch",)
 
 
 def forward(
-    model: Snapshot,
-    micro: MicroBatch,
-    readout: Readout | PerMicroBatch,
-    run: Runner = tape.run,
-    table: Part | None = None,
-    expert_prices: jax.Array | None = None,
+    model: LanguageModel,
+    micro_batch: MicroBatch,
+    readout: Readout | PerChunk,
+    run: Runner = call_compiled,
+    expert_costs: Float[Array, " experts"] | None = None,
 ) -> list[Outputs]:
-    """The readout of each chunk."""
-    readouts = (
-        readout.bind(micro) if isinstance(readout, PerMicroBatch) else [readout] * len(micro.chunks)
-    )
-    pieces = zip(states(model, micro, run, table), readouts, micro.chunks, strict=True)
+    """Returns the readout of each chunk, without waiting for the devices."""
+    chunks = micro_batch.chunks
+    if isinstance(readout, PerChunk):
+        readouts = readout.readouts_for(micro_batch)
+    else:
+        readouts = [readout] * len(chunks)
+    states = source_states(model, micro_batch, run)
     return [
-        run(_head, model.ends, taken, (one, chunk.targets, expert_prices))
-        for taken, one, chunk in pieces
+        run(_HeadStage(model.head, chunk_readout, expert_costs), residual, chunk.targets)
+        for chunk, residual, chunk_readout in zip(chunks, states, readouts, strict=True)
     ]
 
 
-def backward(
-    record: tape.Tape,
-    spec: ModelSpec,
-    micro: MicroBatch,
-    chunks: list[Outputs],
-    total: dict[str, Weights],
-) -> None:
-    """Adds to `total` the gradient of the weights, given that of each chunk's readout."""
-    grads: Any = None
+def source_states(
+    model: LanguageModel, micro_batch: MicroBatch, run: Runner = call_compiled
+) -> list[Residual]:
+    """Returns, for each chunk, the last layer's output at the position before each target."""
+    residual = model.forward(micro_batch.tokens, micro_batch.layout, run=run).residual
+    return [run(_GatherStage(chunk.sources), residual) for chunk in micro_batch.chunks]
 
-    def pull(part: str, dy: Any) -> Stream:
-        found, total[part] = record.pull(dy, total[part])
-        return found
 
-    def add(name: str, grad: Any) -> None:
-        grads[name] = _add(grads[name], grad) if name in grads else grad
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _GatherStage:
+    """It is a stage of its own, so that the head's program depends only on the chunk's size."""
 
-    for chunk, dy in zip(reversed(micro.chunks), reversed(chunks), strict=True):
-        grads = _put_back(grads, pull("ends", dy), chunk.sources, micro.tokens)
-    for index in reversed(range(len(spec.layers))):
-        takes, gives = wiring(spec, index)
-        for local, grad in pull(
-            f"layers.{index}", {local: grads.pop(name) for local, name in gives.items()}
-        ).items():
-            add(takes[local], grad)
-    pull("ends", grads)
+    sources: Int[Array, " targets"]
+
+    def __call__(self, residual: Residual) -> Residual:
+        return jax.tree.map(lambda x: _gather(x, self.sources, len(x)), residual)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _HeadStage:
+    head: Head
+    readout: Readout
+    expert_costs: Float[Array, " experts"] | None
+
+    def __call__(self, residual: Residual, targets: Targets) -> Outputs:
+        outputs = self.readout(self.head, sharding.constrain(residual.x, "batch"), targets)
+        if self.expert_costs is not None and residual.routing is not None:
+            probabilities = residual.routing[:, 0]
+            outputs["balance"] = (probabilities * self.expert_costs).sum(1)
+        return outputs
+
+
+# JAX's own gradient of a `shard_map` would add an all-reduce over the "tp" axis.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _gather(x: Array, indices: Int[Array, " n"], length: int) -> Array:
+    """Returns `x[indices]` within each data shard. `length` is that of `x`."""
+
+    def gather_locally(x: Array, indices: Array) -> Array:
+        return x.at[indices].get(mode="promise_in_bounds")
+
+    return sharding.per_shard(gather_locally, [BY_SHARD, BY_SHARD], BY_SHARD)(x, indices)
+
+
+def _gather_forward(x: Array, indices: Array, length: int) -> tuple[Array, Array]:
+    return _gather(x, indices, length), indices
+
+
+def _gather_backward(length: int, indices: Array, gradient: Array) -> tuple[Array, None]:
+    def scatter_locally(zeros: Array, indices: Array, gradient: Array) -> Array:
+        return zeros.at[indices].add(gradient, mode="promise_in_bounds")
+
+    zeros = jnp.zeros((length, *gradient.shape[1:]), gradient.dtype)
+    scatter = sharding.per_shard(scatter_locally, [BY_SHARD] * 3, BY_SHARD)
+    return scatter(zeros, indices, gradient), None
+
+
+_gather.defvjp(_gather_forward, _gather_backward)

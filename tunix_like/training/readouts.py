@@ -1,4 +1,7 @@
-"""What the head computes for each scored position. A readout's type is compiled in, and its fields are not."""
+"""Readouts, which turn the head's result for each target into the numbers that a loss needs.
+
+A readout is a pytree. Its type is compiled in, and its fields are not.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,42 +12,61 @@ from jaxtyping import Array, Float, Int
 from tunix_like.batching.packing import MicroBatch
 from tunix_like.devices import sharding
 from tunix_like.kernels.head import token_log_probs
-from tunix_like.models.decoder import Ends
+from tunix_like.models.language_model import Head
+from tunix_like.models.modules import Hidden
 
-Outputs = dict[str, Array]
+# Float32 arrays by name, such as "log_probs", with one value for each target.
+Outputs = dict[str, Float[Array, "..."]]
+Targets = Int[Array, " tokens"]
 
 
 class Readout(Protocol):
-    def __call__(
-        self, ends: Ends, x: Float[Array, "pairs d"], targets: Int[Array, " pairs"]
-    ) -> Outputs:
-        """Float32 arrays with one value for each pair."""
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The keys of its outputs."""
+
+    def __call__(self, head: Head, x: Hidden, targets: Targets) -> Outputs:
+        """Takes the residual stream at the position before each target."""
 
 
 class LogProbs(NamedTuple):
     temperature: float = 1.0
 
-    def __call__(self, ends: Ends, x: Array, targets: Array) -> Outputs:
-        return {"log_probs": token_log_probs(ends.logits(x), targets, self.temperature, False)[0]}
+    @property
+    def names(self) -> tuple[str, ...]:
+        return ("log_probs",)
+
+    def __call__(self, head: Head, x: Hidden, targets: Targets) -> Outputs:
+        log_probs, _ = token_log_probs(head(x), targets, self.temperature, False)
+        return {"log_probs": log_probs}
 
 
 class LogProbsAndEntropy(NamedTuple):
     temperature: float = 1.0
 
-    def __call__(self, ends: Ends, x: Array, targets: Array) -> Outputs:
-        log_probs, entropy = token_log_probs(ends.logits(x), targets, self.temperature, True)
+    @property
+    def names(self) -> tuple[str, ...]:
+        return ("log_probs", "entropy")
+
+    def __call__(self, head: Head, x: Hidden, targets: Targets) -> Outputs:
+        log_probs, entropy = token_log_probs(head(x), targets, self.temperature, True)
         return {"log_probs": log_probs, "entropy": entropy}
 
 
 class Scores(NamedTuple):
-    """What a scalar head gives: a reward, or a value."""
+    """Reads a scalar head: a reward model's score, or a critic's value."""
 
-    def __call__(self, ends: Ends, x: Array, targets: Array) -> Outputs:
-        return {"scores": sharding.constrain(ends.scores(x), "batch")}
+    @property
+    def names(self) -> tuple[str, ...]:
+        return ("scores",)
+
+    def __call__(self, head: Head, x: Hidden, targets: Targets) -> Outputs:
+        return {"scores": sharding.constrain(head(x)[:, 0], "batch")}
 
 
 @dataclass(frozen=True)
-class PerMicroBatch:
-    """Stands for a readout that needs something computed from each micro-batch, such as a teacher's states."""
+class PerChunk:
+    """Stands for readouts that hold something of the micro-batch, such as a teacher's states."""
 
-    bind: Callable[[MicroBatch], list[Readout]]  # one for each chunk
+    names: tuple[str, ...]
+    readouts_for: Callable[[MicroBatch], list[Readout]]

@@ -10,97 +10,204 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jaxtyping import PyTree
 
 from tunix_like import digests, interrupts
-from tunix_like.batching import budget
 from tunix_like.batching.packing import MicroBatch, Plan
 from tunix_like.batching.planner import Planner
-from tunix_like.batching.trie import Sequences
+from tunix_like.batching.sequences import Sequences
 from tunix_like.config.training import TrainingConfig
 from tunix_like.devices import arrays, memory, sharding, simulation
 from tunix_like.errors import require
-from tunix_like.models.snapshot import Binding
-from tunix_like.training import balance, passes, scoring, tape
+from tunix_like.metrics import Metrics
+from tunix_like.models import copies, trainable
+from tunix_like.models._stages import Tape
+from tunix_like.models.decoder import Decoder
+from tunix_like.models.footprint import FLOAT32_BYTES
+from tunix_like.models.language_model import LanguageModel
+from tunix_like.models.variables import group_by_layer, ungroup
+from tunix_like.training import balance, passes, scoring
+from tunix_like.training.batch_loss import BatchLoss
 from tunix_like.training.loss_scale import LossScale
-from tunix_like.training.objective import Objective, Pool
-from tunix_like.training.optimizer import Optimizer, Tree, global_norm, in_float32, zeros_like
+from tunix_like.training.objective import LossBatch, Objective
+from tunix_like.training.optimizer import (
+    GroupedWeights,
+    Optimizer,
+    float32_copy,
+    global_norm,
+    zeros_like,
+)
 from tunix_like.training.readouts import Readout
+
+# Adapters need a higher rate than full weights to move as far.
+LORA_RATE_FACTOR = 10
 
 
 class Trainer:
-    """Trains one model in place. The gradient is that of the uncut batch, however the batch is cut."""
+    """Trains one model in place. The gradient is that of the whole batch, however that is cut.
 
-    def __init__(self, binding: Binding, config: TrainingConfig, default_rate: float) -> None:
-        self.binding, self.config, self.mesh = binding, config, binding.model.mesh
+    Args:
+        default_rate: The learning rate for full weights, if the config gives none.
+
+    Attributes:
+        trained: The names of the weights that are trained.
+        updates: The number of updates that this object has applied.
+    """
+
+    def __init__(self, model: LanguageModel, config: TrainingConfig, default_rate: float) -> None:
         require(
-            not config.expert_balance or binding.model.spec.expert_layers,
+            not config.expert_balance or (isinstance(model, Decoder) and model.spec.expert_layers),
             "expert_balance needs a model with experts.",
         )
-        self.planner, self.scoring_planner = Planner(config, training=True), Planner(config)
-        self.memory_share = 1.0  # less where sampling goes on beside training
-        self.updates = self.skipped_steps = self._skipped_in_a_row = 0
-        self._couples_rows, self.default_rate = False, default_rate
-        self.loss_scale = LossScale() if binding.model.compute_dtype == jnp.float16 else None
+        self.model = model
+        self.config = config
+        self.mesh = model.mesh
+        self.trained = trainable.trained_names(model, config.trainable)
+        self.planner = Planner(config, self.trained)
+        self.scoring_planner = Planner(config)
+        self.loss_scale = LossScale() if model.compute_dtype == jnp.float16 else None
+        self.updates = 0
+        self.skipped_steps = 0
+
+        self._trains_only_adapters = trainable.trains_only_adapters(model, self.trained)
+        self.default_rate = default_rate * (LORA_RATE_FACTOR if self._trains_only_adapters else 1)
+        self._had_scalar_head = model.has_scalar_head
+        self._casts = copies.CopyCache()
+        self._skipped_in_a_row = 0
         self._planned_ahead: Plan | None = None
+
+    def step(self, batch: LossBatch, objective: Objective, learning_rate: float) -> Metrics:
+        """Makes one update. If the gradient is not finite, the weights stay as they are."""
+        self.start()
+        gradients, metrics = self._gradients_within_memory(batch, objective)
+        if math.isfinite(metrics["grad_norm"]):
+            self._update(gradients, metrics["grad_norm"], learning_rate)
+            if self.loss_scale:
+                metrics["loss_scale"] = self.loss_scale.value
+                self.loss_scale.count_finite_step()
+        else:
+            self._skip_update(metrics["loss"])
+        return metrics | {"skipped_steps": float(self.skipped_steps)}
+
+    def gradients(
+        self, model: LanguageModel, plan: Plan, batch: LossBatch, objective: Objective
+    ) -> tuple[GroupedWeights, Metrics]:
+        """Accumulates the gradient over a plan's micro-batches, and returns it with the metrics.
+
+        `model` is the `compute_copy`. In float16, the gradient is multiplied by the loss scale.
+        """
+        variables = model.variables()
+        trained = {name: variables[name].get_value() for name in self.trained}
+        with sharding.using(self.mesh):
+            loss = self._latest_loss = BatchLoss(objective, plan, batch, self.mesh)
+            expert_costs = None
+            if self.config.expert_balance and isinstance(model, Decoder):
+                expert_costs = balance.expert_costs(model, plan, self.config.expert_balance)
+            forward = functools.partial(
+                passes.forward, model, readout=objective.readout, expert_costs=expert_costs
+            )
+
+            has_first_pass = loss.needs_all_outputs and len(plan.micro_batches) > 1
+            if has_first_pass:
+                for i, micro_batch in enumerate(plan.micro_batches):
+                    loss.store(i, forward(self._on_devices(micro_batch)))
+
+            weights = self._weights()
+            totals = ungroup(zeros_like(weights))
+            for i, micro_batch in enumerate(plan.micro_batches):
+                tape = Tape(trained, totals, plan.recompute)
+                outputs = forward(self._on_devices(micro_batch), run=tape)
+                if not has_first_pass:
+                    loss.store(i, outputs)
+                tape.backward(outputs, loss.gradients(i, self._scale))
+            return {group: {} for group in weights} | group_by_layer(totals), loss.metrics()
+
+    def evaluate(self, batch: LossBatch, objective: Objective) -> Metrics:
+        """Returns the loss and its metrics, without an update."""
+        model = self.compute_copy()
+
+        def run(plan: Plan) -> Metrics:
+            with sharding.using(self.mesh):
+                loss = BatchLoss(objective, plan, batch, self.mesh)
+                for i, micro_batch in enumerate(plan.micro_batches):
+                    outputs = passes.forward(
+                        model, self._on_devices(micro_batch), objective.readout
+                    )
+                    loss.store(i, outputs)
+                return loss.metrics()
+
+        plan = self.scoring_planner.plan(model, batch.all_sequences)
+        return self.scoring_planner.run(model, plan, run)
+
+    def score(self, sequences: Sequences, readout: Readout) -> dict[str, np.ndarray]:
+        """Returns the current model's outputs as `[B, T]` arrays, without gradients."""
+        return scoring.score(self.compute_copy(), self.scoring_planner, sequences, readout)
+
+    def latest_outputs(self) -> dict[str, np.ndarray]:
+        """Returns what the model gave in the latest step, before its update."""
+        with sharding.using(self.mesh):
+            return self._latest_loss.outputs()
+
+    def plan_ahead(self, sequences: Sequences, on_packed: Callable[[MicroBatch], None]) -> Plan:
+        """Packs a batch for another model to score first. The next step reuses the plan."""
+        self.start()
+        self._planned_ahead = self.planner.plan(self.compute_copy(), sequences, on_packed)
+        return self._planned_ahead
+
+    def compute_copy(self) -> LanguageModel:
+        """Returns the model in the compute type. Sampling and training share one cast an update."""
+        require(
+            self.model.has_scalar_head == self._had_scalar_head,
+            "The model was given another head since this object was made.",
+        )
+        return copies.in_compute_dtype(self.model, self._casts)
+
+    def frozen_copy(self) -> LanguageModel:
+        """Returns the model as it is now, in a copy that outlives later updates."""
+        return copies.frozen_copy(self.model, set(self.trained), self._casts)
+
+    def start(self) -> None:
+        """Allocates what training keeps, so that what measures the free memory is not misled."""
+        _ = self.optimizer
 
     @functools.cached_property
     def optimizer(self) -> Optimizer:
-        """Made on first use, along with float32 weights: evaluation needs neither."""
-        self._check_room()
+        """It is made on first use, along with float32 weights, since evaluation needs neither."""
+        self._require_room()
+        groups = self._weights()
         with sharding.using(self.mesh):
-            parts = self.binding.snapshot().trained
-            while (
-                parts
-            ):  # a part at a time, so that its narrow copy is freed before the next is widened
-                name, weights = parts.popitem()
-                if narrow := {
-                    key: value for key, value in weights.items() if value.dtype != jnp.float32
-                }:
-                    self.binding.assign({name: in_float32(narrow, arrays.placements_of(narrow))})
-            return Optimizer(
-                self.config, self.default_rate, self.binding.snapshot().trained, self.mesh
-            )
+            # Updates donate the weights. Even those in float32 are copied, so that an `nnx.clone`
+            # or `nnx.state` from before training keeps its arrays. It goes a layer at a time, so
+            # that each old one is freed before the next is made.
+            variables = self.model.variables()
+            while groups:
+                group, weights = groups.popitem()
+                copied = float32_copy(weights, arrays.shardings_of(weights)) if weights else {}
+                for name, value in ungroup({group: copied}).items():
+                    variables[name].set_value(value)
+            if self.model.source.lora and not self._trains_only_adapters:
+                self.model.source = dataclasses.replace(self.model.source, base_was_trained=True)
+            return Optimizer(self.config, self.default_rate, self._weights(), self.mesh)
 
-    def _check_room(self) -> None:
-        model = self.binding.snapshot()
-        weights = jax.tree.leaves(model.trained)
-        held, count = (
-            memory.device_bytes(weights),
-            sum(memory.device_bytes(w) // w.dtype.itemsize for w in weights),
-        )
-        state = (
-            jax.tree.leaves(
-                jax.eval_shape(self.config.optimizer.init, simulation.shapes_of(model.trained))
-            )
-            if isinstance(self.config.optimizer, optax.GradientTransformation)
-            else weights * 2
-        )
-        needs = {
-            "float32 weights": 4 * count - held,
-            "optimizer state": 4
-            * count
-            * sum(x.size for x in state)
-            / sum(w.size for w in weights),
-            "gradients": 4 * count,
-            "weights in the compute type": model.compute_dtype.itemsize % 4 * count,
-        }
-        memory.require_room(
-            self.mesh,
-            needs,
-            "Use LoRA (--lora.rank 16), a quantised base (--lora.base_bits 4), or more devices.",
-        )
-
-    def arrays(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer.state, "weights": self.binding.snapshot().trained}
+    def arrays(self) -> dict[str, PyTree]:
+        """Returns the arrays that a checkpoint holds."""
+        return {"optimizer": self.optimizer.state, "weights": self._weights()}
 
     def state(self) -> dict[str, Any]:
-        loss_scale = self.loss_scale and dataclasses.asdict(self.loss_scale)
+        """Returns what else a checkpoint holds, in a form that JSON takes."""
         return {
             "skipped_steps": self.skipped_steps,
-            "couples_rows": self._couples_rows,
-            "loss_scale": loss_scale,
+            "loss_scale": dataclasses.asdict(self.loss_scale) if self.loss_scale else None,
             "optimizer_layout": self.optimizer_layout,
         }
+
+    def restore(self, saved: dict[str, PyTree], state: dict[str, Any]) -> None:
+        """Takes what `arrays` and `state` gave. The optimizer's arrays may be left out."""
+        self.optimizer.state = saved.get("optimizer", self.optimizer.state)
+        self._set_weights(saved["weights"])
+        self.skipped_steps = state["skipped_steps"]
+        if self.loss_scale and state.get("loss_scale"):
+            self.loss_scale = LossScale(**state["loss_scale"])
 
     @functools.cached_property
     def optimizer_layout(self) -> int:
@@ -108,174 +215,100 @@ class Trainer:
         leaves = jax.tree.leaves_with_path(self.optimizer.state)
         return digests.of_data([(jax.tree_util.keystr(path), leaf.shape) for path, leaf in leaves])
 
-    def restore(self, saved: dict[str, Any], state: dict[str, Any]) -> None:
-        self.optimizer.state = saved.get("optimizer", self.optimizer.state)
-        self.binding.assign(saved["weights"])
-        self.skipped_steps, self._couples_rows = state["skipped_steps"], state["couples_rows"]
-        if self.loss_scale and state.get("loss_scale"):
-            self.loss_scale = LossScale(**state["loss_scale"])
-
-    def start(self) -> None:
-        """Allocates what training keeps, so that whatever measures the free memory after this is not misled."""
-        self.optimizer  # noqa: B018
-
-    def plan(self, sequences: Sequences) -> Plan:
-        ahead, self._planned_ahead = self._planned_ahead, None
-        return (
-            ahead
-            if ahead and ahead.sequences.has_rows_of(sequences)
-            else self._pack(sequences, lambda micro: None)
+    def _gradients_within_memory(
+        self, batch: LossBatch, objective: Objective
+    ) -> tuple[GroupedWeights, Metrics]:
+        """Packs the batch, and returns its gradient. If memory runs out, it is packed again."""
+        model = self.compute_copy()
+        sequences = batch.all_sequences
+        plan = self._planned_ahead
+        self._planned_ahead = None
+        if plan is None or not plan.sequences.has_same_targets(sequences):
+            plan = self.planner.plan(model, sequences)
+        return self.planner.run(
+            model, plan, lambda plan: self._gradients_within_range(model, plan, batch, objective)
         )
 
-    def plan_ahead(self, sequences: Sequences, launch: Callable[[MicroBatch], None]) -> Plan:
-        """Packs a batch for another model to score first. The next call of `plan` reuses the result."""
-        self._planned_ahead = self._pack(sequences, launch)
-        return self._planned_ahead
+    def _gradients_within_range(
+        self, model: LanguageModel, plan: Plan, batch: LossBatch, objective: Objective
+    ) -> tuple[GroupedWeights, Metrics]:
+        """Adds the gradient's norm. While it overflows float16, a lower loss scale is tried."""
+        scale_before = dataclasses.replace(self.loss_scale) if self.loss_scale else None
+        while True:
+            gradients, metrics = self.gradients(model, plan, batch, objective)
+            with sharding.using(self.mesh):
+                metrics["grad_norm"] = global_norm(gradients) / self._scale
+            if math.isfinite(metrics["grad_norm"]):
+                return gradients, metrics
+            if not (self.loss_scale and math.isfinite(metrics["loss"]) and self.loss_scale.lower()):
+                self.loss_scale = scale_before  # The scale was not the cause.
+                return gradients, metrics
+            del gradients
 
-    def _pack(self, sequences: Sequences, launch: Callable[[MicroBatch], None]) -> Plan:
-        self.start()
-        model = self.binding.for_inference()
-        if self.planner.spare_bytes is None:
-            spare_bytes = memory.spare_bytes(self.mesh) - budget.gradient_bytes(model)
-            self.planner.spare_bytes = int(self.memory_share * spare_bytes)
-        return self.planner.plan(model, sequences, launch)
+    def _update(self, gradients: GroupedWeights, grad_norm: float, learning_rate: float) -> None:
+        self._skipped_in_a_row = 0
+        with interrupts.deferred(), sharding.using(self.mesh):
+            self.updates += 1
+            weights = self._weights()
+            self._casts.forget(jax.tree.leaves(weights))
+            updated = self.optimizer.update(
+                weights, gradients, grad_norm, learning_rate, self._scale
+            )
+            self._set_weights(updated)
+            jax.block_until_ready(updated)
 
-    def score(self, sequences: Sequences, readout: Readout) -> dict[str, np.ndarray]:
-        """The current model's outputs, without gradients."""
-        return scoring.score(self.binding.for_inference(), self.scoring_planner, sequences, readout)
-
-    def outputs(self) -> dict[str, np.ndarray]:
-        """What the model gave in the latest step, before its update."""
-        with sharding.using(self.mesh):
-            return self._pool.outputs()
-
-    def step(
-        self, plan: Plan, readout: Readout, objective: Objective, batch: Any, rate: float
-    ) -> dict[str, float]:
-        """One update. With a gradient that is not finite, the weights and the optimizer stay as they are."""
-        grads, metrics = self.planner.run(
-            self.binding.for_inference(),
-            plan,
-            lambda plan: self._gradients_in_range(plan, readout, objective, batch),
-        )
-        if math.isfinite(metrics["grad_norm"]):
-            self._skipped_in_a_row = 0
-            with interrupts.held(), sharding.using(self.mesh):
-                self.updates += 1
-                weights = self.binding.snapshot().trained
-                updated = self.optimizer.update(
-                    weights, grads, metrics["grad_norm"], rate, self._scale
-                )
-                self.binding.assign(jax.block_until_ready(updated))
-            if self.loss_scale:
-                metrics["loss_scale"] = self.loss_scale.value
-                self.loss_scale.count_finite_step()
-        else:
-            self.skipped_steps += 1
-            self._skipped_in_a_row += 1
-        overflow = (
-            ' If the model overflows float16, use compute_dtype="float32".'
-            if self.loss_scale
-            else ""
-        )
+    def _skip_update(self, loss: float) -> None:
+        self.skipped_steps += 1
+        self._skipped_in_a_row += 1
+        overflow = ""
+        if self.loss_scale:
+            overflow = ' If the model overflows float16, use compute_dtype="float32".'
         require(
             self._skipped_in_a_row < self.config.max_skipped_steps,
-            f"The gradient was not finite in {self._skipped_in_a_row} updates in a row (the last loss was "
-            f"{metrics['loss']}). None of them was applied. Check the loss function, or lower the learning rate "
-            "(to go on in the same folder, with --allow_changes)."
-            f"{overflow}",
+            f"The gradient was not finite in {self._skipped_in_a_row} updates in a row (the last "
+            f"loss was {loss}). None of them was applied. Check the loss function, or lower the "
+            f"learning rate (to go on in the same folder, with --allow_changes).{overflow}",
         )
-        return metrics | {"skipped_steps": float(self.skipped_steps)}
 
     @property
     def _scale(self) -> float:
         return self.loss_scale.value if self.loss_scale else 1.0
 
-    def _gradients_in_range(
-        self, plan: Plan, readout: Readout, objective: Objective, batch: Any
-    ) -> tuple[Tree, dict[str, float]]:
-        """As `gradients`, with their norm. If they overflow float16, the batch is run again at a lower loss scale."""
-        scale_before = self.loss_scale and dataclasses.replace(self.loss_scale)
-        while True:
-            grads, metrics = self.gradients(plan, readout, objective, batch)
-            with sharding.using(self.mesh):
-                metrics["grad_norm"] = global_norm(grads) / self._scale
-            if math.isfinite(metrics["grad_norm"]):
-                return grads, metrics
-            if not (self.loss_scale and math.isfinite(metrics["loss"]) and self.loss_scale.lower()):
-                self.loss_scale = scale_before  # the scale was not the cause
-                return grads, metrics
-            del grads
+    def _on_devices(self, micro_batch: MicroBatch) -> MicroBatch:
+        return arrays.put(micro_batch, self.mesh, "batch")
 
-    def gradients(
-        self, plan: Plan, readout: Readout, objective: Objective, batch: Any
-    ) -> tuple[Tree, dict[str, float]]:
-        """The gradient of the trained weights, times the loss scale if there is one, and the loss's metrics.
+    def _weights(self) -> GroupedWeights:
+        """Returns the trained weights. A frozen layer has an empty group, as checkpoints expect."""
+        variables = self.model.variables()
+        trained = group_by_layer({name: variables[name].get_value() for name in self.trained})
+        return {group: trained.get(group, {}) for group in group_by_layer(variables)}
 
-        Each micro-batch goes backward straight after it went forward, while later ones are still missing from the
-        pool. That is right if the loss treats rows apart, which is checked once the pool is full. A loss that fails
-        the check is run again, and from then on gets a forward pass over the whole batch first.
-        """
-        with sharding.using(self.mesh):
-            pool, weight = Pool(objective, plan, batch, self.mesh), self.config.expert_balance
-            self._pool = pool
-            prices = (
-                balance.expert_prices(self.binding.for_inference(), plan, weight)
-                if weight
-                else None
-            )
-            if self._couples_rows and len(plan.micro_batches) > 1:
-                self._fill(pool, plan, readout, prices)
-            grads = self._accumulate(pool, plan, readout, prices)
-            metrics, changed = pool.finish()
-            if (
-                changed
-                and len(plan.micro_batches) > 1
-                and not self._couples_rows
-                and math.isfinite(metrics["loss"])
-            ):
-                self._couples_rows = True
-                del grads
-                grads = self._accumulate(pool, plan, readout, prices)
-        return grads, metrics
+    def _set_weights(self, weights: GroupedWeights) -> None:
+        variables = self.model.variables()
+        for name, value in ungroup(weights).items():
+            variables[name].set_value(value)
 
-    def evaluate(
-        self, sequences: Sequences, readout: Readout, objective: Objective, batch: Any
-    ) -> dict[str, float]:
-        def run(plan: Plan) -> dict[str, float]:
-            with sharding.using(self.mesh):
-                pool = Pool(objective, plan, batch, self.mesh)
-                self._fill(pool, plan, readout)
-                return pool.finish()[0]
+    def _require_room(self) -> None:
+        groups = self._weights()
+        weights = jax.tree.leaves(groups)
+        count = sum(memory.device_bytes(weight) // weight.dtype.itemsize for weight in weights)
+        state_per_weight = 2.0  # AdamW has two moments.
+        if isinstance(self.config.optimizer, optax.GradientTransformation):
+            state = jax.eval_shape(self.config.optimizer.init, simulation.shapes_of(groups))
+            state_per_weight = _size(state) / _size(groups)
+        dtype = self.model.compute_dtype
+        cast_bytes = 0 if dtype == jnp.float32 else dtype.itemsize * count
+        needs = {
+            "float32 weights": FLOAT32_BYTES * count - memory.device_bytes(weights),
+            "optimizer state": FLOAT32_BYTES * count * state_per_weight,
+            "gradients": FLOAT32_BYTES * count,
+            "weights in the compute type": cast_bytes,
+        }
+        advice = (
+            "Use LoRA (--lora.rank 16), a quantised base (--lora.base_bits 4), or more devices."
+        )
+        memory.require_room(self.mesh, needs, advice)
 
-        model = self.binding.for_inference()
-        return self.scoring_planner.run(model, self.scoring_planner.plan(model, sequences), run)
 
-    def _fill(
-        self, pool: Pool, plan: Plan, readout: Readout, prices: jax.Array | None = None
-    ) -> None:
-        model, start = self.binding.for_inference(), 0
-        for micro in plan.micro_batches:
-            start = pool.store(
-                start,
-                passes.forward(
-                    model, arrays.put(micro, self.mesh, "batch"), readout, expert_prices=prices
-                ),
-            )
-
-    def _accumulate(
-        self, pool: Pool, plan: Plan, readout: Readout, prices: jax.Array | None = None
-    ) -> Tree:
-        exact, model = self.binding.snapshot(), self.binding.for_inference()
-        total, start = zeros_like(exact.trained), 0
-        for micro in plan.micro_batches:
-            record = tape.Tape(plan.recompute)
-            placed = arrays.put(micro, self.mesh, "batch")
-            # The embedding is read in float32, so that a frequent token's many gradients are summed in float32.
-            chunks = passes.forward(model, placed, readout, record.run, exact.ends, prices)
-            end = pool.store(start, chunks)
-            passes.backward(
-                record, model.spec, placed, pool.gradients(start, chunks, self._scale), total
-            )
-            start = end
-        return total
+def _size(tree: PyTree) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))

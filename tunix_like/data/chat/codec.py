@@ -63,7 +63,7 @@ class ChatCodec:
         self._hidden_ids = frozenset(tokenizer.convert_tokens_to_ids(hidden_tokens))
         self._ids_of_prompt_ending: dict[str, list[int]] = {}
 
-    def using(self, template_kwargs: Mapping[str, object]) -> "ChatCodec":
+    def with_template_kwargs(self, template_kwargs: Mapping[str, object]) -> "ChatCodec":
         """Returns this codec with more variables for the template."""
         if not template_kwargs:
             return self

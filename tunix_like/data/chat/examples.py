@@ -20,7 +20,7 @@ from tunix_like.errors import UserError, require
 from tunix_like.models.hf.chat_fallbacks import Message
 
 
-class Dropped(UserError):
+class RowDropped(UserError):
     """A row is well formed, but nothing can be learned from it. It is counted and skipped."""
 
 
@@ -37,7 +37,7 @@ class Example:
     trained: Bool[np.ndarray, "T"]
 
     @classmethod
-    def after(cls, context: Sequence[int], answer: Sequence[int]) -> "Example":
+    def from_prompt_and_answer(cls, context: Sequence[int], answer: Sequence[int]) -> "Example":
         """Returns the sequence `context + answer`, in which only the answer is trained."""
         ids = np.array([*context, *answer], np.int32)
         first_trained = max(len(context), 1)
@@ -53,7 +53,7 @@ class _Rendering:
     example: Example
 
 
-class Examples:
+class ExampleBuilder:
     """Makes the examples of a row in the standard layout.
 
     The tokens before a trained answer are those that sampling gives its prompt. The trained tokens
@@ -76,7 +76,7 @@ class Examples:
         if has_prompt and "completion" in row:
             completion = row["completion"]
             if isinstance(completion, str) and not completion.strip():
-                raise Dropped("The completion is blank.")
+                raise RowDropped("The completion is blank.")
             masked_row = {**row, "completion": mask_bad_answers(completion)}
             return self._answer_examples(masked_row, "completion")
         if row.get("messages"):
@@ -93,14 +93,14 @@ class Examples:
         if "winner" in row and "answer_a" in row and "answer_b" in row:
             ranked_names = rank_by_votes(row["winner"])
             if ranked_names is None:
-                raise Dropped("Neither answer won most of the votes.")
+                raise RowDropped("Neither answer won most of the votes.")
             names = ranked_names
         if row.get("prompt") is None or not all(name in row for name in names):
             raise missing_columns(row, "prompt", "chosen", "rejected")
 
         chosen, rejected = (self._single_example(row, name) for name in names)
         if np.array_equal(chosen.ids, rejected.ids):
-            raise Dropped("The two answers are the same.")
+            raise RowDropped("The two answers are the same.")
         return [chosen, rejected]
 
     def labelled(self, row: Row) -> list[tuple[Example, bool]]:
@@ -129,8 +129,10 @@ class Examples:
             return self._with_thinking._single_example(row, name)
 
     @functools.cached_property
-    def _with_thinking(self) -> "Examples":
-        return Examples(self.codec.using({"enable_thinking": True}), self.max_length)
+    def _with_thinking(self) -> "ExampleBuilder":
+        return ExampleBuilder(
+            self.codec.with_template_kwargs({"enable_thinking": True}), self.max_length
+        )
 
     def _single_example(self, row: Row, name: str) -> Example:
         """Returns the answer in the column `name`, which must fit into one sequence."""
@@ -166,18 +168,21 @@ class Examples:
             answer_ids = joint_ids[len(prompt_ids) :]
         else:  # A token spans the end of the prompt.
             answer_ids = self.codec.encode_continuation(answer)
-        example = Example.after(prompt_ids, self._with_end_token(answer_ids))
+        example = Example.from_prompt_and_answer(prompt_ids, self._with_end_token(answer_ids))
         self._drop_if_too_long(example)
         return example
 
     def _text_examples(self, text: str) -> list[Example]:
         """Splits plain text into pieces of `max_length` tokens, all of which are trained."""
         if not text.strip():
-            raise Dropped("The text is empty.")
+            raise RowDropped("The text is empty.")
         ids = self._with_end_token(self.codec.encode_prompt(text))
         # Each piece starts on the last token of the one before, so every token is a target once.
         starts = range(0, len(ids) - 1, self.max_length - 1)
-        return [Example.after([], ids[start : start + self.max_length]) for start in starts]
+        return [
+            Example.from_prompt_and_answer([], ids[start : start + self.max_length])
+            for start in starts
+        ]
 
     def _with_end_token(self, ids: list[int]) -> list[int]:
         """Returns `ids` ending in exactly one end token.
@@ -226,7 +231,7 @@ class Examples:
 
     def _render(self, turn: Turn) -> _Rendering:
         encoding, answer = self.codec.encode_turn(turn)
-        example = Example.after(encoding.ids[: answer.start], encoding.ids[answer])
+        example = Example.from_prompt_and_answer(encoding.ids[: answer.start], encoding.ids[answer])
         self._drop_if_too_long(example)
         return _Rendering(turn.prompt + turn.answer, encoding, example)
 
@@ -244,7 +249,9 @@ class Examples:
 
     def _drop_if_too_long(self, example: Example) -> None:
         if len(example.ids) > self.max_length:
-            raise Dropped(f"It has {len(example.ids)} tokens, and max_length is {self.max_length}.")
+            raise RowDropped(
+                f"It has {len(example.ids)} tokens, and max_length is {self.max_length}."
+            )
 
 
 def _text_or_messages(row: Row, name: str) -> str | list[Message]:
@@ -269,5 +276,5 @@ def _trained_turns(messages: Sequence[Message], first_trained: int) -> list[int]
                 "but only the assistant's can be. Remove its mark."
             )
     if not indices:
-        raise Dropped("There is no answer by the assistant to train on.")
+        raise RowDropped("There is no answer by the assistant to train on.")
     return indices

@@ -80,7 +80,7 @@ def _gemma4_layers(config: Config) -> list[LayerSpec]:
         shares_kv = index >= first_shared_layer
         layer_config = config | overrides.get(index, {})
         mixer = common.attention(
-            layer_config, kind, scale=1.0, qk_norm=True, value_norm=True, borrows=shares_kv
+            layer_config, kind, scale=1.0, qk_norm=True, value_norm=True, reuses_kv=shares_kv
         )
         mlp_width = config["intermediate_size"]
         if shares_kv and config["use_double_wide_mlp"]:
@@ -88,7 +88,7 @@ def _gemma4_layers(config: Config) -> list[LayerSpec]:
         mlp = common.mlp(config, width=mlp_width)
 
         if shares_kv:
-            layers.append(LayerSpec(mixer=mixer, mlp=mlp, lender=latest_layer_with_kv[kind]))
+            layers.append(LayerSpec(mixer=mixer, mlp=mlp, kv_layer=latest_layer_with_kv[kind]))
         else:
             layers.append(LayerSpec(mixer=mixer, mlp=mlp))
             latest_layer_with_kv[kind] = index

@@ -1,0 +1,68 @@
+"""The rule for a micro-batch's padded shape. Each new shape costs a compilation.
+
+Sizes are rounded up to a few steps between two powers of two. If a batch's sequences are about
+equally long, the next batch will need the same shapes, so there are 16 steps and little padding.
+Otherwise there are 4 steps and few shapes. The rule reads nothing but the batch, so a resumed run
+pads as an unbroken one does.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from tunix_like.batching.budget import Budget, are_even
+from tunix_like.kernels.tree_attention import TILE
+from tunix_like.shapes import WIDTH_MULTIPLE, bucket, floor_power_of_two, round_up
+
+EVEN_STEPS = 16
+RAGGED_STEPS = 4
+
+
+class Shape(NamedTuple):
+    """The size of a micro-batch on one data shard. Without a view, `paths` and `width` are 0."""
+
+    tokens: int
+    paths: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Padding:
+    """The rule, as it applies to one batch."""
+
+    budget: Budget
+    steps: int
+    token_multiple: int
+
+    @classmethod
+    def of_batch(
+        cls, budget: Budget, lengths: Int[np.ndarray, " b"], usual_tokens: float
+    ) -> "Padding":
+        """Takes the lengths of the batch's sequences, and the size of its usual micro-batch."""
+        steps = EVEN_STEPS if are_even(lengths) else RAGGED_STEPS
+        # A small last micro-batch is rounded as coarsely as the others.
+        multiple = max(_least_tokens(budget), floor_power_of_two(usual_tokens) // steps)
+        return cls(budget, steps, multiple)
+
+    def shape(self, needed: Shape) -> Shape:
+        most = round_up(max(self.budget.limit, needed.tokens), _least_tokens(self.budget))
+        tokens = min(bucket(needed.tokens, self.steps, self.token_multiple), most)
+        if self.budget.flat:
+            return Shape(tokens, 0, 0)
+        # Only attention runs on the view, so its padding costs less, and it has half the steps.
+        paths = bucket(needed.paths, self.steps // 2)
+        width = bucket(needed.width, self.steps // 2, WIDTH_MULTIPLE)
+        return Shape(tokens, paths, min(width, self.budget.max_width or width))
+
+    def chunk_sizes(self, pairs: int) -> list[int]:
+        """Returns the sizes of the head's chunks: full ones, and then one for the rest."""
+        full_size = self.budget.chunk
+        full_chunks = (pairs - 1) // full_size
+        rest = pairs - full_chunks * full_size
+        return [full_size] * full_chunks + [bucket(rest, self.steps // 2, full_size // 8)]
+
+
+def _least_tokens(budget: Budget) -> int:
+    return TILE if budget.flat else WIDTH_MULTIPLE

@@ -1,0 +1,88 @@
+"""What Grain's data sets need beyond a list: a filtered one has holes, and one may never end."""
+
+import itertools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from tunix_like.errors import require
+
+# Grain is slow to import, so its types are not named here.
+Dataset = Any
+
+# A data set that may be endless is read whole only if it ends within this many rows. The first
+# limit is for one that repeats, and the second for one whose source is the user's own class.
+MOST_REPEATED_ROWS = 20_000
+MOST_UNKNOWN_ROWS = 1_000_000
+
+
+def is_grain(rows: object) -> bool:
+    grain = sys.modules.get("grain")  # Whoever has such a data set has imported it.
+    return grain is not None and isinstance(rows, grain.MapDataset | grain.IterDataset)
+
+
+def may_be_endless(rows: object) -> bool:
+    """Returns whether this is a Grain data set that repeats for ever, or whose end is unknown."""
+    if not is_grain(rows):
+        return False
+    if hasattr(rows, "__len__"):
+        return len(rows) == sys.maxsize
+    return _repeats(rows) or any(_is_own_source(stage) for stage in _stages(rows))
+
+
+def iterate(dataset: Dataset) -> Dataset:
+    """Returns Grain's iterator, which skips filtered rows and has a state that can be restored."""
+    if hasattr(dataset, "__len__"):
+        options = sys.modules["grain"].ReadOptions(num_threads=0, prefetch_buffer_size=0)
+        dataset = dataset.to_iter_dataset(options)
+    return iter(dataset)
+
+
+def with_random_access(dataset: Dataset) -> Dataset:
+    """Returns a finite data set's rows as something that has a length and no holes."""
+    if may_be_endless(dataset):
+        limit = MOST_REPEATED_ROWS if _repeats(dataset) else MOST_UNKNOWN_ROWS
+        rows = list(itertools.islice(iterate(dataset), limit + 1))
+        require(
+            len(rows) <= limit,
+            f"This Grain data set has not ended after {limit:,} rows. An endless one can only be "
+            "trained on, and needs max_steps.",
+        )
+        return rows
+    if not hasattr(dataset, "__len__"):
+        return list(dataset)
+    if not any("Filter" in type(stage).__name__ for stage in _stages(dataset)):
+        return dataset
+    # `filter` leaves None in the place of each row that it takes out.
+    kept = [index for index in range(len(dataset)) if dataset[index] is not None]
+    return _Selected(dataset, kept)
+
+
+class _Selected:
+    def __init__(self, dataset: Dataset, indices: list[int]) -> None:
+        self._dataset = dataset
+        self._indices = indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: int) -> object:
+        return self._dataset[self._indices[index]]
+
+
+def _stages(dataset: Dataset) -> Iterator[Dataset]:
+    yield dataset
+    for parent in getattr(dataset, "_parents", ()):
+        yield from _stages(parent)
+
+
+def _repeats(dataset: Dataset) -> bool:
+    if hasattr(dataset, "__len__"):
+        return len(dataset) == sys.maxsize
+    if "Repeat" in type(dataset).__name__ and getattr(dataset, "_num_epochs", None) is None:
+        return True
+    return any(map(_repeats, getattr(dataset, "_parents", ())))
+
+
+def _is_own_source(stage: Dataset) -> bool:
+    return not hasattr(stage, "__len__") and not getattr(stage, "_parents", ())

@@ -1,0 +1,55 @@
+"""What a model was loaded from, as far as sampling and export need it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jax.typing import DTypeLike
+
+from tunix_like.config.lora import LoRAConfig
+from tunix_like.models.hf.folder import Tokenizer
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Source:
+    """The origin of a model. For a user's own module, it has only a name and a tokenizer."""
+
+    name: str  # The hub id, the folder's absolute path, or the name of the user's class.
+    folder: Path = field(default=Path(), repr=False)
+    config: dict[str, Any] = field(default_factory=dict, repr=False)
+    generation_config: dict[str, Any] = field(default_factory=dict, repr=False)
+    stop_ids: frozenset[int] = frozenset()
+    # The tokenizer that `load` returned with the model, and its size at that time.
+    tokenizer: Tokenizer = field(default=None, repr=False)
+    token_count: int = field(default=0, repr=False)
+    lora: LoRAConfig | None = None
+    # Weights other than the adapters were trained, so the adapters alone are not the model.
+    base_was_trained: bool = field(default=False, repr=False)
+    # A note on each kernel that failed its check, and that the reference stands in for.
+    failed_kernels: tuple[str, ...] = field(default=(), repr=False)
+
+    # The start of the names of the text model's tensors, and the type of each stored tensor.
+    prefix: str = field(default="model.", repr=False)
+    dtypes: dict[str, DTypeLike | None] = field(default_factory=dict, repr=False)
+    # A function that reads each of the other tensors, such as those of a vision tower.
+    other_tensors: Mapping[str, Callable[[], np.ndarray]] = field(default_factory=dict, repr=False)
+    # Files that an export passes on. They are held, since the folder may be gone by then.
+    processor_files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    sentence_pieces: bytes | None = field(default=None, repr=False)
+
+    def stored_name(self, name: str) -> str:
+        """Returns the checkpoint's name for a variable of the decoder. Load and export share it."""
+        if name.startswith("lm_head.") and self.prefix.endswith(".model."):
+            return self.prefix.removesuffix("model.") + name
+        if name.startswith(("lm_head.", "score.")):
+            return name
+        return self.prefix + name
+
+    def stored_names(self, name: str, shape: tuple[int, ...]) -> list[str]:
+        """Returns the names of a variable's tensors. Stacked experts are stored one by one."""
+        mlp, is_stacked, projection = self.stored_name(name).partition(".experts.")
+        if not is_stacked:
+            return [self.stored_name(name)]
+        return [f"{mlp}.experts.{i}.{projection}.weight" for i in range(shape[0])]
