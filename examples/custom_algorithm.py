@@ -1,4 +1,4 @@
-"""An algorithm of your own: advantages from ranks, and a loss that holds the policy close by a squared penalty."""
+"""An algorithm of your own: advantages from ranks, and a loss with a squared penalty on drift."""
 
 from dataclasses import dataclass
 

@@ -45,7 +45,8 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", steps: int = 20, se
     learner.train(tl.data.sums("train"))
     report(f"After {steps} steps, which took {time.perf_counter() - began:.0f} s:", sampler, unseen)
     print(
-        f"\nMuch of the gain within {SHORT} tokens is brevity: the model learns to reach its answer before it is cut "
+        f"\nMuch of the gain within {SHORT} tokens is brevity: "
+        "the model learns to reach its answer before it is cut "
         f"off.\nThe figures within {LONG} tokens show how much of the gain is left without that."
     )
 

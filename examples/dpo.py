@@ -15,7 +15,8 @@ def main(
 ):
     """
     Args:
-        data: A file with prompt, chosen and rejected. The default prefers a right sum to one that is off by one.
+        data: A file with prompt, chosen and rejected. The default prefers a right sum to one
+            that is off by one.
     """
     sums = [
         {

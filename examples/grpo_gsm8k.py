@@ -21,7 +21,8 @@ def main(
     """
     learner = tl.GRPOLearner(
         rl_cluster=tl.RLCluster(*tl.load(model)),
-        # Strictly, the answer must follow "####". Leniently, it is the last number, which earns a little.
+        # Strictly, the answer must follow "####". Leniently, it is the last number, which earns
+        # a little.
         reward_fns=["gsm8k", "last_number"],
         algo_config=tl.GRPOConfig(reward_weights=[0.8, 0.2]),
         training_config=tl.TrainingConfig(
@@ -37,7 +38,8 @@ def main(
         def on_evaluation(self, learner, metrics):
             strict, lenient = metrics["eval/rewards/gsm8k"], metrics["eval/rewards/last_number"]
             print(
-                f"Step {learner.steps_done}, {len(test)} problems: {strict:.1%} strictly, {lenient:.1%} leniently"
+                f"Step {learner.steps_done}, {len(test)} problems: "
+                f"{strict:.1%} strictly, {lenient:.1%} leniently"
             )
 
     learner.train(tl.data.gsm8k("train", train_data), test, callbacks=[Scores()])

@@ -1,4 +1,4 @@
-"""SFT at several learning rates. The rate is no part of a compiled program, so only the first run waits for those."""
+"""SFT at several learning rates. Only the first run compiles, since the rate is an argument."""
 
 import jsonargparse
 

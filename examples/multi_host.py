@@ -33,7 +33,8 @@ def main(
         tl.data.read(data) if data else tl.data.sums()
     )
     print(
-        f"Host {jax.process_index()} held {jax.local_device_count()} of {jax.device_count()} shards."
+        f"Host {jax.process_index()} held "
+        f"{jax.local_device_count()} of {jax.device_count()} shards."
     )
 
 

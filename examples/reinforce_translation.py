@@ -1,4 +1,4 @@
-"""REINFORCE on translation, rewarded by chrF. recipes/reinforce.yaml is the same job for the command line."""
+"""REINFORCE on translation, rewarded by chrF. recipes/reinforce.yaml is the same job."""
 
 import jsonargparse
 

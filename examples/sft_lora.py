@@ -15,7 +15,8 @@ def main(
 ):
     """
     Args:
-        data: A file of conversations, or of prompts and completions. The default is the built-in sums.
+        data: A file of conversations, or of prompts and completions. The default is the built-in
+            sums.
     """
     rows = tl.data.read(data) if data else tl.data.sums()
     held_out = min(max(len(rows) // 10, 1), 256)

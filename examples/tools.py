@@ -31,7 +31,8 @@ def main(
     )
     for metrics in learner.train(tl.data.gsm8k("train", data))[-1:]:
         print(
-            f"Last step: {metrics['reward']:.0%} right, with {metrics['tools/calls']:.2f} calls an episode."
+            f"Last step: {metrics['reward']:.0%} right, "
+            f"with {metrics['tools/calls']:.2f} calls an episode."
         )
 
 

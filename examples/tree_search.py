@@ -8,9 +8,10 @@ import jsonargparse
 import tunix_like as tl
 
 TOPICS = (
-    "rain rivers plants fish cooking deserts clouds farming sport tea soup snow gardens boats health weather ice trees "
-    "frogs coffee cleaning beaches camping mountains birds rice soil energy cities fruit lakes winter summer grass "
-    "medicine insects baking islands forests animals flowers travel science caves bridges storms rocks salt"
+    "rain rivers plants fish cooking deserts clouds farming sport tea soup snow gardens boats "
+    "health weather ice trees frogs coffee cleaning beaches camping mountains birds rice soil "
+    "energy cities fruit lakes winter summer grass medicine insects baking islands forests "
+    "animals flowers travel science caves bridges storms rocks salt"
 ).split()
 ASKS = (
     "Ask me a short question about {}.",
@@ -51,7 +52,8 @@ def main(
         found = tl.evaluate(tester, tokenizer, unseen, rollout_config=probing, rollouts=trees)
         interval = f"95% interval {found['reward_low']:.0%} to {found['reward_high']:.0%}"
         print(
-            f"{when}, the target says {word!r} in {found['reward']:.0%} of answers on unseen topics ({interval})."
+            f"{when}, the target says {word!r} in {found['reward']:.0%} of answers "
+            f"on unseen topics ({interval})."
         )
 
     report("Before")

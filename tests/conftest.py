@@ -15,7 +15,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.fixture(autouse=True)
 def release_programs():
-    """Each compiled kernel holds memory maps, and Linux kills a process that passes 65,530 of them."""
+    """Each compiled kernel holds memory maps, and Linux kills a process that has 65,530."""
     yield
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:

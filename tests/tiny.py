@@ -17,6 +17,7 @@ from tunix_like.devices import sharding
 from tunix_like.diagnostics.random_model import stored_shapes
 from tunix_like.models.hf import tensors
 from tunix_like.models.hf.load import build
+from tunix_like.models.variables import ungroup
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -77,14 +78,16 @@ def _folder(seed, dtype, config):
             ("norm" in name or "scalar" in name) + 0.1 * rng.standard_normal(shapes[name])
         ).astype(jax.numpy.dtype(dtype))
 
-    tensors.write(path, dict.fromkeys(shapes, 1), draw)
+    # Stored checkpoints and logits were made from weights that were drawn in this order.
+    names = sorted(shapes, key=lambda name: ".layers." in name)
+    tensors.write(path, dict.fromkeys(names, 1), draw)
     write_tokenizer(path, eos_token=CONTROL[END], pad_token=CONTROL[END], chat_template=TEMPLATE)
     return path
 
 
 @functools.cache
 def base_folder(tied=True):
-    """A checkpoint that never saw chat: the template's tokens share their rows with the 13 that have no token."""
+    """A checkpoint that never saw chat: the template's tokens have the rows of unused ones."""
     path = Path(tempfile.mkdtemp(dir=_scratch.name))
     shutil.copytree(folder(tie_word_embeddings=tied), path, dirs_exist_ok=True)
     stored = safetensors.numpy.load_file(path / tensors.SINGLE)
@@ -118,11 +121,8 @@ RECORDER = optax.GradientTransformation(
 
 
 def recorded_gradient(learner):
-    return {
-        f"{part}.{name}": np.array(value)
-        for part, grads in learner.trainer.optimizer.state[0].items()
-        for name, value in grads.items()
-    }
+    gradient = ungroup(learner.trainer.optimizer.state[0])
+    return {name: np.array(value) for name, value in gradient.items()}
 
 
 def assert_close(got, expected, tolerance=1e-5):
@@ -155,7 +155,7 @@ def rl_learner(
 
 
 class Compilations:
-    """Counts the programs that are compiled, or fetched from the compilation cache, in a `with` block."""
+    """Counts the programs that are compiled, or fetched from the cache, in a `with` block."""
 
     def __enter__(self):
         self.count = 0

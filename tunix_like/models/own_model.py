@@ -268,7 +268,7 @@ def _faults(module: SplitModule, shape: tuple[int, int]) -> tuple[Array, Array, 
     ids = jnp.broadcast_to(jnp.arange(length) % 2, shape)
     half = length // 2
     logits = module.merge()(ids)
-    with_other_end = module.merge()(ids.at[:, half:].set(1 - ids[:, half:]))
+    with_other_end = module.merge()(ids.at[:, half:].set(0))
     looks_ahead = _differ(logits[:, :half], with_other_end[:, :half], 1e-5)
 
     # The other ways to the logits round differently.

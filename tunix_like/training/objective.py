@@ -55,7 +55,9 @@ class LossArguments(NamedTuple):
         def take_from(x: Array) -> Array:
             if x.ndim == 0 or len(x) not in lengths:
                 return x
-            return x.reshape(unit_count, -1, *x.shape[1:])[units].reshape(-1, *x.shape[1:])
+            per_unit = len(x) // unit_count
+            by_unit = x.reshape(unit_count, per_unit, *x.shape[1:])
+            return by_unit[units].reshape(len(units) * per_unit, *x.shape[1:])
 
         return jax.tree.map(take_from, self)
 
