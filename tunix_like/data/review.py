@@ -1,13 +1,14 @@
-"""Looks over the data once before training, for columns that would go unused and held-out rows that are not held out.
+"""Checks the data before training, for unused columns and for held-out rows that are trained on.
 
-The work is bounded, so a large data set is judged by a random sample. The sample is seeded: every host, and every
-rerun, comes to the same verdict.
+The work is bounded, so a large data set is judged by a random sample. The sample is seeded, so
+that every host and every rerun comes to the same verdict.
 """
 
 import math
 import random
 import time
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from tunix_like.data.concatenation import Concatenation
 from tunix_like.data.contents import texts_in, trained_columns
@@ -18,141 +19,185 @@ from tunix_like.errors import UserError
 
 MOST_ROWS_FOR_COLUMNS = 2_000
 MOST_ROWS_FOR_OVERLAP = 60_000
-MOST_SECONDS_FOR_OVERLAP = (
-    4.0  # for each side. The overlap stops no job, so hosts need not agree on it.
-)
-CHARACTERS_PER_ROW = 1_500  # A sample of longer rows has fewer of them.
-CHARACTERS_PER_TEXT = 16  # What one more text costs, however short it is.
+# This holds for the training rows and for the held-out rows, each. An overlap stops no job, so
+# hosts need not agree on it.
+MOST_SECONDS_FOR_OVERLAP = 4.0
+# A sample may read this many characters for each of its rows. If rows are longer, it has fewer.
+CHARACTERS_PER_ROW = 1_500
+# Each text and each column counts as this many more characters, however short it is.
+CHARACTERS_PER_TEXT = 16
 
 
 def review(
     rows: Rows, eval_rows: Rows | None, method: str, used: Collection[str] = ()
 ) -> list[str]:
-    """Returns lines to tell the user, and raises `UserError` where an unused column makes the job ambiguous.
+    """Returns lines to tell the user about the data.
+
+    It raises `UserError` if an unused column makes it unclear what the job should train on.
 
     Args:
         rows: The training rows.
         eval_rows: The held-out rows, if there are any.
         method: "sft", "dpo", "kto", "reward" or "rl".
-        used: The columns that reward functions or environments ask for, with "*" if they take any.
+        used: The columns that reward functions or environments ask for. "*" stands for any.
     """
+    sources = _sources(rows)
+    if eval_rows is not None:
+        sources = sources + _sources(eval_rows)
     lines = []
-    for source in _sources(rows) + ([] if eval_rows is None else _sources(eval_rows)):
+    for source in sources:
         lines += _column_lines(source, method, used)
     if eval_rows is not None:
         lines += _overlap_lines(rows, eval_rows, method, used)
-    return list(dict.fromkeys(lines))
+    return list(dict.fromkeys(lines))  # Several files may give the same line.
 
 
 def _sources(rows: Rows) -> list[Rows]:
-    """Each file has a layout of its own, and so is judged on its own."""
+    """Returns the rows file by file. Each file has its own columns, so each is judged apart."""
     return rows.sources if isinstance(rows, Concatenation) else [rows]
 
 
 class _Sample:
-    """Up to `most` rows with their indices, in random order. `count` is how many have been looked at."""
+    """Yields up to `most_rows` rows with their indices, in random order.
 
-    def __init__(self, rows: Rows, most: int, seconds: float = math.inf) -> None:
+    Attributes:
+        count: The number of rows that have been looked at so far, malformed ones included.
+    """
+
+    def __init__(self, rows: Rows, most_rows: int, most_seconds: float = math.inf) -> None:
         self._rows = rows
-        self._most = most
-        self._seconds = seconds
+        self._most_rows = most_rows
+        self._most_seconds = most_seconds
         self.count = 0
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether every row has been looked at."""
+        return self.count == len(self._rows)
+
     def __iter__(self) -> Iterator[tuple[int, LocatedRow]]:
-        characters_left = self._most * CHARACTERS_PER_ROW
-        deadline = time.monotonic() + self._seconds
-        for index in random.Random(0).sample(
-            range(len(self._rows)), min(self._most, len(self._rows))
-        ):
+        characters_left = self._most_rows * CHARACTERS_PER_ROW
+        deadline = time.monotonic() + self._most_seconds
+        size = min(self._most_rows, len(self._rows))
+        indices = random.Random(0).sample(range(len(self._rows)), size)
+        for index in indices:
             if characters_left <= 0 or time.monotonic() > deadline:
                 return
             self.count += 1
             try:
                 row = row_at(self._rows, index)
-            except UserError:
+            except UserError:  # Training reports a malformed row if it gets there.
                 characters_left -= CHARACTERS_PER_ROW
-                continue  # Training reports a malformed row if it gets there.
-            texts = texts_in(row)
-            characters_left -= sum(map(len, texts)) + CHARACTERS_PER_TEXT * (len(texts) + len(row))
+                continue
+            characters_left -= _cost_in_characters(row)
             yield index, row
 
 
+def _cost_in_characters(row: Row) -> int:
+    texts = texts_in(row)
+    characters = sum(len(text) for text in texts)
+    overhead = CHARACTERS_PER_TEXT * (len(texts) + len(row))
+    return characters + overhead
+
+
 def _column_lines(rows: Rows, method: str, used: Collection[str]) -> list[str]:
+    """Returns a line that names the unused columns, if there are any."""
     sample = _Sample(rows, MOST_ROWS_FOR_COLUMNS)
-    in_order = [row for _, row in sorted(sample, key=lambda indexed: indexed[0])]
+    row_by_index = dict(sample)
+    in_order = [row_by_index[index] for index in sorted(row_by_index)]
     unused = check_columns(in_order, method, used)
     if not unused:
         return []
-    part = (
-        ""
-        if sample.count == len(rows)
-        else f" (in a sample of {sample.count:,} of the {len(rows):,} rows)"
-    )
+
     if ANY_COLUMN in used:
-        return [
-            f"Columns that are not part of the prompt, and reach only your own code{part}: {listing(unused)}."
-        ]
-    return [f"Columns that are not used{part}: {listing(unused)}."]
+        heading = "Columns that are not part of the prompt, and reach only your own code"
+    else:
+        heading = "Columns that are not used"
+    if not sample.is_whole:
+        heading += f" (in a sample of {sample.count:,} of the {len(rows):,} rows)"
+    return [f"{heading}: {listing(unused)}."]
 
 
 def _overlap_lines(rows: Rows, eval_rows: Rows, method: str, used: Collection[str]) -> list[str]:
+    """Returns a line if held-out rows are also training rows, or if not all could be compared."""
     training = _Sample(rows, MOST_ROWS_FOR_OVERLAP, MOST_SECONDS_FOR_OVERLAP)
-    training_rows = set()
-    training_prompts = set()
-    for _, row in training:
-        training_rows.add(_hash_of(row, _identifying_columns(row, method, used)))
-        training_prompts.add(_hash_of_question(row))
-    training_rows.discard(None)
-    training_prompts.discard(None)
-
     held_out = _Sample(eval_rows, MOST_ROWS_FOR_OVERLAP, MOST_SECONDS_FOR_OVERLAP)
-    same_rows = 0
-    same_prompts = 0
-    for _, row in held_out:
-        if _hash_of(row, _identifying_columns(row, method, used)) in training_rows:
-            same_rows += 1
-        elif _hash_of_question(row) in training_prompts:
-            same_prompts += 1
+    overlap = _count_overlap(training, held_out, method, used)
+    warning = _overlap_warning(overlap, held_out.count)
+    if training.is_whole and held_out.is_whole:
+        return [warning] if warning else []
 
-    findings = []
-    if same_rows:
-        findings.append(
-            f"{same_rows:,} of the {held_out.count:,} held-out rows are also training rows"
-        )
-    if same_prompts:
-        which = "more" if same_rows else f"of the {held_out.count:,} held-out rows"
-        findings.append(f"{same_prompts:,} {which} have the prompt of a training row")
-    line = (
-        f"{', and '.join(findings)}, so the evaluation may look better than it would on new data."
-    )
-    if training.count == len(rows) and held_out.count == len(eval_rows):
-        return [line] if findings else []
     compared = (
         f"a sample of {training.count:,} of the {len(rows):,} training rows"
         f" with {held_out.count:,} of the {len(eval_rows):,} held-out rows"
     )
-    if findings:
-        return [f"{line} There may be more: this compared {compared}."]
+    if warning:
+        return [f"{warning} There may be more: this compared {compared}."]
     return [f"No overlap was found by comparing {compared}."]
 
 
-def _identifying_columns(row: Row, method: str, used: Collection[str]) -> list[str]:
-    """Two rows are the same if the job reads the same in them, whatever their ids are."""
-    trained = trained_columns(row, method)
+class _Overlap(NamedTuple):
+    """Counts of held-out rows."""
+
+    same_rows: int  # These are training rows too.
+    same_prompts: int  # These share only their prompt with a training row.
+
+
+def _count_overlap(
+    training: _Sample, held_out: _Sample, method: str, used: Collection[str]
+) -> _Overlap:
+    row_hashes = set()
+    prompt_hashes = set()
+    for _, row in training:
+        row_hashes.add(_hash_of_row(row, method, used))
+        prompt_hashes.add(_hash_of_prompt(row))
+    # A row without any text matches nothing.
+    row_hashes.discard(None)
+    prompt_hashes.discard(None)
+
+    same_rows = 0
+    same_prompts = 0
+    for _, row in held_out:
+        if _hash_of_row(row, method, used) in row_hashes:
+            same_rows += 1
+        elif _hash_of_prompt(row) in prompt_hashes:
+            same_prompts += 1
+    return _Overlap(same_rows, same_prompts)
+
+
+def _overlap_warning(overlap: _Overlap, held_out_count: int) -> str | None:
+    of_all = f"of the {held_out_count:,} held-out rows"
+    findings = []
+    if overlap.same_rows:
+        findings.append(f"{overlap.same_rows:,} {of_all} are also training rows")
+    if overlap.same_prompts:
+        which = "more" if overlap.same_rows else of_all
+        findings.append(f"{overlap.same_prompts:,} {which} have the prompt of a training row")
+    if not findings:
+        return None
+    found = ", and ".join(findings)
+    return f"{found}, so the evaluation may look better than it would on new data."
+
+
+def _hash_of_row(row: Row, method: str, used: Collection[str]) -> int | None:
+    """Hashes the columns that the job reads, so that a row with a new id is still the same row."""
     if ANY_COLUMN in used:
-        return trained + sorted((name for name in row if not is_bookkeeping(name)), key=str)
-    return trained + sorted(name for name in used if name in row)
+        read_by_user = sorted((name for name in row if not is_bookkeeping(name)), key=str)
+    else:
+        read_by_user = sorted(name for name in used if name in row)
+    names = trained_columns(row, method) + read_by_user
+    return _hash_of_texts([row.get(name) for name in names])
 
 
-def _hash_of_question(row: Row) -> int | None:
-    """A question has been seen, even if that was under another system message."""
+def _hash_of_prompt(row: Row) -> int | None:
+    """Leaves out system messages, since a question under another one has still been seen."""
     prompt = row.get("prompt")
     if isinstance(prompt, list):
         prompt = [message for message in prompt if message["role"] != "system"]
-    return _hash_of({"prompt": prompt}, ["prompt"])
+    return _hash_of_texts([prompt])
 
 
-def _hash_of(row: Row, names: list[str]) -> int | None:
-    """It goes by the text alone, so that a row is found again in another layout."""
-    texts = texts_in([row.get(name) for name in names])
+def _hash_of_texts(values: list[object]) -> int | None:
+    """Hashes the text alone, so that a row is found again in another layout. None means no text."""
+    texts = texts_in(values)
     return hash(tuple(texts)) if texts else None

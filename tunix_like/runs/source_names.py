@@ -1,4 +1,7 @@
-"""Finds the variables in a user's file whose values differ each time that it runs, such as a start time or a key."""
+"""Finds the variables in a user's file whose values differ each time that it runs.
+
+A start time and a service's key are examples. A change in them does not make a run another job.
+"""
 
 import ast
 import collections
@@ -8,95 +11,126 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# Functions that give another value in each process.
+# These functions give another value in each process.
 UNREPEATABLE = re.compile(
-    r"(time|monotonic|perf_counter|process_time)(_ns)?|(utc)?now|today|strftime|ctime|uuid\d|getpid|gethostname"
-    r"|mk[ds]?temp|\w*Temporary\w+|token_(hex|urlsafe|bytes)|urandom"
+    r"(time|monotonic|perf_counter|process_time)(_ns)?|(utc)?now|today|strftime|ctime"
+    r"|uuid\d|getpid|gethostname"
+    r"|mk[ds]?temp|\w*Temporary\w+"
+    r"|token_(hex|urlsafe|bytes)|urandom"
 )
-# Names of environment variables and attributes that say where a service is, or how to get in.
+# An environment variable or attribute with such a name says where a service is, or how to get in.
 PLACE_OR_KEY = re.compile(
-    r"(^|_)(KEY|TOKEN|SECRET|PASSWORD|URL|BASE|ENDPOINT|HOST|HOSTNAME|PORT|ADDR|ADDRESS|RANK|DIR|HOME|PATH|ID)$",
+    r"(^|_)"
+    r"(KEY|TOKEN|SECRET|PASSWORD|URL|BASE|ENDPOINT|HOST|HOSTNAME|PORT|ADDR|ADDRESS"
+    r"|RANK|DIR|HOME|PATH|ID)$",
     re.IGNORECASE,
 )
 
 
 class Assignments(NamedTuple):
-    """By the name of the variable or attribute, in whatever scope."""
+    """What a file assigns. Variables and attributes are known by name alone, in whatever scope.
 
-    written: dict[str, list[str]]  # the expressions that are assigned to it
+    Attributes:
+        written: For each name, the source of the expressions that are assigned to it.
+        unrepeatable: The names whose values may differ each time that the file runs.
+    """
+
+    written: dict[str, list[str]]
     unrepeatable: set[str]
 
 
+class _Assignment(NamedTuple):
+    name: str
+    value: ast.expr
+
+
 def assignments_in(filename: str) -> Assignments:
-    """They are empty if the source can't be had."""
-    return _assignments("".join(linecache.getlines(filename)))
+    """Returns a file's assignments. There are none if its source can't be read or parsed."""
+    source = "".join(linecache.getlines(filename))
+    return _assignments_in_source(source)
 
 
 @functools.lru_cache(maxsize=64)
-def _assignments(source: str) -> Assignments:
+def _assignments_in_source(source: str) -> Assignments:
     try:
-        pairs = list(_targets_and_values(ast.parse(source)))
-    except SyntaxError:  # such as a notebook's cell with commands in it
-        pairs = []
+        tree = ast.parse(source)
+    except SyntaxError:  # A notebook's cell may hold shell commands.
+        return Assignments({}, set())
+    assignments = list(_find_assignments(tree))
     written = collections.defaultdict(list)
-    for name, value in pairs:
+    for name, value in assignments:
         written[name].append(ast.unparse(value))
-    unrepeatable: set[str] = set()
-    while more := {
-        name
-        for name, value in pairs
-        if name not in unrepeatable and _is_unrepeatable(value, unrepeatable)
-    }:
-        unrepeatable |= more
-    return Assignments(dict(written), unrepeatable)
+    return Assignments(dict(written), _unrepeatable_names(assignments))
 
 
-def _targets_and_values(tree: ast.AST) -> Iterator[tuple[str, ast.expr]]:
+def _find_assignments(tree: ast.AST) -> Iterator[_Assignment]:
     for node in ast.walk(tree):
-        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
-            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                parts = target.elts if isinstance(target, ast.Tuple) else [target]
-                values = node.value.elts if isinstance(node.value, ast.Tuple) else []
-                for i, part in enumerate(parts):
-                    if name := _name(part):
-                        yield name, values[i] if len(values) == len(parts) > 1 else node.value
+        if isinstance(node, ast.Assign):
+            for target in node.targets:
+                yield from _unpack(target, node.value)
+        elif isinstance(node, ast.AnnAssign) and node.value:
+            yield from _unpack(node.target, node.value)
+
+
+def _unpack(target: ast.expr, value: ast.expr) -> Iterator[_Assignment]:
+    """Gives each name its own value in `a, b = x, y`, and the whole value in `a, b = f()`."""
+    targets = target.elts if isinstance(target, ast.Tuple) else [target]
+    values = [value] * len(targets)
+    if len(targets) > 1 and isinstance(value, ast.Tuple) and len(value.elts) == len(targets):
+        values = value.elts
+    for one_target, one_value in zip(targets, values, strict=True):
+        if name := _name(one_target):
+            yield _Assignment(name, one_value)
 
 
 def _name(node: ast.AST) -> str:
-    return (
-        node.id
-        if isinstance(node, ast.Name)
-        else node.attr
-        if isinstance(node, ast.Attribute)
-        else ""
-    )
+    """Returns "x" for both `x` and `self.x`, and an empty string for any other node."""
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return ""
+
+
+def _unrepeatable_names(assignments: list[_Assignment]) -> set[str]:
+    """What is computed from such a name is one too, so this searches until it finds no more."""
+    known: set[str] = set()
+    while True:
+        found = {
+            name
+            for name, value in assignments
+            if name not in known and _is_unrepeatable(value, known)
+        }
+        if not found:
+            return known
+        known |= found
 
 
 def _is_unrepeatable(value: ast.expr, known: set[str]) -> bool:
+    """Returns whether an expression may differ between runs, given names that are `known` to."""
     nodes = list(ast.walk(value))
-    names = set(map(_name, nodes))
+    reads_known_name = any(_name(node) in known for node in nodes)
+    if reads_known_name or _reads_place_or_key(nodes):
+        return True
     calls = [node for node in nodes if isinstance(node, ast.Call)]
-    texts = [
-        node.value
-        for node in nodes
-        if isinstance(node, ast.Constant) and isinstance(node.value, str)
-    ]
-    reads_place_or_key = bool(names & {"environ", "getenv"}) and any(
-        map(PLACE_OR_KEY.search, texts)
-    )
-    return (
-        bool(names & known)
-        or reads_place_or_key
-        or any(UNREPEATABLE.fullmatch(_name(call.func)) or _orders_a_set(call) for call in calls)
-    )
+    return any(UNREPEATABLE.fullmatch(_name(call.func)) or _orders_a_set(call) for call in calls)
+
+
+def _reads_place_or_key(nodes: list[ast.AST]) -> bool:
+    """Returns whether an expression's nodes read an environment variable such as API_KEY."""
+    reads_environment = any(_name(node) in ("environ", "getenv") for node in nodes)
+    constants = [node.value for node in nodes if isinstance(node, ast.Constant)]
+    texts = [constant for constant in constants if isinstance(constant, str)]
+    return reads_environment and any(PLACE_OR_KEY.search(text) for text in texts)
 
 
 def _orders_a_set(call: ast.Call) -> bool:
-    """The order of a set of strings differs between processes."""
-    sets = [
-        argument
-        for argument in call.args
-        if isinstance(argument, ast.Set | ast.SetComp)
-        or (isinstance(argument, ast.Call) and _name(argument.func) == "set")
-    ]
-    return bool(sets) and _name(call.func) in ("list", "tuple", "join")
+    """Returns whether a call exposes a set's order, which for strings differs between processes."""
+    keeps_order = _name(call.func) in ("list", "tuple", "join")
+    return keeps_order and any(_is_set(argument) for argument in call.args)
+
+
+def _is_set(node: ast.expr) -> bool:
+    if isinstance(node, ast.Call):
+        return _name(node.func) == "set"
+    return isinstance(node, ast.Set | ast.SetComp)
