@@ -1,4 +1,7 @@
-"""Runs training commands as real processes. `python -m tests.jobs 20` kills each job at that many random moments."""
+"""Runs training commands as real processes.
+
+`python -m tests.jobs 20` kills each job at that many random moments.
+"""
 
 import json
 import os
@@ -93,7 +96,7 @@ def outcome(output):
 
 
 def kill_and_resume(command, root, kills, seed=0):
-    """Returns how many kills left a half-written checkpoint. Each run that finishes must equal an unbroken one."""
+    """Returns how many kills tore a checkpoint. Each finished run must equal an unbroken one."""
     arguments, rng, torn = flags(command, root), random.Random(seed), 0
     finish(start(arguments, root / "unbroken"))
     for first in range(0, kills, 4):
@@ -115,7 +118,5 @@ def kill_and_resume(command, root, kills, seed=0):
 if __name__ == "__main__":
     for name in ("sft", "grpo"):
         with tempfile.TemporaryDirectory() as scratch:
-            print(
-                f"{name}: identical; {kill_and_resume(name, Path(scratch), int(sys.argv[1]))} kills fell inside a save",
-                flush=True,
-            )
+            torn = kill_and_resume(name, Path(scratch), int(sys.argv[1]))
+            print(f"{name}: identical; {torn} kills fell inside a save", flush=True)

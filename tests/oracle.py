@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tunix_like.objectives import reduce
+
 
 def cases(file, *ops, where=lambda case: case["role"] == "reference"):
     """Parametrises a test's `case`, which gets its input arrays under "arrays"."""
@@ -30,6 +32,11 @@ def _array(value):
         if isinstance(value, int) or isinstance(value[0], str)
         else np.array(value, np.float32)
     )
+
+
+def token_mean(values, mask):
+    """Averages a loss for each token with the weights that training gives it."""
+    return (reduce.sequence_sums(values, mask) * reduce.token_weights(mask)).sum()
 
 
 def check(case, **got):

@@ -14,7 +14,8 @@ from tunix_like.devices import hosts
 @pytest.mark.smoke
 def test_a_steps_time_is_split_by_phase_and_its_trace_names_them(loaded, tmp_path):
     def slow(completions):
-        hosts.wait_for_background_work()  # the reference runs meanwhile, and this time is to be the host's alone
+        # The reference runs meanwhile, and this time is to be the host's alone.
+        hosts.wait_for_background_work()
         time.sleep(0.2)
         return tiny.share_of_letters(completions)
 
@@ -44,7 +45,7 @@ def test_a_steps_time_is_split_by_phase_and_its_trace_names_them(loaded, tmp_pat
 
 def test_compilation_is_taken_out_of_the_phase_that_it_falls_in():
     def slow_to_trace(x):
-        hosts.wait_for_background_work()  # the reference runs meanwhile, and this time is to be the host's alone
+        hosts.wait_for_background_work()
         time.sleep(0.2)
         return x + 1
 

@@ -1,34 +1,14 @@
-import json
-
 import numpy as np
 import pytest
-from tunix_like.batching.shape_book import Shape, ShapeBook
 
-from tests import tiny
-from tunix_like.batching import packing
 from tunix_like.batching.budget import Budget
-from tunix_like.batching.trie import Sequences
+from tunix_like.batching.packing import pack
+from tunix_like.batching.sequences import Sequences
 from tunix_like.shapes import pad
 
 
-@pytest.fixture(scope="module")
-def spec():
-    return tiny.load()[0].spec
-
-
-def pack(sequences, budget, shards, spec):
-    book, setting = ShapeBook(), (budget, spec, "cpu")
-    return packing.pack(
-        sequences,
-        budget,
-        shards,
-        lambda need: book.shape(need, *setting),
-        lambda pairs: book.chunks(pairs, *setting),
-    )
-
-
 def random_forest(rng):
-    """Rows that extend, repeat or branch from earlier ones, with gaps in their masks and some with none."""
+    """Returns sequences that extend, repeat or branch from others, with gaps in their masks."""
     rows, groups = [], []
     for group in range(rng.integers(1, 7)):
         family = [[]]
@@ -69,7 +49,7 @@ def seen_in_forest(layout, shard, shards):
 
 
 def unpack(plan, shards, seen):
-    """For each place in the pool, the context and target that the model would really see."""
+    """For each of the flat outputs, the context and target that the model would really see."""
     pool = []
     for micro in plan.micro_batches:
         contexts = []
@@ -93,7 +73,7 @@ def unpack(plan, shards, seen):
 
 @pytest.mark.parametrize("seed", range(40))
 @pytest.mark.parametrize("flat", [False, True])
-def test_every_scored_token_sees_exactly_its_own_context(seed, flat, spec):
+def test_every_scored_token_sees_exactly_its_own_context(seed, flat):
     rng = np.random.default_rng(seed)
     sequences, shards, limit = (
         random_forest(rng),
@@ -104,10 +84,9 @@ def test_every_scored_token_sees_exactly_its_own_context(seed, flat, spec):
         sequences,
         Budget(min(limit, 100), limit, int(rng.choice([16, 64])), flat=flat),
         shards,
-        spec,
     )
     pool = unpack(plan, shards, seen_in_forest if flat else seen_in_view)
-    assert len(pool) == plan.pool_size
+    assert len(pool) == plan.output_count
     np.testing.assert_array_equal(plan.index >= 0, sequences.mask)
     for row, column in zip(*np.nonzero(sequences.mask), strict=True):
         ids = sequences.token_ids[row]
@@ -123,23 +102,9 @@ def real_tokens(plan):
     return [int((micro.layout.structure.home >= 0).sum()) for micro in plan.micro_batches]
 
 
-def test_a_shared_prompt_is_paid_for_once(spec):
-    assert real_tokens(pack(group(100, 8, 11), Budget(64, 1000, 64), 1, spec)) == [100 + 8 * 10]
+def test_a_shared_prompt_is_paid_for_once():
+    assert real_tokens(pack(group(100, 8, 11), Budget(64, 1000, 64), 1)) == [100 + 8 * 10]
 
 
-def test_a_group_that_does_not_fit_is_split_and_repeats_its_prompt(spec):
-    assert real_tokens(pack(group(100, 8, 11), Budget(140, 140, 64), 1, spec)) == [140, 140]
-
-
-def test_a_tighter_shape_is_compiled_once_padding_has_cost_as_much_and_that_survives_a_checkpoint(
-    spec,
-):
-    book, budget, sizes = ShapeBook(), Budget(1024, 1024, 64, flat=True), []
-    for tokens in [128, 256, 512, 1024] + [700] * 30_000:
-        book = ShapeBook(json.loads(json.dumps(book.state()))) if len(sizes) % 1000 == 0 else book
-        sizes.append(book.shape(Shape(tokens, 0, 0), budget, spec, "cpu").tokens)
-    # A token is 2 layers * 32 * 3 * (64 + 64) multiplications, and the fifth shape is priced at 4e11 of them.
-    assert sizes[:4] == [128, 256, 512, 1024] and sizes[4:] == [1024] * 30_000
-    for _ in range(21_000):
-        sizes.append(book.shape(Shape(700, 0, 0), budget, spec, "cpu").tokens)
-    assert sizes.index(704) - 3 == -(-4e11 // (24_576 * (1024 - 704))) and sizes[-1] == 704
+def test_a_group_that_does_not_fit_is_split_and_repeats_its_prompt():
+    assert real_tokens(pack(group(100, 8, 11), Budget(140, 140, 64), 1)) == [140, 140]

@@ -14,7 +14,7 @@ ONE_DEVICE = ["--mesh", '{"fsdp": 1}']
 RL_COMMANDS = [
     name
     for name, command in COMMANDS.items()
-    if inputs.RewardArguments in command.settings and command.learner
+    if inputs.RewardArguments in command.settings and command.action == "train"
 ]
 
 

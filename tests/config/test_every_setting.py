@@ -1,4 +1,4 @@
-"""Each field of each config, set to another value than it had, changes what a run does or is refused."""
+"""Each field of each config, given another value, changes what a run does or is refused."""
 
 import contextlib
 import dataclasses
@@ -18,6 +18,7 @@ from tests import tiny
 from tunix_like import registry
 from tunix_like.batching import budget
 from tunix_like.cli.commands import COMMANDS
+from tunix_like.config.supervised import SupervisedConfig
 from tunix_like.generate import capacity
 
 TEMPLATE = tiny.TEMPLATE.replace("{{ m.role }}", "{{ m.role }}{{ mark }}").replace(
@@ -31,6 +32,7 @@ ROWS = [
 registry.register_policy_loss_fn("plain")(
     lambda log_probs, advantages, **_: -2 * log_probs * advantages
 )
+registry.register_sft_loss_fn("plain")(lambda log_probs, **_: -2 * log_probs)
 registry.register_value_loss_fn("plain")(lambda values, returns, **_: abs(values - returns))
 registry.register_advantage_estimator("plain")(lambda rewards, **_: rewards)
 registry.register_preference_loss_fn("plain")(lambda chosen, rejected, **_: rejected - chosen)
@@ -95,6 +97,7 @@ OTHER = {
     "stop_strings": list("abcdefghijklmnopqrstuvwxyz0123456789"),
     "targets": ["q_proj"],
     "base_bits": 8,
+    "trainable": "mlp",
 }
 
 
@@ -118,9 +121,14 @@ class Engine:
 
 
 def reward(prompts, completions):
-    """The samples of the first row are all alike to it."""
+    """The samples of the first row are all alike to it.
+
+    One row prefers what the others don't, so that an update also favours a sample with a negative
+    advantage. Only then does `dual_clip` act on a whole completion's ratio.
+    """
+    factors = {"0?": 0, "1?": 1, "2?": -2, "3?": 3}
     return [
-        len(text) * int(prompt[0]["content"][0])
+        len(text) * factors[prompt[0]["content"]]
         for prompt, text in zip(prompts, completions, strict=True)
     ]
 
@@ -145,7 +153,7 @@ def make_learner(learner_name, config, training, rollout=None, engine=None, lora
 
 
 def observe(make, rows=ROWS, held_out=None):
-    """All that a run shows: its metrics, its weights, what it says and writes, and how it cuts its batches."""
+    """Returns all that a run shows: its metrics, weights, messages, files and batch sizes."""
     with (
         tempfile.TemporaryDirectory() as scratch,
         contextlib.chdir(scratch),
@@ -176,7 +184,7 @@ def observe(make, rows=ROWS, held_out=None):
 
 
 def assert_each_field_acts(config_class, start, run, skipped=()):
-    """`run` takes the fields to make a config from. `start` are those of the run that the others are compared with."""
+    """`run` takes the fields of a config. Each run is compared with the one on `start`."""
     usual = run(start)
     assert not isinstance(usual, str), usual
     assert run(start) == usual
@@ -198,11 +206,13 @@ def other_aggregation(config_class):
     )
 
 
-@pytest.mark.parametrize("name", [name for name, command in COMMANDS.items() if command.learner])
+@pytest.mark.parametrize(
+    "name", [name for name, command in COMMANDS.items() if command.action == "train"]
+)
 def test_each_field_of_an_algorithms_config(name):
     command = COMMANDS[name]
     config_class = next(
-        kind for kind in command.settings if issubclass(kind, tl.AlgorithmConfig | tl.SFTConfig)
+        kind for kind in command.settings if issubclass(kind, tl.AlgorithmConfig | SupervisedConfig)
     )
     start = {}
     if issubclass(
@@ -213,7 +223,9 @@ def test_each_field_of_an_algorithms_config(name):
     def run(fields):
         training = tiny.training(batch_size=3, max_steps=2, learning_rate=1e-2, shuffle=False)
         return observe(
-            lambda: make_learner(command.learner, config_class(**fields), training, engine=Engine())
+            lambda: make_learner(
+                config_class.learner, config_class(**fields), training, engine=Engine()
+            )
         )
 
     assert_each_field_acts(config_class, start, run)

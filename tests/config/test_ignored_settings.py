@@ -21,7 +21,6 @@ def rl(config, kind=None, samples=SAMPLES, cluster=None, **options):
     ("kind", "config", "message"),
     [
         (tl.GRPOLearner, tl.DAPOConfig(), "A DAPOConfig needs DAPOLearner"),
-        (tl.RLLearner, tl.PPOConfig(), "A PPOConfig needs PPOLearner"),
         (tl.RLLearner, tl.OnlineDPOConfig(), "needs OnlineDPOLearner"),
         (
             tl.RLOOLearner,
@@ -45,6 +44,15 @@ def test_a_learner_refuses_what_it_would_leave_out(kind, config, message):
         rl(config, kind)
 
 
+def test_a_plain_learner_leaves_out_no_part_of_ppo():
+    def step(kind):
+        metrics = rl(tl.PPOConfig(num_generations=2, num_iterations=1), kind).step(ROWS)
+        return {name: value for name, value in metrics.items() if "second" not in name}
+
+    plain = step(tl.RLLearner)
+    assert "critic/loss" in plain and plain == step(tl.PPOLearner)
+
+
 def test_a_model_that_nothing_would_read_is_refused(loaded):
     other = tiny.load()[0]
     with pytest.raises(tl.UserError, match="The reference would have no effect"):
@@ -57,11 +65,17 @@ def test_a_model_that_nothing_would_read_is_refused(loaded):
 
 def test_a_stage_that_would_never_be_called_is_refused(loaded):
     class Mine(tl.SFTLearner):
-        def compute_loss(self, *arguments):
+        def compute_advantages(self, batch):
             raise AssertionError
 
-    with pytest.raises(tl.UserError, match=r"Mine\.compute_loss would never be called"):
+    class WithAdvantages(tl.SFTLearner):
+        def compute_loss(self, log_probs, batch, advantages):
+            raise AssertionError
+
+    with pytest.raises(tl.UserError, match=r"Mine\.compute_advantages would never be called"):
         Mine(*loaded)
+    with pytest.raises(tl.UserError, match=r"WithAdvantages\.compute_loss must take"):
+        WithAdvantages(*loaded)
 
 
 def test_two_lengths_that_contradict_each_other_are_refused(loaded):

@@ -1,5 +1,6 @@
 import json
 
+import jax
 import numpy as np
 import pytest
 
@@ -199,14 +200,23 @@ def test_evaluation_counts_each_row_once(loaded, monkeypatch):
     ] == pytest.approx(127 / 7)
 
 
-def test_compilation_stops_on_prompts_of_varied_length(loaded):
+def test_compilation_stops_on_prompts_of_varied_length(loaded, monkeypatch):
     rollout = {"max_tokens_to_generate": 48, "stop_token_ids": list(range(10, 20))}
     learner, counts = tiny.rl_learner(loaded, rollout=rollout), []
+    shapes = set()
+    gradients = learner.trainer.gradients
+
+    def recording(model, plan, *rest):
+        for micro_batch in plan.micro_batches:
+            shapes.add(tuple(x.shape for x in jax.tree.leaves(micro_batch.layout)))
+        return gradients(model, plan, *rest)
+
+    monkeypatch.setattr(learner.trainer, "gradients", recording)
     for step in range(50):
         with tiny.Compilations() as compiled:
             learner.step(tiny.prompts(8, seed=step, longest=200))
         counts.append(compiled.count)
-    assert len(learner.trainer.planner.book.layers.shapes) <= 8
+    assert len(shapes) <= 8
     assert sum(map(bool, counts[25:])) <= 2
 
 

@@ -132,7 +132,7 @@ def test_ppos_values_are_the_critics_before_its_updates_of_which_there_is_one_a_
     class Watched(tl.PPOLearner):
         def collate_fn(self, steps):
             batch = super().collate_fn(steps)
-            seen.append((batch, self.critic.score(batch.sequences(), Scores())["scores"]))
+            seen.append((batch, self.critic.trainer.score(batch.sequences(), Scores())["scores"]))
             return batch
 
     config = tl.PPOConfig(num_iterations=2, num_mini_batches=mini_batches)
@@ -140,9 +140,9 @@ def test_ppos_values_are_the_critics_before_its_updates_of_which_there_is_one_a_
     for _ in range(2):
         learner.step(ROWS)
     batch, before = seen[-1]
-    assert before.any() and not learner.critic.state()["couples_rows"]
+    assert before.any() and not learner.critic.trainer._latest_loss.needs_all_outputs
     np.testing.assert_allclose(batch.values, before, atol=1e-5)
-    assert learner.critic.optimizer.state[0][0].count == 2 * 2 * mini_batches
+    assert learner.critic.trainer.optimizer.state[0][0].count == 2 * 2 * mini_batches
 
 
 def test_the_adaptive_coefficient_moves_toward_the_target(loaded):
@@ -263,8 +263,9 @@ def test_a_users_scalar_loss_has_one_gradient_with_one_and_with_four_micro_batch
 
     def gradient(**options):
         learner = tiny.rl_learner(loaded, config=config, optimizer=tiny.RECORDER, **options)
-        plans, plan = [], learner.trainer.plan
-        learner.trainer.plan = lambda sequences: plans.append(plan(sequences)) or plans[-1]
+        planner = learner.trainer.planner
+        plans, plan = [], planner.plan
+        planner.plan = lambda *arguments: plans.append(plan(*arguments)) or plans[-1]
         learner.step(ROWS)
         return tiny.recorded_gradient(learner), len(plans[0].micro_batches)
 

@@ -88,7 +88,7 @@ def test_learning_with_each_role_on_its_own_mesh(loaded, kind, config, staleness
     ]
     assert sorted(versions) == [max(step - staleness, 0) for step in range(20) for _ in ROWS]
     assert (history[5]["sampler_gap"] > 0.01) == bool(staleness)
-    assert jax.tree.leaves(learner.reference.weights)[0].devices() == {jax.devices()[4]}
+    assert jax.tree.leaves(learner.reference.model)[0].devices() == {jax.devices()[4]}
 
 
 def test_async_training_on_overlapping_meshes_from_the_command_line(folder, tmp_path):
@@ -127,12 +127,14 @@ def test_with_lora_only_the_adapter_moves_again():
         *tiny.load(lora=tl.LoRAConfig(rank=2), compute_dtype="bfloat16"),
         role_to_mesh={tl.Role.ROLLOUT: APART["rollout"]},
     )
-    first, second = (cluster.rollout_weights().layers[0] for _ in range(2))
-    assert all(first.frozen[name] is x for name, x in second.frozen.items())
-    assert all(
-        x.dtype == "bfloat16" and x.devices() == set(jax.devices()[2:4])
-        for x in second.trained.values()
-    )
+    first, second = (cluster.rollout_model().variables() for _ in range(2))
+    adapters = [name for name in second if "lora" in name]
+    frozen = second.keys() - adapters
+    assert adapters and frozen
+    assert all(first[name].get_value() is second[name].get_value() for name in frozen)
+    for name in adapters:
+        value = second[name].get_value()
+        assert value.dtype == "bfloat16" and value.devices() == set(jax.devices()[2:4])
 
 
 def test_the_next_batch_is_scored_while_the_actor_trains(loaded):

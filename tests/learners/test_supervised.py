@@ -95,7 +95,7 @@ def test_dpo_starts_at_ln_2_and_scores_each_reference_row_once(loaded, monkeypat
         scoring,
         "score",
         lambda model, planner, rows, readout: (
-            scored.append(len(rows.lengths)) or real(model, planner, rows, readout)
+            scored.append(len(rows.context_lengths)) or real(model, planner, rows, readout)
         ),
     )
     history = tl.DPOLearner(

@@ -5,7 +5,9 @@ import pytest
 
 import tunix_like as tl
 from tests import oracle, tiny
-from tunix_like.objectives import policy, reduce
+from tunix_like.objectives import policy
+from tunix_like.rl.batch import BatchTree
+from tunix_like.rl.losses import LossInputs
 
 MODES = {
     "seq_mean_token_mean": "sequence-mean-token-mean",
@@ -34,10 +36,14 @@ def check_learner_loss(case, learner, advantages):
     batch = batch_of(case["arrays"])
     advantages = np.broadcast_to(advantages.reshape(len(advantages), -1), batch.response_mask.shape)
 
+    # The learner sets these before each update.
+    batch.token_weights = learner._averaging.token_weights(batch.response_mask)
+    batch.sequence_count = learner._averaging.is_counted(batch.response_mask).sum()
+    inputs = LossInputs(BatchTree.of(batch), advantages)
+
     def loss(log_probs):
-        return learner._reduce(
-            learner.compute_loss(log_probs, batch, advantages)[0], batch.response_mask
-        )
+        values, _ = learner.compute_loss(log_probs, batch, advantages)
+        return (values * learner._current_objective().weights(values.shape, inputs)).sum()
 
     value, grad = jax.value_and_grad(loss)(jnp.asarray(case["arrays"]["logps"]))
     oracle.check(case, loss=value, grad_logps=grad)
@@ -89,7 +95,7 @@ def test_oracle_value_loss(case):
     arrays, config = case["arrays"], tl.PPOConfig(value_clip=case["params"]["clip"])
 
     def loss(values):
-        return reduce.token_mean(
+        return oracle.token_mean(
             policy.clipped_value(values, arrays["old_values"], arrays["returns"], config)[0],
             arrays["mask"] > 0,
         )
@@ -102,7 +108,7 @@ def test_a_huge_gap_to_the_reference_is_finite_and_padding_adds_nothing():
     mask = np.array([[True, False]])
 
     def loss(log_probs):
-        return reduce.token_mean(policy.kl_k3(log_probs, jnp.zeros((1, 2))), mask)
+        return oracle.token_mean(policy.kl_k3(log_probs, jnp.zeros((1, 2))), mask)
 
     value, grad = jax.value_and_grad(loss)(jnp.full((1, 2), -100.0))
     assert np.isfinite(value) and np.isfinite(np.square(grad)).all()

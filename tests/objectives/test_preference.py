@@ -18,16 +18,18 @@ CONFIGS = {
 }
 
 
+def in_pairs(chosen, rejected):
+    """Puts each rejected answer after its chosen one."""
+    return jnp.stack([chosen, rejected], 1).reshape(2 * len(chosen), -1)
+
+
 @oracle.cases("preference_losses.json", *CONFIGS)
 def test_oracle_pair_losses(case):
     arrays, loss = case["arrays"], PairLoss(CONFIGS[case["op"]](**case["params"]))
-    mask = np.concatenate([arrays["chosen_mask"], arrays["rejected_mask"]]) > 0
-    reference = reduce.row_sums(
-        np.concatenate([arrays["ref_chosen_logps"], arrays["ref_rejected_logps"]]), mask
-    )
-    pairs = np.arange(len(mask)).reshape(2, -1).T
+    mask = in_pairs(arrays["chosen_mask"], arrays["rejected_mask"]) > 0
+    reference = mask * in_pairs(arrays["ref_chosen_logps"], arrays["ref_rejected_logps"])
     value, grads = jax.value_and_grad(
-        lambda *sides: loss(jnp.concatenate(sides), mask, reference, pairs)[0].mean(), (0, 1)
+        lambda *sides: loss(in_pairs(*sides), mask, reference)[0].mean(), (0, 1)
     )(arrays["chosen_logps"], arrays["rejected_logps"])
     oracle.check(case, loss=value, grad_chosen_logps=grads[0], grad_rejected_logps=grads[1])
 
@@ -37,7 +39,7 @@ def test_oracle_kto(case):
     arrays = case["arrays"]
 
     def loss(log_probs):
-        ratios = reduce.row_sums(log_probs - arrays["ref_logps"], arrays["mask"] > 0)
+        ratios = reduce.sequence_sums(log_probs - arrays["ref_logps"], arrays["mask"] > 0)
         mismatched = np.mean(arrays["mismatched_logps"] - arrays["ref_mismatched_logps"])
         return preference.kto(ratios, arrays["desirable"] > 0, mismatched, **case["params"])[
             0
@@ -71,7 +73,7 @@ def test_oracle_distillation(case):
                 jax.nn.log_softmax(student), arrays["labels"].astype(int)[..., None], -1
             )[..., 0]
             values = distillation.mix(values, labels, params["alpha"], temperature)
-        return reduce.token_mean(values, arrays["mask"] > 0)
+        return oracle.token_mean(values, arrays["mask"] > 0)
 
     value, grad = jax.value_and_grad(loss)(arrays["student_logits"])
     oracle.check(case, loss=value, grad_student_logits=grad)

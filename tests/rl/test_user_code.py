@@ -1,4 +1,4 @@
-"""Environments, tools and tree problems that edit their arguments, exit or hang, and sources with several users."""
+"""User code that edits its arguments, exits or hangs, and rollout sources with several users."""
 
 import asyncio
 import contextlib

@@ -1,7 +1,8 @@
 """Run folders that release 0.1.0 wrote still resume and report.
 
-The archive holds a tiny model, its rows and reward, and each job after two steps with the flags below, without its
-report and TensorBoard events. `expected.json` has what that release logged when it went on to step 4.
+The archive holds a tiny model, its rows and reward, and each job after two steps with the flags
+below, without its report and TensorBoard events. `expected.json` has what that release logged when
+it went on to step 4.
 """
 
 import json

@@ -32,7 +32,10 @@ PACKAGE = os.path.dirname(tl.__file__)  # noqa: PTH120
 
 
 class SignalAtCall:
-    """Sends Ctrl-C as the main thread enters its n-th function of the package, where Python too looks for signals."""
+    """Sends Ctrl-C as the main thread enters its n-th function of the package.
+
+    Python too looks for signals on entering a function.
+    """
 
     def __init__(self, call=0):
         self.call, self.count = call, 0

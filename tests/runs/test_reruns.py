@@ -1,4 +1,7 @@
-"""A rerun goes on if, and only if, the checkpoint holds what the command describes. Each remedy that is named works."""
+"""A rerun goes on if, and only if, the checkpoint holds what the command describes.
+
+Each remedy that an error names works.
+"""
 
 import collections
 import json
@@ -241,9 +244,9 @@ def test_new_held_out_rows_are_not_judged_against_the_old_best(tmp_path):
 
 def test_async_dapo_uses_no_row_twice_across_a_resume(tmp_path):
     class Recording(tl.DAPOLearner):
-        def _finish(self, work, began):
-            used.extend(visit.digest for visit in work.visits)
-            return super()._finish(work, began)
+        def _finish_step(self, step, began):
+            used.extend(visit.digest for visit in step.visits)
+            return super()._finish_step(step, began)
 
     def reward(
         prompts, completions

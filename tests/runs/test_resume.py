@@ -76,7 +76,9 @@ def test_ppo_resumes_with_its_critic_its_coefficient_and_its_reference(tmp_path,
         [m[name] for name in ("kl", "beta", "critic/loss")] for m in history[2:]
     ]
     assert all(
-        "lora" in name for part in learner._arrays()["model"]["weights"].values() for name in part
+        "lora" in name
+        for part in learner.train_state.arrays()["model"]["weights"].values()
+        for name in part
     ) == bool(lora)
     assert run(tmp_path / "a", 4)[0] == []
 
@@ -248,13 +250,12 @@ def test_a_rollout_that_a_signal_cuts_short_leaves_no_trace_in_the_resumed_run(t
         options = {"output_dir": output, "max_steps": steps, "batch_size": 4, "learning_rate": 1e-2}
         return tiny.rl_learner(tiny.load(), config=tl.GRPOConfig(beta=0.1), **options)
 
-    def shapes(output):
+    def saved_state(output):
         state = json.loads((output / "checkpoints/2/state/metadata").read_text())
-        return [plan["shapes"] for plan in state["plans"]]
+        return {name: state[name] for name in ("step", "trainers", "used_rows", "longest_sequence")}
 
     def signalled(steps):
         if learner.steps_done == 2:
-            learner.reference.planner.book.layers.wasted += 1  # as planning a batch may
             with contextlib.suppress(Exception):
                 signal.raise_signal(signal.SIGTERM)
             pytest.fail("The rollout went on after the signal.")
@@ -265,7 +266,7 @@ def test_a_rollout_that_a_signal_cuts_short_leaves_no_trace_in_the_resumed_run(t
     with pytest.raises(SystemExit):
         learner.train(ROWS)
     make(tmp_path / "short", 2).train(ROWS)
-    assert shapes(tmp_path / "broken") == shapes(tmp_path / "short")
+    assert saved_state(tmp_path / "broken") == saved_state(tmp_path / "short")
 
     for name in ("broken", "unbroken"):
         make(tmp_path / name, 4).train(ROWS)

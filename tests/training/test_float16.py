@@ -1,31 +1,26 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from tunix_like.models.snapshot import Binding
 
 import tunix_like as tl
 from tests import tiny
 from tests.learners.test_rl_family import ROWS
 from tests.learners.test_supervised import PAIRS
-from tests.training.test_trainer import by_token, groups_with_prompts
+from tests.training.test_trainer import batch_with_prompts, by_token, objective_of
 from tunix_like.training import loss_scale
-from tunix_like.training.objective import Objective
-from tunix_like.training.readouts import LogProbsAndEntropy
 from tunix_like.training.trainer import Trainer
 
 
 def step(dtype, factor, scale=None):
-    """One step on a loss that is `factor` times the usual one. Gives the trainer, its metrics and the gradient."""
+    """Returns the trainer, metrics and gradient of a step on `factor` times the usual loss."""
     learner = tl.SFTLearner(
         *tiny.load(compute_dtype=dtype), training_config=tiny.training(optimizer=tiny.RECORDER)
     )
-    trainer, sequences = learner.trainer, groups_with_prompts()
+    trainer = learner.trainer
     if scale:
         trainer.loss_scale.value = scale
-    objective = Objective(lambda outputs, mask: (factor * by_token(outputs, mask)[0], {}))
-    metrics = trainer.step(
-        trainer.plan(sequences), LogProbsAndEntropy(), objective, sequences.mask, 0.0
-    )
+    objective = objective_of(lambda outputs, mask: (factor * by_token(outputs, mask)[0], {}))
+    metrics = trainer.step(batch_with_prompts(), objective, 0.0)
     return trainer, metrics, tiny.recorded_gradient(learner)
 
 
@@ -44,15 +39,11 @@ def test_an_overflow_lowers_the_scale_and_loses_no_step():
 
 
 def test_a_gradient_that_no_scale_mends_is_skipped_and_leaves_the_scale():
-    trainer = Trainer(
-        Binding(tiny.load(compute_dtype="float16")[0]), tiny.training(max_skipped_steps=1), 0.0
-    )
-    sequences, objective = (
-        groups_with_prompts(),
-        Objective(lambda out, _: (jnp.sqrt(0 * out["entropy"]).sum(), {})),
-    )
+    model, _ = tiny.load(compute_dtype="float16")
+    trainer = Trainer(model, tiny.training(max_skipped_steps=1), 0.0)
+    objective = objective_of(lambda outputs, _: (jnp.sqrt(0 * outputs["entropy"]).sum(), {}))
     with pytest.raises(tl.UserError, match='compute_dtype="float32"'):
-        trainer.step(trainer.plan(sequences), LogProbsAndEntropy(), objective, sequences.mask, 0.0)
+        trainer.step(batch_with_prompts(), objective, 0.0)
     assert trainer.loss_scale.value == loss_scale.INITIAL_SCALE
 
 

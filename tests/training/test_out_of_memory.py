@@ -9,6 +9,7 @@ from tests import tiny
 from tests.generate.test_sampler import generate, tokens
 from tunix_like.devices import memory
 from tunix_like.generate import programs
+from tunix_like.models._stages import Tape
 from tunix_like.training import passes
 
 ROWS = [row | {"completion": "a short answer"} for row in tiny.prompts(24, longest=60)]
@@ -55,9 +56,9 @@ def test_an_update_is_repeated_in_smaller_micro_batches(monkeypatch, caplog, opt
         return trained(tl.SFTLearner(*tiny.load(), training_config=config))
 
     expected = run()
-    failures = limit(
-        monkeypatch, passes, "backward", lambda tape, spec, micro, *_: len(micro.tokens) > 256
-    )
+    sizes = []
+    limit(monkeypatch, passes, "forward", lambda model, micro, *_: sizes.append(len(micro.tokens)))
+    failures = limit(monkeypatch, Tape, "backward", lambda *_: sizes[-1] > 256)
     tiny.assert_close(run(), expected, 1e-4)
     assert failures and len(said(caplog)) == 1 and "ran out of memory" in said(caplog)[0]
 
@@ -92,7 +93,7 @@ def test_sampling_keeps_what_had_ended_and_gives_the_same_completions(monkeypatc
 
 def test_a_device_that_is_always_full_ends_in_one_line_and_leaves_the_weights(loaded, monkeypatch):
     before = tiny.weights(loaded[0])
-    failures = limit(monkeypatch, passes, "backward", lambda *_: True)
+    failures = limit(monkeypatch, Tape, "backward", lambda *_: True)
     with pytest.raises(tl.UserError, match=r"ran out of memory .*--dry_run"):
         tl.SFTLearner(*loaded).step(ROWS)
     assert 1 < len(failures) < 12

@@ -1,18 +1,21 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from tunix_like.models.snapshot import Binding
 
 import tunix_like as tl
 from tests import tiny
-from tunix_like.batching.trie import Sequences
+from tunix_like.batching.sequences import Sequences
 from tunix_like.devices import arrays
+from tunix_like.models import _stages
+from tunix_like.models.variables import ungroup
 from tunix_like.objectives import reduce
 from tunix_like.shapes import pad
-from tunix_like.training import passes, tape
-from tunix_like.training.objective import Objective
+from tunix_like.training import passes
+from tunix_like.training.objective import LossBatch, Objective
 from tunix_like.training.readouts import LogProbs, LogProbsAndEntropy
 from tunix_like.training.trainer import Trainer
 
@@ -32,29 +35,47 @@ def groups_with_prompts():
 
 
 def by_token(outputs, mask):
-    return -reduce.token_mean(outputs["log_probs"] + 0.1 * outputs["entropy"], mask), {}
+    return -(outputs["log_probs"] + 0.1 * outputs["entropy"]), {}
 
 
 def coupling_rows(outputs, mask):
-    return jnp.var(reduce.row_sums(outputs["log_probs"], mask)), {}
+    return jnp.var(reduce.sequence_sums(outputs["log_probs"], mask)), {}
+
+
+def token_mean_weights(shape, mask):
+    """Averages a loss for each token over the mask, and takes a scalar as it is."""
+    return mask * reduce.token_weights(mask)[:, None] if shape else np.ones(shape)
+
+
+def objective_of(loss, temperature=1.0):
+    return Objective(LogProbsAndEntropy(temperature), loss, token_mean_weights)
+
+
+def batch_with_prompts():
+    sequences = groups_with_prompts()
+    return LossBatch(sequences, sequences.mask)
+
+
+def plan_of(trainer, sequences):
+    return trainer.planner.plan(trainer.compute_copy(), sequences)
 
 
 def gradient(loss, mesh=tiny.ONE_DEVICE, repeats=1, dtype="float32", attention="fused", **options):
-    trainer = Trainer(
-        Binding(tiny.load(mesh=mesh, compute_dtype=dtype, attention=attention)[0]),
-        tiny.training(**options),
-        0.0,
-    )
-    sequences, objective = groups_with_prompts(), Objective(loss)
-    plan = trainer.plan(sequences)
+    model, _ = tiny.load(mesh=mesh, compute_dtype=dtype, attention=attention)
+    trainer = Trainer(model, tiny.training(**options), 0.0)
+    trainer.start()
+    batch = batch_with_prompts()
+    objective = objective_of(loss, temperature=0.8)
+    plan = plan_of(trainer, batch.sequences)
     for _ in range(repeats):
-        grads, metrics = trainer.gradients(plan, LogProbsAndEntropy(0.8), objective, sequences.mask)
-    flat = {
-        f"{part}.{name}": np.array(value)
-        for part, some in grads.items()
-        for name, value in some.items()
-    }
-    return flat | {"loss": metrics["loss"]}, len(plan.micro_batches)
+        grads, metrics = trainer.gradients(trainer.compute_copy(), plan, batch, objective)
+    named = jax.tree.map(np.array, ungroup(grads))
+    return named | {"loss": metrics["loss"]}, len(plan.micro_batches)
+
+
+@functools.cache
+def uncut_gradient(loss):
+    return gradient(loss)
 
 
 @pytest.mark.parametrize("loss", [by_token, coupling_rows])
@@ -84,7 +105,7 @@ def gradient(loss, mesh=tiny.ONE_DEVICE, repeats=1, dtype="float32", attention="
     ],
 )
 def test_the_gradient_does_not_depend_on_how_the_batch_is_cut(loss, options, micro_batches):
-    (whole, one), (cut, count) = gradient(loss), gradient(loss, **options)
+    (whole, one), (cut, count) = uncut_gradient(loss), gradient(loss, **options)
     assert (one, count) == (1, micro_batches)
     tiny.assert_close(cut, whole)
 
@@ -92,7 +113,7 @@ def test_the_gradient_does_not_depend_on_how_the_batch_is_cut(loss, options, mic
 def test_bfloat16_compute_gives_nearly_the_same_float32_gradient():
     narrow = gradient(by_token, dtype="bfloat16")[0]
     assert narrow["layers.0.mlp.up_proj.weight"].dtype == np.float32
-    tiny.assert_close(narrow, gradient(by_token)[0], 0.05)
+    tiny.assert_close(narrow, uncut_gradient(by_token)[0], 0.05)
 
 
 def test_the_mean_is_over_the_whole_batch_and_not_over_micro_batches(loaded):
@@ -101,25 +122,23 @@ def test_the_mean_is_over_the_whole_batch_and_not_over_micro_batches(loaded):
         np.array([[0, 1, 0, 0], [0, 1, 1, 1]], bool),
         np.arange(2),
     )
-    trainer = Trainer(Binding(loaded[0]), tiny.training(micro_batch_tokens=1), 0.0)
-    plan = trainer.plan(sequences)
-    objective = Objective(
-        lambda outputs, mask: (
-            reduce.token_mean(0 * outputs["log_probs"] + jnp.array([[4], [1]]), mask),
-            {},
-        )
-    )
-    assert len(plan.micro_batches) == 2
-    assert trainer.step(plan, LogProbs(), objective, sequences.mask, 0.0)["loss"] == 1.75
+    trainer = Trainer(loaded[0], tiny.training(micro_batch_tokens=1), 0.0)
+
+    def loss(outputs, inputs):
+        return 0 * outputs["log_probs"] + inputs["losses"][:, None], {}
+
+    def weights(shape, inputs):
+        return token_mean_weights(shape, inputs["mask"])
+
+    batch = LossBatch(sequences, {"mask": sequences.mask, "losses": np.array([4, 1])})
+    assert len(plan_of(trainer, sequences).micro_batches) == 2
+    assert trainer.step(batch, Objective(LogProbs(), loss, weights), 0.0)["loss"] == 1.75
 
 
 def steps(trainer, loss, count):
-    sequences = groups_with_prompts()
-    plan, objective = trainer.plan(sequences), Objective(loss)
-    return [
-        trainer.step(plan, LogProbsAndEntropy(), objective, sequences.mask, 1e-3)
-        for _ in range(count)
-    ]
+    batch = batch_with_prompts()
+    objective = objective_of(loss)
+    return [trainer.step(batch, objective, 1e-3) for _ in range(count)]
 
 
 def test_small_updates_add_up_in_a_bfloat16_run():
@@ -128,7 +147,7 @@ def test_small_updates_add_up_in_a_bfloat16_run():
     nudge = optax.stateless(
         lambda grads, params: jax.tree.map(lambda g: jnp.full_like(g, -1e-5), grads)
     )
-    steps(Trainer(Binding(model), tiny.training(optimizer=nudge), 0.0), by_token, 100)
+    steps(Trainer(model, tiny.training(optimizer=nudge), 0.0), by_token, 100)
     for name, value in tiny.weights(model).items():
         np.testing.assert_allclose(value - np.float32(before[name]), -1e-3, rtol=0.01)
 
@@ -138,12 +157,10 @@ def test_the_default_optimizer_is_optax_adamw_after_clipping():
     rule = optax.adamw(
         1e-3, weight_decay=0.5, mask=lambda params: jax.tree.map(lambda w: w.ndim > 1, params)
     )
-    steps(
-        Trainer(Binding(ours), tiny.training(weight_decay=0.5, max_grad_norm=0.1), 0.0), by_token, 3
-    )
+    steps(Trainer(ours, tiny.training(weight_decay=0.5, max_grad_norm=0.1), 0.0), by_token, 3)
     steps(
         Trainer(
-            Binding(theirs),
+            theirs,
             tiny.training(optimizer=optax.chain(optax.clip_by_global_norm(0.1), rule)),
             0.0,
         ),
@@ -163,15 +180,16 @@ def test_the_default_optimizer_is_optax_adamw_after_clipping():
 )
 def test_schedules(loaded, schedule, rates):
     trainer = Trainer(
-        Binding(loaded[0]), tiny.training(schedule=schedule, warmup_steps=2, learning_rate=2), 0.0
+        loaded[0], tiny.training(schedule=schedule, warmup_steps=2, learning_rate=2), 0.0
     )
-    assert [trainer.optimizer.rate(step, 5) for step in range(5)] == pytest.approx(rates)
+    found = [trainer.optimizer.learning_rate(step, 5) for step in range(5)]
+    assert found == pytest.approx(rates)
 
 
 def test_a_gradient_that_is_not_finite_is_skipped_and_then_stops_the_run(loaded):
     before, trainer = (
         tiny.weights(loaded[0]),
-        Trainer(Binding(loaded[0]), tiny.training(max_skipped_steps=3), 0.0),
+        Trainer(loaded[0], tiny.training(max_skipped_steps=3), 0.0),
     )
 
     def broken(outputs, mask):
@@ -187,32 +205,37 @@ def test_a_gradient_that_is_not_finite_is_skipped_and_then_stops_the_run(loaded)
 
 
 def test_optimizer_state_is_sharded_like_the_weights_and_old_weights_are_donated():
-    binding = Binding(tiny.load(mesh={"fsdp": 4, "tp": 2})[0])
-    trainer, old = (
-        Trainer(binding, tiny.training(), 0.0),
-        binding.snapshot().layers[0].trained["mlp.up_proj.weight"],
-    )
+    model, _ = tiny.load(mesh={"fsdp": 4, "tp": 2})
+    trainer = Trainer(model, tiny.training(), 0.0)
+    trainer.start()  # It copies the weights that the model came with.
+    old = model.variables()["layers.0.mlp.up_proj.weight"].get_value()
     steps(trainer, by_token, 1)
     assert old.is_deleted()
-    matrices = [
-        x for x in jax.tree.leaves((trainer.optimizer.state, binding.snapshot())) if x.ndim == 2
-    ]
+    matrices = [x for x in jax.tree.leaves((trainer.optimizer.state, model)) if x.ndim == 2]
     assert matrices and all(8 * x.addressable_shards[0].data.size == x.size for x in matrices)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_tape_keeps_no_copy_of_a_weight_and_little_when_recomputing(dtype):
-    binding = Binding(tiny.load(tiny.folder(hidden_size=40), compute_dtype=dtype)[0])
-    model, micro = (
-        binding.for_inference(),
-        Trainer(binding, tiny.training(), 0.0).plan(groups_with_prompts()).micro_batches[0],
-    )
-    kept = {}
-    for recompute in (False, True):
-        record = tape.Tape(recompute)
+def test_the_tape_keeps_no_copy_of_a_weight_and_little_when_recomputing(dtype, monkeypatch):
+    loaded_model, _ = tiny.load(tiny.folder(hidden_size=40), compute_dtype=dtype)
+    trainer = Trainer(loaded_model, tiny.training(), 0.0)
+    trainer.start()
+    model = trainer.compute_copy()
+    micro = plan_of(trainer, groups_with_prompts()).micro_batches[0]
+    trained = {name: variable.get_value() for name, variable in model.variables().items()}
+    kept = {False: [], True: []}  # What the stages save, apart from their own inputs.
+    forward = _stages._forward
+
+    def recording(structure, differentiated, recompute, leaves):
+        result, saved = forward(structure, differentiated, recompute, leaves)
+        kept[recompute] += jax.tree.leaves(saved)
+        return result, saved
+
+    monkeypatch.setattr(_stages, "_forward", recording)
+    for recompute in kept:
+        tape = _stages.Tape(trained, {}, recompute)
         with jax.set_mesh(model.mesh):
-            passes.forward(model, arrays.put(micro, model.mesh), LogProbs(), record.run)
-        kept[recompute] = jax.tree.leaves([pullback for pullback, _ in record._records])
+            passes.forward(model, arrays.put(micro, model.mesh), LogProbs(), tape)
     assert not {x.shape for x in kept[False]} & {
         w.shape for w in jax.tree.leaves(model) if w.ndim == 2
     }
@@ -221,9 +244,9 @@ def test_the_tape_keeps_no_copy_of_a_weight_and_little_when_recomputing(dtype):
 
 def test_less_memory_means_smaller_micro_batches_then_recomputation_then_an_error(loaded):
     def plan(spare_bytes):
-        trainer = Trainer(Binding(loaded[0]), tiny.training(), 0.0)
+        trainer = Trainer(loaded[0], tiny.training(), 0.0)
         trainer.planner.spare_bytes = spare_bytes
-        made = trainer.plan(groups_with_prompts())
+        made = plan_of(trainer, groups_with_prompts())
         return len(made.micro_batches) > 1, made.recompute
 
     assert [plan(10**9), plan(2 * 10**6)] == [(False, False), (True, True)]
