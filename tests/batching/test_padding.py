@@ -43,18 +43,20 @@ def test_a_batchs_shapes_do_not_depend_on_the_batches_before_it():
     ("lengths", "share"), [([100, 98], 1 / 16), ([100, 10], 1 / 4)], ids=["even", "ragged"]
 )
 @pytest.mark.parametrize(("flat", "least_step"), [(False, 32), (True, 64)])
-def test_padding_adds_at_most_one_step_of_the_usual_micro_batch(lengths, share, flat, least_step):
+def test_padding_adds_at_most_one_step_of_the_largest_micro_batch(lengths, share, flat, least_step):
     budget = budget_of(flat)
-    for usual in (100, 1000, 4096):
-        padding = Padding.of_batch(budget, np.array(lengths), usual)
-        for needed in range(1, budget.limit + 1, 7):
+    for most in (100, 1000, 1025, 3000, budget.limit):
+        padding = Padding.of_batch(budget, np.array(lengths), most)
+        largest = padding.shape(Shape(most, paths=1, width=1)).tokens
+        assert largest - most < max(share * most, least_step)
+        for needed in range(1, most, 7):
             tokens = padding.shape(Shape(needed, paths=1, width=1)).tokens
-            assert needed <= tokens <= budget.limit
-            assert tokens - needed < max(share * max(needed, usual), least_step)
+            assert needed <= tokens <= largest <= budget.limit
+            assert tokens - needed < max(share * largest, least_step)
 
 
 @pytest.mark.parametrize(("flat", "most_shapes"), [(True, 8), (False, 16)])
 def test_ragged_batches_need_few_shapes(flat, most_shapes):
     sizes = [size for seed in range(300) for size in padded_sizes(ragged_batch(seed), flat)]
     assert len({(tokens, view) for tokens, view, _ in sizes}) <= most_shapes
-    assert len({chunk for _, _, chunks in sizes for chunk in chunks}) <= 6
+    assert len({chunk for _, _, chunks in sizes for chunk in chunks}) <= 4

@@ -85,8 +85,8 @@ def pack(
     """Packs a batch. `on_packed` gets each micro-batch at once, so that devices can start on it."""
     assert not sequences.mask[:, 0].any(), "nothing predicts the first token of a sequence"
     all_bins = bins.assign(sequences, budget, shards)
-    usual_tokens = sum(one_bin.tokens for one_bin in all_bins) / max(len(all_bins), 1)
-    padding = Padding.of_batch(budget, sequences.context_lengths, usual_tokens)
+    most_tokens = max((one_bin.tokens for one_bin in all_bins), default=0)
+    padding = Padding.of_batch(budget, sequences.context_lengths, most_tokens)
 
     micro_batches: list[MicroBatch] = []
     index = np.full(sequences.mask.shape, -1, np.int32)

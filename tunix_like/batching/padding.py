@@ -18,6 +18,7 @@ from tunix_like.shapes import WIDTH_MULTIPLE, bucket, floor_power_of_two, round_
 
 EVEN_STEPS = 16
 RAGGED_STEPS = 4
+MOST_CHUNK_SIZES = 8
 
 
 class Shape(NamedTuple):
@@ -38,12 +39,13 @@ class Padding:
 
     @classmethod
     def of_batch(
-        cls, budget: Budget, lengths: Int[np.ndarray, " b"], usual_tokens: float
+        cls, budget: Budget, lengths: Int[np.ndarray, " b"], most_tokens: int
     ) -> "Padding":
-        """Takes the lengths of the batch's sequences, and the size of its usual micro-batch."""
+        """Takes the lengths of the batch's sequences, and the size of its largest micro-batch."""
         steps = EVEN_STEPS if are_even(lengths) else RAGGED_STEPS
-        # A small last micro-batch is rounded as coarsely as the others.
-        multiple = max(_least_tokens(budget), floor_power_of_two(usual_tokens) // steps)
+        # A small last micro-batch is rounded as coarsely as the largest.
+        largest = bucket(most_tokens, steps)
+        multiple = max(_least_tokens(budget), floor_power_of_two(largest) // steps)
         return cls(budget, steps, multiple)
 
     def shape(self, needed: Shape) -> Shape:
@@ -61,7 +63,9 @@ class Padding:
         full_size = self.budget.chunk
         full_chunks = (pairs - 1) // full_size
         rest = pairs - full_chunks * full_size
-        return [full_size] * full_chunks + [bucket(rest, self.steps // 2, full_size // 8)]
+        # Each pair of a token count and a chunk size compiles a small program, so they stay few.
+        least = full_size // min(self.steps, MOST_CHUNK_SIZES)
+        return [full_size] * full_chunks + [bucket(rest, self.steps // 2, least)]
 
 
 def _least_tokens(budget: Budget) -> int:
