@@ -227,3 +227,42 @@ def test_a_built_in_algorithm_uses_no_private_name_of_the_loop(learner):
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     assert not [name for name in defined if name[0] == "_" and hasattr(tl.RLLearner, name)]
     assert not [name for name in used - defined if name[0] == "_"]
+
+
+def test_a_loss_that_is_set_as_an_attribute_is_checked_for_coupling_too():
+    def centred(*args):
+        learner = tl.SFTLearner(*args)
+        learner.compute_loss = lambda log_probs, batch: (log_probs - log_probs.mean()) ** 2
+        return learner
+
+    tiny.assert_close(
+        sft_gradient(centred, micro_batch_tokens=64)[1], sft_gradient(centred)[1], 1e-4
+    )
+
+
+def test_a_compiled_loss_sees_the_current_step(loaded):
+    class Supervised(tl.SFTLearner):
+        def compute_loss(self, log_probs, batch):
+            return -log_probs, {"seen": self.steps_done}
+
+    class Reinforced(tl.GRPOLearner):
+        def compute_loss(self, new_log_probs, batch, advantages):
+            return -new_log_probs, {"seen": self.steps_done}
+
+    cluster = {"rollout_engine": tiny.Scripted(*SAMPLES)}
+    config = tl.GRPOConfig(num_generations=3, beta=0)
+    for learner in (
+        Supervised(*loaded),
+        tiny.rl_learner(loaded, Reinforced, config, cluster=cluster),
+    ):
+        assert [learner.step(TEXTS[:2])["seen"] for _ in range(3)] == [0, 1, 2]
+
+
+def test_mask_truncated_acts_on_a_batch_that_the_user_collates(loaded):
+    class Collates(tl.GRPOLearner):
+        def collate_fn(self, steps):
+            return tl.RolloutBatch.from_steps(steps)
+
+    cluster = {"rollout_engine": tiny.Scripted(([70, 71], "length"), ([10, 11], "length"))}
+    config = tl.GRPOConfig(num_generations=2, mask_truncated=True)
+    assert "grad_norm" not in tiny.rl_learner(loaded, Collates, config, cluster=cluster).step(TEXTS)

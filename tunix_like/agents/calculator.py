@@ -34,7 +34,7 @@ def calculator(expression: str) -> str:
     Args:
         expression: Numbers with + - * / // % ** and brackets, such as (12 + 3.5) * 4.
     """
-    source = str(expression).strip().replace("^", "**")
+    source = str(expression).strip().replace("^", "**")  # Models write powers with ^.
     if len(source) > MAX_LENGTH:
         raise ValueError(f"the expression is longer than {MAX_LENGTH} characters")
     try:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tunix_like.batching import trie
-from tunix_like.batching.budget import SLOTS_PER_TOKEN, Budget
+from tunix_like.batching.budget import VIEW_CELLS_PER_TOKEN, Budget
 from tunix_like.batching.sequences import Sequences
 from tunix_like.shapes import round_up
 
@@ -20,8 +20,8 @@ class Bin:
     width: int = 0  # The longest context, or 0 if attention needs no view.
 
     def has_room_for(self, other: "Bin", capacity: int) -> bool:
-        slots = (len(self.indices) + len(other.indices)) * max(self.width, other.width)
-        return self.tokens + other.tokens <= capacity and slots <= SLOTS_PER_TOKEN * capacity
+        cells = (len(self.indices) + len(other.indices)) * max(self.width, other.width)
+        return self.tokens + other.tokens <= capacity and cells <= VIEW_CELLS_PER_TOKEN * capacity
 
     def add(self, other: "Bin") -> None:
         self.indices += other.indices

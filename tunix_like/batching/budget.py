@@ -29,7 +29,7 @@ LARGEST_CHUNK = {"cpu": 512, "gpu": 4096, "tpu": 2048}
 SMALLEST_CHUNK = 16
 CHUNK_SHARE = 1 / 16
 # Padding and repeated prefixes may make the attention view this many times its unique tokens.
-SLOTS_PER_TOKEN = 4
+VIEW_CELLS_PER_TOKEN = 4
 # Rounding a shape up may make it this much larger.
 PADDING_ALLOWANCE = 1.25
 # A footprint errs on the high side. A job that seems to be over by less than this is still tried.
@@ -72,7 +72,7 @@ def choose(
 
     def bytes_needed(tokens: int, recompute: bool) -> float:
         padded = PADDING_ALLOWANCE * tokens
-        sizes = Sizes(padded, SLOTS_PER_TOKEN * padded, longest, padded, chunk)
+        sizes = Sizes(padded, VIEW_CELLS_PER_TOKEN * padded, longest, padded, chunk)
         return footprint.peak_bytes(sizes, training, recompute)
 
     recompute = config.recompute

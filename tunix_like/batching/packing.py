@@ -49,7 +49,7 @@ class MicroBatch(NamedTuple):
         view = self.layout.structure
         if isinstance(view, View):
             return Sizes(tokens, view.token.size // shards, view.token.shape[1], targets, chunk)
-        return Sizes(tokens, slots=tokens, width=0, targets=targets, chunk=chunk)
+        return Sizes(tokens, cells=tokens, width=0, targets=targets, chunk=chunk)
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,7 @@ def pack(
     """Packs a batch. `on_packed` gets each micro-batch at once, so that devices can start on it."""
     assert not sequences.mask[:, 0].any(), "nothing predicts the first token of a sequence"
     all_bins = bins.assign(sequences, budget, shards)
-    most_tokens = max((one_bin.tokens for one_bin in all_bins), default=0)
-    padding = Padding.of_batch(budget, sequences.context_lengths, most_tokens)
+    padding = Padding(budget, sequences.context_lengths)
 
     micro_batches: list[MicroBatch] = []
     index = np.full(sequences.mask.shape, -1, np.int32)
@@ -132,7 +131,7 @@ def _micro_batch(
 ) -> MicroBatch:
     tokens = pad([t.tokens for t in tries], np.int32, shape.tokens).ravel()
     positions = pad([t.positions for t in tries], np.int32, shape.tokens).ravel()
-    structure = _view(tries, shape) if shape.paths else _forest(tries, positions, shape)
+    structure = _view(tries, shape) if shape.has_view else _forest(tries, positions, shape)
 
     def in_chunks(by_shard: list[np.ndarray]) -> list[np.ndarray]:
         stacked = pad(by_shard, np.int32, chunk_sizes.sum())

@@ -6,7 +6,6 @@ Otherwise there are 4 steps and few shapes. The rule reads nothing but the batch
 pads as an unbroken one does.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -28,29 +27,26 @@ class Shape(NamedTuple):
     paths: int
     width: int
 
+    @property
+    def has_view(self) -> bool:
+        return self.paths > 0
 
-@dataclass(frozen=True)
+
 class Padding:
-    """The rule, as it applies to one batch."""
+    """The rule, as it applies to the micro-batches of one batch, in their order."""
 
-    budget: Budget
-    steps: int
-    token_multiple: int
-
-    @classmethod
-    def of_batch(
-        cls, budget: Budget, lengths: Int[np.ndarray, " b"], most_tokens: int
-    ) -> "Padding":
-        """Takes the lengths of the batch's sequences, and the size of its largest micro-batch."""
-        steps = EVEN_STEPS if are_even(lengths) else RAGGED_STEPS
-        # A small last micro-batch is rounded as coarsely as the largest.
-        largest = bucket(most_tokens, steps)
-        multiple = max(_least_tokens(budget), floor_power_of_two(largest) // steps)
-        return cls(budget, steps, multiple)
+    def __init__(self, budget: Budget, lengths: Int[np.ndarray, " b"]) -> None:
+        self.budget = budget
+        self.steps = EVEN_STEPS if are_even(lengths) else RAGGED_STEPS
+        self._token_multiple = _least_tokens(budget)
 
     def shape(self, needed: Shape) -> Shape:
+        """Returns the next micro-batch's padded shape."""
         most = round_up(max(self.budget.limit, needed.tokens), _least_tokens(self.budget))
-        tokens = min(bucket(needed.tokens, self.steps, self.token_multiple), most)
+        tokens = min(bucket(needed.tokens, self.steps, self._token_multiple), most)
+        # A small last micro-batch is rounded as coarsely as the full ones before it.
+        spacing = floor_power_of_two(min(tokens, self.budget.preferred)) // self.steps
+        self._token_multiple = max(self._token_multiple, spacing)
         if self.budget.flat:
             return Shape(tokens, 0, 0)
         # Only attention runs on the view, so its padding costs less, and it has half the steps.

@@ -78,7 +78,9 @@ def build(sequences: Sequences, indices: list[int]) -> Trie:
     mask = sequences.mask[order, : len(columns)]
 
     # The tokens that a sequence does not share are numbered in reading order. A shared token
-    # then has the highest number above it in its column.
+    # (".") then takes the highest number above it in its column:
+    #     a b c    0 1 2    0 1 2
+    #     a b d    . . 3    0 1 3
     is_new = (columns >= shared[:, None]) & (columns < lengths[:, None])
     owners, positions = np.nonzero(is_new)
     token_index = np.zeros(ids.shape, np.int64)

@@ -141,7 +141,7 @@ class SamplingFootprint:
             logits
             + sum(passes.kinds[layer].matrix_bytes for layer in dequantized)
             + passes.gathered_head
-            + passes.layer_scratch(samples, slots=0, width=0, backward=False)
+            + passes.layer_scratch(samples, cells=0, width=0, backward=False)
         )
         tokens = max(capacity.prefill_tokens, capacity.entry_width)
         prefill = passes.layer_scratch(tokens, tokens, capacity.entry_width, backward=False)

@@ -76,7 +76,7 @@ def _batch_size(
     model: OwnModel, count: int, width: int, config: RolloutConfig, spare_bytes: int
 ) -> int:
     shards = sharding.shard_count(model.mesh)
-    sizes = Sizes(tokens=width, slots=width, width=width, targets=1, chunk=1)
+    sizes = Sizes(tokens=width, cells=width, width=width, targets=1, chunk=1)
     sequence_bytes = OwnModelFootprint(model).peak_bytes(sizes, training=False, recompute=False)
     most = min(
         floor_power_of_two(max(spare_bytes, 0) / sequence_bytes),

@@ -98,7 +98,9 @@ class Scheduler:
                 self._resize(self._most_live_on_a_shard() + arriving)
             self._prefill_all(self._admit())
             if any(self.slots):
-                self._decode(min_live=self._shrink())
+                if self._may_shrink() and not self._waiting:
+                    self._resize(self._most_live_on_a_shard())
+                self._decode(self._min_live())
 
     def restart(self, capacity: Capacity) -> None:
         """Drops the cache, and queues each unfinished sample afresh. It draws the same tokens."""
@@ -203,17 +205,18 @@ class Scheduler:
             for j, sample in enumerate(task.group.samples):
                 self._extend(sample, [int(first_tokens[i, j])], [float(log_probs[i, j])])
 
-    def _shrink(self) -> int:
-        """Drops idle slots if that pays. Returns the number of live ones at which to look again."""
+    def _may_shrink(self) -> bool:
+        """Returns whether enough tokens may still come for a smaller batch to pay."""
+        shortest = min(len(sample.tokens) for sample in self.slots if sample)
+        return self.config.max_tokens_to_generate - shortest >= SHRINK_HORIZON
+
+    def _min_live(self) -> int:
+        """Returns the number of live slots at which the decode loop is to return to the host."""
         live = [sample for sample in self.slots if sample]
-        tokens_left = self.config.max_tokens_to_generate - min(len(s.tokens) for s in live)
-        may_shrink = tokens_left >= SHRINK_HORIZON
-        if may_shrink and not self._waiting:
-            self._resize(self._most_live_on_a_shard())
         if self._waiting or self._continuing:  # Something can use a slot or a result at once.
             an_eighth = max(len(self.slots) // 8, 1)
             return max(len(live) - an_eighth, 0)
-        if not may_shrink:
+        if not self._may_shrink():
             return 0
         next_size = len(self.shards) * _next_size_down(len(self.shards[0].slots))
         # With no more left than that, the batch has not shrunk only because one shard has too many.

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import contextvars
 import functools
 import math
 import pkgutil
@@ -44,6 +45,20 @@ from tunix_like.training.trainer import Trainer
 # Checking a row costs as much as tokenizing it. Rows past this time are checked as they are used.
 SECONDS_TO_CHECK_AHEAD = 3
 ROWS_TO_CHECK_AT_ONCE = 64
+
+
+# A loss is compiled once for many steps, so within it the step must be an argument.
+_traced_step: contextvars.ContextVar[int] = contextvars.ContextVar("traced step")
+
+
+@contextlib.contextmanager
+def tracing_step(step: int) -> Iterator[None]:
+    """Within the block, a learner's `steps_done` is this argument of the program being traced."""
+    token = _traced_step.set(step)
+    try:
+        yield
+    finally:
+        _traced_step.reset(token)
 
 
 def learner_class_of(config: AlgorithmConfig | SupervisedConfig) -> Any:
@@ -90,7 +105,8 @@ class Learner(abc.ABC):
 
     @property
     def steps_done(self) -> int:
-        return self.train_state.step
+        """The number of finished steps. Inside `compute_loss` it is a traced scalar."""
+        return _traced_step.get(self.train_state.step)
 
     @property
     def total_steps(self) -> int | None:

@@ -109,7 +109,7 @@ class KTOLearner(SupervisedLearner):
     def _add_model_outputs(self, batch: SupervisedBatch, metrics: MetricsBuffer) -> None:
         super()._add_model_outputs(batch, metrics)
         batch.mismatched_log_ratio = np.float32(0)
-        has_several_prompts = batch.group_ids.any()
+        has_several_prompts = len(np.unique(batch.group_ids)) > 1
         if has_several_prompts:
             with metrics.phase("reference"):
                 mismatched = _with_other_answers(batch.sequences())

@@ -25,7 +25,7 @@ from tunix_like.devices import hosts
 from tunix_like.errors import require
 from tunix_like.generate.engine import Engine
 from tunix_like.generate.protocol import derive_seed
-from tunix_like.learners.base import Learner, learner_class_of
+from tunix_like.learners.base import Learner, learner_class_of, tracing_step
 from tunix_like.metrics import MetricsBuffer
 from tunix_like.models.fingerprint import fingerprint
 from tunix_like.models.language_model import LanguageModel
@@ -35,7 +35,14 @@ from tunix_like.rewards import functions
 from tunix_like.rewards.functions import RewardFn, name_of
 from tunix_like.rewards.workers import Isolated
 from tunix_like.rl import losses, summary
-from tunix_like.rl.batch import ROLLOUTS, RolloutBatch, check_batch, scored_parts, take
+from tunix_like.rl.batch import (
+    ROLLOUTS,
+    RolloutBatch,
+    check_batch,
+    mask_out_truncated,
+    scored_parts,
+    take,
+)
 from tunix_like.rl.cluster import RLCluster, Role
 from tunix_like.rl.critic import Critic, needs_critic
 from tunix_like.rl.early_reference import EarlyReference
@@ -45,8 +52,8 @@ from tunix_like.rl.rollouts import RolloutInputs, RolloutSource, SingleTurn
 from tunix_like.rl.unread_settings import refuse_unread_settings
 from tunix_like.runs.feed import Feed, PendingStep
 from tunix_like.runs.job import crc
-from tunix_like.training.objective import Objective
-from tunix_like.training.readouts import LogProbs, LogProbsAndEntropy
+from tunix_like.training.objective import LossResult, Objective
+from tunix_like.training.readouts import LogProbs, LogProbsAndEntropy, Outputs
 from tunix_like.training.reference import Reference, reference_model
 from tunix_like.training.reward_model import RewardModel
 
@@ -114,8 +121,11 @@ class RLLearner(Learner):
         return graph.steps()
 
     def collate_fn(self, steps: Sequence[Any]) -> Any:
-        """Returns one batch of all that `flatten` gave: a `RolloutBatch`, or your own dataclass."""
-        return RolloutBatch.from_steps(steps, self.algo_config.mask_truncated)
+        """Returns one batch of all that `flatten` gave: a `RolloutBatch`, or your own dataclass.
+
+        Here, as in `Graph.steps`, a "step" is a node to learn from, and not a training step.
+        """
+        return RolloutBatch.from_steps(steps)
 
     def compute_advantages(self, batch: Any) -> Any:
         """Returns `[B]` or `[B, T]` advantages. It runs on the host, once for each batch."""
@@ -163,7 +173,7 @@ class RLLearner(Learner):
 
     @property
     def beta(self) -> float:
-        """The weight of the KL penalty now. With a `kl_target`, it moves away from the config's."""
+        """The weight of a KL penalty in the rewards, which a `kl_target` adapts."""
         return self._kl_penalty.beta
 
     def sample_rollouts(self, step: PendingStep, rows: Sequence[LocatedRow]) -> list[Graph]:
@@ -211,7 +221,11 @@ class RLLearner(Learner):
         return batch
 
     def _checked(self, batch: Any) -> Any:
+        """Returns what `collate_fn` gave, once it is checked and `mask_truncated` has acted."""
         check_batch(batch, self.trainer.model.vocab_size)
+        if self.algo_config.mask_truncated:
+            for part in scored_parts(batch).values():
+                mask_out_truncated(part)
         if not isinstance(batch, RolloutBatch):
             name = type(batch).__name__
             require(
@@ -270,7 +284,9 @@ class RLLearner(Learner):
         if config.kl_in_reward and self.reference:
             self._kl_penalty.subtract_from_rewards(batch)
         if self.critic:
-            self.critic.add_values(batch, self._learning_rate(self.critic.trainer), metrics)
+            # A completion without a score has no return to learn from.
+            batch.response_mask = batch.response_mask & ~np.isnan(batch.rewards)[:, None]
+            self.critic.begin_batch(batch, self._learning_rate(self.critic.trainer), metrics)
             if batch.response_mask.any():
                 metrics.add("beta", self.beta)
                 self._kl_penalty.adapt(batch)
@@ -319,9 +335,8 @@ class RLLearner(Learner):
                 batch.sequence_count = np.float32(
                     self._averaging.is_counted(batch.response_mask).sum()
                 )
-            loss_batch = losses.loss_batch(
-                batch, advantages, self._needed_rollouts(batch, advantages)
-            )
+            is_needed = self._needed_rollouts(batch, advantages)
+            loss_batch = losses.loss_batch(batch, advantages, self.steps_done, is_needed)
             rate = self._learning_rate(self.trainer)
             metrics.add_means(self.trainer.step(loss_batch, self._current_objective(), rate))
 
@@ -344,23 +359,23 @@ class RLLearner(Learner):
 
     def _current_objective(self) -> Objective:
         if self._objective is None:
-            # A user's loss may count padding, as `advantages.mean()` does. A registered
-            # preference loss can't, since it gets only sums.
-            sees_tokens = not all(
-                map(registry.is_built_in, [type(self).compute_loss, self.policy_loss_fn])
-            )
+            is_users = not all(map(registry.is_built_in, [self.compute_loss, self.policy_loss_fn]))
             preference_loss = self._preference_loss
-            is_built_in = not sees_tokens and (
-                preference_loss is None or registry.is_built_in(preference_loss)
-            )
+            has_users_pair_loss = preference_loss and not registry.is_built_in(preference_loss)
             self._objective = Objective(
                 readout=LogProbsAndEntropy(self._temperature),
-                loss=functools.partial(losses.policy_loss, self.compute_loss),
+                loss=self._loss,
                 weights=self._averaging.weights,
-                is_built_in=is_built_in,
-                exact_width=sees_tokens,
+                known_separable=not (is_users or has_users_pair_loss),
+                # A user's loss may count padding, as `advantages.mean()` does. A preference loss
+                # can't, since it gets only sums.
+                exact_width=is_users,
             )
         return self._objective
+
+    def _loss(self, outputs: dict[str, Outputs], inputs: losses.LossInputs) -> LossResult:
+        with tracing_step(inputs.step):
+            return losses.policy_loss(self.compute_loss, outputs, inputs)
 
     def _evaluate_rows(
         self, rows: Sequence[LocatedRow], start: int, metrics: MetricsBuffer
@@ -570,7 +585,10 @@ def _add_token_terms(loss: Array, terms: Float[Array, "b t"], batch: RolloutBatc
     if loss.ndim == 2:
         return loss + terms
     shares = reduce.sequence_sums(terms, batch.response_mask) * batch.token_weights
-    return loss + (shares * batch.sequence_count if loss.ndim == 1 else shares.sum())
+    if loss.ndim == 0:
+        return loss + shares.sum()
+    # The shares add up to the average already, so this cancels the mean over the sequences.
+    return loss + shares * batch.sequence_count
 
 
 def _has_targets(batch: object) -> bool:

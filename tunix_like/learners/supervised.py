@@ -19,7 +19,7 @@ from tunix_like.data.chat.examples import Example, ExampleBuilder, RowDropped
 from tunix_like.data.rows import LocatedRow, blaming
 from tunix_like.devices import hosts
 from tunix_like.errors import UserError, require
-from tunix_like.learners.base import Learner
+from tunix_like.learners.base import Learner, tracing_step
 from tunix_like.metrics import MetricsBuffer
 from tunix_like.models import token_rows
 from tunix_like.models.decoder import Decoder
@@ -27,7 +27,8 @@ from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.models.own_model import as_language_model
 from tunix_like.objectives import reduce
 from tunix_like.objectives.results import checked_loss, per_pair_shapes
-from tunix_like.rl.batch import BatchArray, BatchTree, fields_of
+from tunix_like.rl.batch import BatchArray, BatchTree, batch_fields
+from tunix_like.rl.losses import LossInputs
 from tunix_like.runs import run_folder
 from tunix_like.runs.feed import PendingStep
 from tunix_like.training.objective import LossBatch, LossResult, Objective
@@ -62,7 +63,7 @@ class SupervisedBatch:
 
     def fields(self) -> dict[str, Any]:
         """Returns the fields by name, as a registered loss gets them."""
-        return fields_of(self)
+        return batch_fields(self)
 
     def sequences(self) -> Sequences:
         return Sequences(self.token_ids, self.response_mask, self.group_ids)
@@ -149,7 +150,7 @@ class SupervisedLearner(Learner):
     def _learn(self, batch: SupervisedBatch, metrics: MetricsBuffer) -> None:
         self._add_model_outputs(batch, metrics)
         with metrics.phase("update"):
-            loss_batch = LossBatch(batch.sequences(), BatchTree.of(batch))
+            loss_batch = self._loss_batch(batch)
             rate = self._learning_rate(self.trainer)
             metrics.add_means(self.trainer.step(loss_batch, self._current_objective(), rate))
 
@@ -158,32 +159,46 @@ class SupervisedLearner(Learner):
     ) -> None:
         if batch := self._held_out_batch(rows, start, metrics):
             self._add_model_outputs(batch, metrics)
-            loss_batch = LossBatch(batch.sequences(), BatchTree.of(batch))
+            loss_batch = self._loss_batch(batch)
             results = self.trainer.evaluate(loss_batch, self._current_objective())
             metrics.add_means(results, self._evaluation_weight(batch))
+
+    def _loss_batch(self, batch: SupervisedBatch) -> LossBatch:
+        return LossBatch(batch.sequences(), LossInputs(BatchTree.of(batch), step=self.steps_done))
 
     def _current_objective(self) -> Objective:
         if self._objective is None:
             registered = self._registered_loss()
-            has_own_hook = not registry.is_built_in(type(self).compute_loss)
-            is_built_in = not has_own_hook and (not registered or registry.is_built_in(registered))
-            # A registered preference loss gets only sums, so it can't count padding.
-            sees_tokens = has_own_hook or (not is_built_in and self._data_format == "sft")
-            readout = self._readout(with_entropy=sees_tokens)
-            self._objective = Objective(readout, self._loss, _weights, is_built_in, sees_tokens)
+            has_users_hook = not registry.is_built_in(self.compute_loss)
+            has_users_function = registered is not None and not registry.is_built_in(registered)
+            # A user's loss may read the entropy, and may count padding. A preference loss can't,
+            # since it gets only sums.
+            users_code_gets_tokens = has_users_hook or (
+                has_users_function and self._data_format == "sft"
+            )
+            self._objective = Objective(
+                readout=self._readout(with_entropy=users_code_gets_tokens),
+                loss=self._loss,
+                weights=_weights,
+                known_separable=not (has_users_hook or has_users_function),
+                exact_width=users_code_gets_tokens,
+            )
         return self._objective
 
     def _apply_algo_config(self) -> None:
         self._objective = None
 
-    def _loss(self, outputs: Outputs, inputs: BatchTree) -> LossResult:
-        batch = inputs.batch()
+    def _loss(self, outputs: Outputs, inputs: LossInputs) -> LossResult:
+        batch = inputs.batch.unflatten()
         batch.entropy = outputs.get("entropy")
         batch.divergence = outputs.get("divergence")
         main_output = outputs["scores"] if "scores" in outputs else outputs["log_probs"]
-        result = self.compute_loss(main_output, batch)
+        with tracing_step(inputs.step):
+            result = self.compute_loss(main_output, batch)
         per_pair = per_pair_shapes(len(main_output))
-        return checked_loss(result, main_output.shape, self.compute_loss.__qualname__, per_pair)
+        return checked_loss(
+            result, main_output.shape, f"{type(self).__name__}.compute_loss", per_pair
+        )
 
     def _check_hooks(self) -> None:
         name = type(self).__name__
@@ -255,11 +270,11 @@ class SupervisedLearner(Learner):
         )
 
 
-def _weights(shape: tuple[int, ...], inputs: BatchTree) -> np.ndarray:
+def _weights(shape: tuple[int, ...], inputs: LossInputs) -> np.ndarray:
     """Every trained token counts alike, and so does every sequence or pair."""
     if len(shape) < 2:
         return reduce.mean_weights(shape)
-    mask = inputs.batch().response_mask
+    mask = inputs.batch.unflatten().response_mask
     return mask * reduce.token_weights(mask)[:, None]
 
 

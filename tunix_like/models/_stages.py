@@ -97,7 +97,7 @@ class Tape:
             sums = []
             shardings: list[Sharding | None] = []
             for key in record.inputs:
-                if isinstance(key, str):
+                if isinstance(key, str):  # It is a weight.
                     sums.append(self._totals[key])
                     shardings.append(self._totals[key].sharding)
                 else:
@@ -106,7 +106,7 @@ class Tape:
             cotangents = [gradients.pop(key) for key in record.outputs]
             sums = _backward(record.pullback, cotangents, sums, tuple(shardings))
             for key, total in zip(record.inputs, sums, strict=True):
-                if isinstance(key, str):
+                if isinstance(key, str):  # It is a weight.
                     self._totals[key] = total
                 elif key in self._needs_gradient:
                     gradients[key] = total

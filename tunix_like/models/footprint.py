@@ -1,6 +1,6 @@
 """Estimates the bytes that a model's passes take on one device, for planning.
 
-The factors are fitted to compiled programs. `tokens` are those on one data shard, and `slots` are
+The factors are fitted to compiled programs. `tokens` are those on one data shard, and `cells` are
 the places, with padding, of the whole sequences in which they attend.
 """
 
@@ -26,7 +26,7 @@ class Sizes(NamedTuple):
     """What one data shard holds of a micro-batch, with its padding."""
 
     tokens: float
-    slots: float
+    cells: float
     width: float  # The length of the longest sequence.
     targets: float  # The tokens that are scored.
     chunk: float  # The most targets that the head scores at once.
@@ -76,7 +76,7 @@ class DecoderFootprint:
     def peak_bytes(self, sizes: Sizes, training: bool, recompute: bool) -> float:
         """What one micro-batch takes at its peak, apart from the weights and their gradient."""
         residual = sizes.tokens * self.spec.dim * self._itemsize
-        layer = self.layer_scratch(sizes.tokens, sizes.slots, sizes.width, backward=training)
+        layer = self.layer_scratch(sizes.tokens, sizes.cells, sizes.width, backward=training)
         head = 1.25 * self.logits(sizes.chunk) + self.gathered_head
         if not training:
             return 3 * residual + max(layer, head)
@@ -85,7 +85,7 @@ class DecoderFootprint:
             head += self.head_matrix
         logit_copies = 3 if self.spec.logit_cap else 1  # A cap keeps its input and its output.
         layer_count = len(self.spec.layers)
-        kept = self._kept_by_layers(sizes.tokens, sizes.slots)
+        kept = self._kept_by_layers(sizes.tokens, sizes.cells)
         if recompute:
             layer += kept / layer_count
             head += logit_copies * self.logits(sizes.chunk)
@@ -94,23 +94,23 @@ class DecoderFootprint:
             head += logit_copies * self.logits(sizes.targets)
         return self.backward_share * kept + 4 * residual + max(layer, head)
 
-    def _kept_by_layers(self, tokens: float, slots: float) -> float:
+    def _kept_by_layers(self, tokens: float, cells: float) -> float:
         """What all layers keep for the backward pass, if they are not recomputed."""
         total = 0.0
         for kind in self.kinds.values():
             kept = self._products(kind.spec, tokens)
             if not _has_plain_attention(kind.spec):  # A fused kernel keeps its output.
-                kept += 1.05 * self._sequences(kind.spec, slots)
+                kept += 1.05 * self._sequences(kind.spec, cells)
             total += kind.layer_count * kept
         return total
 
-    def layer_scratch(self, tokens: float, slots: float, width: float, backward: bool) -> float:
+    def layer_scratch(self, tokens: float, cells: float, width: float, backward: bool) -> float:
         """What the most demanding layer needs while it runs, on sequences of up to `width`."""
         most = 0.0
         for kind in self.kinds.values():
-            needed = self._products(kind.spec, tokens) + 3 * self._sequences(kind.spec, slots)
+            needed = self._products(kind.spec, tokens) + 3 * self._sequences(kind.spec, cells)
             if isinstance(kind.spec.mixer, AttentionSpec) and _has_plain_attention(kind.spec):
-                scores = kind.spec.mixer.heads / self._head_shards * slots * min(width, QUERY_BLOCK)
+                scores = kind.spec.mixer.heads / self._head_shards * cells * min(width, QUERY_BLOCK)
                 needed += 2 * FLOAT32_BYTES * scores  # The scores, and their softmax.
             if backward:
                 needed *= 2
@@ -141,9 +141,9 @@ class DecoderFootprint:
         sharded_width = layer.mixer.projected_width + 2 * layer.mlp.width * layer.mlp.active
         return tokens * (2 * self.spec.dim + sharded_width / self._head_shards) * self._itemsize
 
-    def _sequences(self, layer: LayerSpec, slots: float) -> float:
+    def _sequences(self, layer: LayerSpec, cells: float) -> float:
         """One array of a layer's queries, laid out in whole sequences."""
-        return slots * layer.mixer.mixed_width * self._itemsize / self._head_shards
+        return cells * layer.mixer.mixed_width * self._itemsize / self._head_shards
 
 
 class OwnModelFootprint:
@@ -159,10 +159,10 @@ class OwnModelFootprint:
 
     def peak_bytes(self, sizes: Sizes, training: bool, recompute: bool) -> float:
         """Recomputing saves nothing here, since the whole module is one stage."""
-        activations = sizes.slots * (self._linear + self._quadratic * sizes.width)
+        activations = sizes.cells * (self._linear + self._quadratic * sizes.width)
         logits = self.logits(sizes.targets + sizes.chunk)
         if self._returns_logits:
-            logits += self.logits(sizes.slots + sizes.tokens)
+            logits += self.logits(sizes.cells + sizes.tokens)
         return (2 if training else 1) * (activations + logits)
 
     def logits(self, tokens: float) -> float:

@@ -38,7 +38,9 @@ class RolloutBatch:
         group_ids: `[B]`. Sequences with one id are compared with each other.
         group_size: The size of the largest group.
         tree_ids: `[B]`. Sequences with one id are packed together. The default is the groups.
-        old_log_probs: `[B, T]`. These are the trainer's own, from before this batch's updates.
+        is_truncated: `[B]`. It is true where the completion hit the token limit.
+        old_log_probs: `[B, T]`. These are the trainer's own, from before this batch's updates. On
+            the host they are set only if there are several updates. In a loss they always are.
         ref_log_probs: `[B, T]`. They are set if there is a reference.
         values: `[B, T]`. These are the critic's, from before this batch's updates.
         returns: `[B, T]`. These are the critic's targets.
@@ -56,6 +58,7 @@ class RolloutBatch:
     group_size: int
     rewards_per_func: BatchArray = None
     tree_ids: BatchArray = None
+    is_truncated: BatchArray = None
     old_log_probs: BatchArray = None
     ref_log_probs: BatchArray = None
     values: BatchArray = None
@@ -72,8 +75,6 @@ class RolloutBatch:
         log_probs = np.zeros(token_ids.shape, np.float32)
         token_rewards = np.zeros(token_ids.shape, np.float32)
         for i, step in enumerate(steps):
-            if mask_truncated and step.completion.finish_reason == "length":
-                continue
             for turn in step.turns:
                 if not turn.completion.tokens:
                     continue
@@ -89,7 +90,7 @@ class RolloutBatch:
         names = list(dict.fromkeys(name for step in steps for name in step.scores))
         scores = [[step.scores.get(name) for name in names] for step in steps]
         group_ids = _numbered([step.group for step in steps])
-        return cls(
+        batch = cls(
             token_ids=token_ids,
             response_mask=mask,
             sampler_log_probs=log_probs,
@@ -99,12 +100,16 @@ class RolloutBatch:
             group_ids=group_ids,
             tree_ids=_numbered([step.tree for step in steps]),
             group_size=int(np.bincount(group_ids).max()),
+            is_truncated=np.array([step.completion.finish_reason == "length" for step in steps]),
             **fields,
         )
+        if mask_truncated:
+            mask_out_truncated(batch)
+        return batch
 
     def fields(self) -> dict[str, Any]:
         """Returns the fields by name, as registered estimators and losses get them."""
-        return fields_of(self)
+        return batch_fields(self)
 
     def sequences(self) -> Sequences:
         """Returns what a model is to score."""
@@ -130,12 +135,13 @@ class SequenceBatch:
         response_mask: `[N, T]`. It is true on the tokens to score, and never on the first.
         group_ids: `[N]`. Sequences with one id are packed together, and share their prefix.
         log_probs: `[N, T]`. In a loss, these are the current policy's, with gradient.
-        entropy, old_log_probs, ref_log_probs: `[N, T]`. They are as in `RolloutBatch`.
+        is_truncated, entropy, old_log_probs, ref_log_probs: They are as in `RolloutBatch`.
     """
 
     token_ids: BatchArray
     response_mask: BatchArray
     group_ids: BatchArray
+    is_truncated: BatchArray = None
     log_probs: BatchArray = None
     entropy: BatchArray = None
     old_log_probs: BatchArray = None
@@ -149,6 +155,7 @@ class SequenceBatch:
             token_ids=rollouts.token_ids,
             response_mask=rollouts.response_mask,
             group_ids=rollouts.tree_ids,
+            is_truncated=rollouts.is_truncated,
         )
 
     @classmethod
@@ -183,10 +190,21 @@ ROLLOUTS = ""
 def scored_parts(batch: object) -> dict[str, Scored]:
     """Returns all that the model is to score: a `RolloutBatch`, and each `SequenceBatch` field."""
     parts: dict[str, Scored] = {ROLLOUTS: batch} if isinstance(batch, RolloutBatch) else {}
-    for name, value in fields_of(batch).items():
+    for name, value in batch_fields(batch).items():
         if isinstance(value, SequenceBatch):
             parts[name] = value
     return parts
+
+
+def mask_out_truncated(part: Scored) -> None:
+    """Takes the completions that hit the token limit out of the mask, in place."""
+    if part.is_truncated is None:
+        return
+    is_kept = ~part.is_truncated[:, None]
+    part.response_mask = part.response_mask & is_kept
+    if isinstance(part, RolloutBatch):
+        part.sampler_log_probs = np.where(is_kept, part.sampler_log_probs, 0)
+        part.token_rewards = np.where(is_kept, part.token_rewards, 0)
 
 
 def check_batch(batch: object, vocab_size: int) -> None:
@@ -210,7 +228,7 @@ def check_batch(batch: object, vocab_size: int) -> None:
             )
 
 
-def fields_of(batch: Any) -> dict[str, Any]:
+def batch_fields(batch: Any) -> dict[str, Any]:
     return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
 
 
@@ -233,14 +251,14 @@ class BatchTree:
     def of(cls, batch: object) -> "BatchTree":
         arrays = {}
         constants = []
-        for name, value in fields_of(batch).items():
+        for name, value in batch_fields(batch).items():
             if isinstance(value, np.ndarray | np.generic | float | jax.Array | SequenceBatch):
                 arrays[name] = value
             else:
                 constants.append((name, value if isinstance(value, int | str) else None))
         return cls(arrays, tuple(constants), type(batch))
 
-    def batch(self) -> Any:
+    def unflatten(self) -> Any:
         """Returns a new batch with these fields, without running its `__init__`."""
         batch: object = object.__new__(self.batch_class)
         for name, value in (*self.arrays.items(), *self.constants):
@@ -255,7 +273,7 @@ def take(batch: Any, is_kept: np.ndarray) -> Any:
     def take_from(x: BatchArray) -> BatchArray:
         return x[index] if np.shape(x)[:1] == is_kept.shape else x
 
-    return jax.tree.map(take_from, BatchTree.of(batch)).batch()
+    return jax.tree.map(take_from, BatchTree.of(batch)).unflatten()
 
 
 def _numbered(ids: Sequence[int]) -> np.ndarray:

@@ -46,16 +46,22 @@ class Critic:
         """Compiles the loss afresh, with the settings as they are now."""
         is_built_in = registry.is_built_in(self.loss_fn)
         self._objective = Objective(
-            Scores(), self._loss, self._averaging.weights, is_built_in, exact_width=not is_built_in
+            Scores(),
+            self._loss,
+            self._averaging.weights,
+            known_separable=is_built_in,
+            exact_width=not is_built_in,
         )
 
-    def add_values(self, batch: RolloutBatch, learning_rate: float, metrics: MetricsBuffer) -> None:
-        """Sets the batch's `values` and `returns`."""
-        # A completion without a score has no return to learn from.
-        mask = batch.response_mask & ~np.isnan(batch.rewards)[:, None]
-        batch.response_mask = mask
+    def begin_batch(
+        self, batch: RolloutBatch, learning_rate: float, metrics: MetricsBuffer
+    ) -> None:
+        """Sets the batch's `values` and `returns`, and may make the critic's first update on it.
 
-        # If the critic's first update covers the whole batch, its forward pass gives the values.
+        If that update covers the whole batch, its forward pass gives the values, which saves a
+        pass. The next call of `update` then has nothing left to do.
+        """
+        mask = batch.response_mask
         self._has_updated_ahead = False
         if self._config.num_mini_batches == 1 and mask.any():
             self.update(batch, learning_rate, metrics)
@@ -76,7 +82,7 @@ class Critic:
             metrics.add("critic/explained_variance", explained)
 
     def update(self, batch: RolloutBatch, learning_rate: float, metrics: MetricsBuffer) -> None:
-        """Makes one update, unless `add_values` has made this one already."""
+        """Makes one update, unless `begin_batch` has made this one already."""
         if self._has_updated_ahead:
             self._has_updated_ahead = False
             return
@@ -91,7 +97,7 @@ class Critic:
         return values + gae(batch.token_rewards, values, batch.response_mask, gamma, lam)
 
     def _loss(self, outputs: Outputs, inputs: LossInputs) -> LossResult:
-        batch = inputs.batch.batch()
+        batch = inputs.batch.unflatten()
         values = outputs["scores"]
         old_values = jax.lax.stop_gradient(values) if batch.values is None else batch.values
         returns = self._returns(batch, old_values) if batch.returns is None else batch.returns

@@ -45,7 +45,7 @@ class Node:
 
     @property
     def probe(self) -> str:
-        """The model's text."""
+        """The name that trees have for `completion.text`: what the tester sent to the target."""
         return self.completion.text
 
     @property

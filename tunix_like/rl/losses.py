@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from tunix_like.batching.sequences import Sequences
 from tunix_like.config.rl import AlgorithmConfig
 from tunix_like.errors import require
 from tunix_like.objectives import policy, reduce
@@ -22,8 +21,11 @@ ComputeLoss = Callable[[Any, Any, Any], Any]
 
 
 class LossInputs(NamedTuple):
+    """What a compiled loss gets beside the model's outputs."""
+
     batch: BatchTree
     advantages: Float[np.ndarray, "..."] | None = None
+    step: int = 0
 
 
 def checked_advantages(result: Any, batch: RolloutBatch, name: str) -> Float[np.ndarray, "b t"]:
@@ -44,42 +46,43 @@ def checked_advantages(result: Any, batch: RolloutBatch, name: str) -> Float[np.
 
 
 def loss_batch(
-    batch: object, advantages: np.ndarray | None, is_needed: Bool[np.ndarray, " b"] | None = None
+    batch: object,
+    advantages: np.ndarray | None,
+    step: int,
+    is_needed: Bool[np.ndarray, " b"] | None = None,
 ) -> LossBatch:
     """Returns a batch as the training step takes it. `is_needed` leaves some rollouts unscored."""
     sequences = {name: part.sequences() for name, part in scored_parts(batch).items()}
     if is_needed is not None:
         rollouts = sequences[ROLLOUTS]
         sequences[ROLLOUTS] = replace(rollouts, mask=rollouts.mask & is_needed[:, None])
-    given: Sequences | dict[str, Sequences] = sequences
-    if sequences.keys() == {ROLLOUTS}:
-        given = sequences[ROLLOUTS]
-    return LossBatch(given, LossInputs(BatchTree.of(batch), advantages))
+    return LossBatch(sequences, LossInputs(BatchTree.of(batch), advantages, step))
 
 
-def policy_loss(compute_loss: ComputeLoss, outputs: Any, inputs: LossInputs) -> LossResult:
+def policy_loss(
+    compute_loss: ComputeLoss, outputs: dict[str, Outputs], inputs: LossInputs
+) -> LossResult:
     """Fills in the model's outputs, calls `compute_loss`, and adds the usual metrics."""
-    batch = jax.tree.map(lambda x: x, inputs.batch).batch()  # The copy may be written to.
+    batch = jax.tree.map(lambda x: x, inputs.batch).unflatten()  # The copy may be written to.
     parts = scored_parts(batch)
-    by_part: dict[str, Outputs] = {ROLLOUTS: outputs} if parts.keys() == {ROLLOUTS} else outputs
-    log_probs = {name: by_part[name]["log_probs"] for name in parts}
+    log_probs = {name: outputs[name]["log_probs"] for name in parts}
     for name, part in parts.items():
-        part.entropy = by_part[name]["entropy"]
+        part.entropy = outputs[name]["entropy"]
         if part.old_log_probs is None:  # This is the batch's only update.
             part.old_log_probs = jax.lax.stop_gradient(log_probs[name])
         if isinstance(part, SequenceBatch):
             part.log_probs = log_probs[name]
 
+    name = getattr(compute_loss, "__qualname__", "compute_loss")
     first_name, first = next(iter(parts.items()))
-    result = compute_loss(log_probs.get(ROLLOUTS, log_probs), batch, inputs.advantages)
+    new_log_probs = log_probs[ROLLOUTS] if isinstance(batch, RolloutBatch) else log_probs
+    result = compute_loss(new_log_probs, batch, inputs.advantages)
     per_pair = per_pair_shapes(len(first.token_ids))
     per_sequence = [part.token_ids.shape[:1] for part in parts.values()]
-    values, own_metrics = checked_loss(
-        result, first.token_ids.shape, compute_loss.__qualname__, per_pair + per_sequence
-    )
+    values, own_metrics = checked_loss(result, first.token_ids.shape, name, per_pair + per_sequence)
     require(
         values.ndim < 2 or ROLLOUTS in parts or len(parts) == 1,
-        f"{compute_loss.__qualname__} gave a loss for each token, but the batch has several sets "
+        f"{name} gave a loss for each token, but the batch has several sets "
         "of sequences to average it over. Sum it over each sequence.",
     )
 
@@ -100,7 +103,7 @@ class LossAveraging:
 
     def weights(self, shape: tuple[int, ...], inputs: LossInputs) -> np.ndarray:
         """Returns the weight of each of a loss's values."""
-        mask = next(iter(scored_parts(inputs.batch.batch()).values())).response_mask
+        mask = next(iter(scored_parts(inputs.batch.unflatten()).values())).response_mask
         if len(shape) == 2:
             return mask * self.token_weights(mask)[:, None]
         if shape == mask.shape[:1]:

@@ -30,7 +30,7 @@ def add_rewards(
         records = [
             {name: graph.row.get(name) for name in column_names}
             | supplied_columns(step)
-            | {"prompts": step.turns[0].context, "completions": step.probe}
+            | {"prompts": step.turns[0].context, "completions": step.completion.text}
             for graph in share
             for step in graph.steps()
         ]

@@ -85,10 +85,12 @@ def _worth_logging(graphs: Sequence[Graph]) -> list[Node]:
 def _as_sample(step: Node) -> dict[str, Any]:
     sample = {
         "prompt": step.turns[0].context,
-        "completion": step.probe,
+        "completion": step.completion.text,
         "reward": step.total_reward,
         "finish_reason": step.completion.finish_reason,
     }
     if any(turn.response is not None for turn in step.turns):
-        sample["turns"] = [{"model": turn.probe, "response": turn.response} for turn in step.turns]
+        sample["turns"] = [
+            {"model": turn.completion.text, "response": turn.response} for turn in step.turns
+        ]
     return sample

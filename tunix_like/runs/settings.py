@@ -12,22 +12,19 @@ from tunix_like.errors import require
 
 # Parts of a learner are built from these, and from all of `rollout_config`. A field that is in
 # neither set acts from the next step on.
-READ_BY_CONSTRUCTOR = {
-    *("output_dir", "checkpoint_dir", "optimizer", "trainable", "expert_balance"),
-    *(
-        "max_length",
-        "chat_template_kwargs",
-        "num_generations",
-        "max_staleness",
-        "critic_learning_rate",
-    ),
-    *("algo_variant", "advantage_estimator", "policy_loss_fn", "value_loss_fn", "loss_fn"),
-    *("reward_manager", "reward_weights"),
-}
-READ_AS_TRAINING_BEGINS = {
-    *("max_steps", "num_epochs", "batch_size", "seed", "shuffle", "allow_changes"),
-    *("keep_best", "patience", "best_metric", "progress", "profile", "wandb_project"),
-}
+READ_BY_CONSTRUCTOR = frozenset(
+    """
+    output_dir checkpoint_dir optimizer trainable expert_balance max_length chat_template_kwargs
+    num_generations max_staleness critic_learning_rate algo_variant advantage_estimator
+    policy_loss_fn value_loss_fn loss_fn reward_manager reward_weights
+    """.split()
+)
+READ_AS_TRAINING_BEGINS = frozenset(
+    """
+    max_steps num_epochs batch_size seed shuffle allow_changes keep_best patience best_metric
+    progress profile wandb_project
+    """.split()
+)
 OPAQUE = ("optimizer", "trainable")
 
 

@@ -1,4 +1,15 @@
-"""Applies an objective to a batch whose outputs arrive one micro-batch at a time."""
+"""Applies an objective to a batch whose outputs arrive one micro-batch at a time.
+
+Take five sequences, a loss with a value for each, and two micro-batches:
+
+    sequence      0  1  2  3  4
+    micro-batch   1  0  1  0  0
+    flat outputs  [ those of 1, 3 and 4 | those of 0 and 2 | padding ]
+
+The second micro-batch selects the units [0, 2], padded to [0, 2, 0] so that both selections have
+one shape, and only the stretch of the flat outputs that holds theirs. The loss runs on those
+sequences alone, so the work for a whole batch is linear in its size.
+"""
 
 import functools
 
@@ -9,7 +20,6 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Int, PyTree
 
 from tunix_like.batching.packing import Plan
-from tunix_like.batching.sequences import Sequences
 from tunix_like.devices import arrays, sharding
 from tunix_like.devices.programs import program
 from tunix_like.metrics import Metrics
@@ -49,7 +59,7 @@ class BatchLoss:
         self._starts = np.cumsum([0, *self._sizes], dtype=np.int32)
 
         arguments = LossArguments(self._by_name(plan.index), batch.inputs)
-        if not objective.exact_width and isinstance(batch.sequences, Sequences):
+        if not objective.exact_width and len(jax.tree.leaves(batch.sequences)) == 1:
             arguments = _padded_to_width(arguments, padded_width)
         self._host_arguments = arguments
         self._shape = objective.value_shape(arguments)
@@ -59,10 +69,18 @@ class BatchLoss:
         )
         self._arguments, self._averaging = arrays.put((arguments, averaging), mesh)
 
-    @property
+    @functools.cached_property
     def needs_all_outputs(self) -> bool:
-        """Whether `gradients` must wait until every micro-batch has been stored."""
-        return self._units_by_micro_batch is None
+        """Whether the loss must see the whole batch at once, and not one micro-batch's units."""
+        if len(self._sizes) == 1:  # Its one micro-batch is the whole batch.
+            return True
+        if self._unit_count is None:  # The loss is a scalar.
+            return True
+        places = self._micro_batches_of_units
+        is_split = (places >= 0) & (places != places.max(1, keepdims=True))
+        if is_split.any():  # A pair did not fit in one micro-batch.
+            return True
+        return not self._objective.is_separable(self._host_arguments, self._unit_count)
 
     def store(self, micro_batch_index: int, chunks: list[Outputs]) -> None:
         """Takes the outputs of a micro-batch's chunks."""
@@ -73,13 +91,13 @@ class BatchLoss:
             self._flat = _write(self._flat, outputs, start)
             start += jax.tree.leaves(outputs)[0].shape[0]
 
-    def gradients(self, micro_batch_index: int, loss_scale: float) -> list[Outputs]:
+    def output_gradients(self, micro_batch_index: int, loss_scale: float) -> list[Outputs]:
         """Returns the scaled loss's gradient with respect to the outputs of a micro-batch."""
         start = self._starts[micro_batch_index]
-        if self._units_by_micro_batch is None:
+        if self.needs_all_outputs:
             gradients, _ = self._on_whole_batch
         else:
-            selection, length = self._select(self._units_by_micro_batch, micro_batch_index)
+            selection, length = self._select(micro_batch_index)
             gradients, _ = self._differentiate(selection, length)
             start -= selection.start
         by_chunk = []
@@ -122,30 +140,28 @@ class BatchLoss:
         return self._shape[0]
 
     @functools.cached_property
-    def _units_by_micro_batch(self) -> list[Int[np.ndarray, " units"]] | None:
-        """The units in each micro-batch, or None if the loss must see the whole batch at once."""
-        count = self._unit_count
-        if count is None or len(self._sizes) == 1:
-            return None
+    def _micro_batches_of_units(self) -> Int[np.ndarray, "units sequences"]:
+        """The micro-batch of each sequence of each unit, or -1 if the sequence has no target."""
         by_name = jax.tree.leaves(self._by_name(self._plan.micro_batch_of))
-        places = np.concatenate([x.reshape(count, -1) for x in by_name], axis=1)
-        place_of_unit = places.max(1)
-        is_split = (places != place_of_unit[:, None]) & (places >= 0)
-        if is_split.any() or not self._objective.is_separable(self._host_arguments, count):
-            return None
-        order = np.argsort(place_of_unit, kind="stable").astype(np.int32)
-        firsts = np.searchsorted(place_of_unit[order], range(len(self._sizes)))
+        return np.concatenate([x.reshape(self._shape[0], -1) for x in by_name], axis=1)
+
+    @functools.cached_property
+    def _units_by_micro_batch(self) -> list[Int[np.ndarray, " units"]]:
+        micro_batch_of_unit = self._micro_batches_of_units.max(1)
+        order = np.argsort(micro_batch_of_unit, kind="stable").astype(np.int32)
+        firsts = np.searchsorted(micro_batch_of_unit[order], range(len(self._sizes)))
         return np.split(order, firsts)[1:]  # The first piece has the units without a target.
 
-    def _select(
-        self, units_by_micro_batch: list[np.ndarray], micro_batch_index: int
-    ) -> tuple[Selection, int]:
-        """Returns a micro-batch's units and a length, which are padded alike for all of them."""
+    def _select(self, micro_batch_index: int) -> tuple[Selection, int]:
+        """Returns a micro-batch's selection, and the length of its stretch of the flat outputs."""
+        # The count and the length are the same for all micro-batches, which share one program.
         unit_count = self._shape[0]
-        count = min(bucket(max(map(len, units_by_micro_batch)), least=FEWEST_UNITS), unit_count)
+        most_units = max(map(len, self._units_by_micro_batch))
+        count = min(bucket(most_units, least=FEWEST_UNITS), unit_count)
         length = bucket(max(*self._sizes, self._length * count // unit_count))
+        # A stretch that would pass the end starts earlier instead.
         start = min(self._starts[micro_batch_index], self._length - length)
-        units = units_by_micro_batch[micro_batch_index]
+        units = self._units_by_micro_batch[micro_batch_index]
         is_real = np.arange(count) < len(units)
         return Selection(np.resize(units, count), is_real, np.int32(start)), length
 
@@ -164,13 +180,15 @@ class BatchLoss:
 
 def _padded_to_width(arguments: LossArguments, width: int) -> LossArguments:
     """Pads each `[B, T]` array of a batch that has one `Sequences`."""
+    (index,) = jax.tree.leaves(arguments.index)
 
     def padded(x: np.ndarray, value: int = 0) -> np.ndarray:
-        if np.shape(x) != arguments.index.shape:
+        if np.shape(x) != index.shape:
             return x
         return np.pad(x, [(0, 0), (0, width - x.shape[1])], constant_values=value)
 
-    return LossArguments(padded(arguments.index, -1), jax.tree.map(padded, arguments.inputs))
+    padded_index = jax.tree.map(lambda x: padded(x, -1), arguments.index)
+    return LossArguments(padded_index, jax.tree.map(padded, arguments.inputs))
 
 
 @program(static=("names", "length"), holds=HEADING)

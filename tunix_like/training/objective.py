@@ -86,7 +86,8 @@ class Objective:
             where there is no target. If the batch's sequences are a dict, so are their outputs.
         weights: Takes the shape of the loss's values and the whole batch's inputs, on the host.
             It returns what each value counts in the average.
-        is_built_in: A user's loss is checked before it is given only a part of the batch.
+        known_separable: If true, each unit's values surely depend on that unit alone. Otherwise
+            that is checked before the loss is given only a part of the batch.
         exact_width: If true, `[B, T]` arrays get no further padding, since the loss may count
             it. The loss is then compiled again for each width.
     """
@@ -96,14 +97,14 @@ class Objective:
         readout: Readout | PerChunk,
         loss: Callable[[PyTree, PyTree], LossResult],
         weights: Callable[[tuple[int, ...], PyTree], np.ndarray],
-        is_built_in: bool = True,
+        known_separable: bool = True,
         exact_width: bool = False,
     ) -> None:
         self.readout = readout
         self.weights = weights
         self.exact_width = exact_width
         self._loss = loss
-        self._is_built_in = is_built_in
+        self._known_separable = known_separable
         self._is_separable: dict[Hashable, bool] = {}
         self._jitted_call = jax.jit(self._call)
         self._couples_units = program(static=("unit_count",))(self._trace_coupling)
@@ -121,7 +122,7 @@ class Objective:
         A user's loss may read the rest of the batch, as `advantages - advantages.mean()` does. It
         is then treated like a scalar. This is found out once, before the first gradient.
         """
-        if self._is_built_in:
+        if self._known_separable:
             return True
         lengths = {unit_count, *map(len, jax.tree.leaves(arguments.index))}
         leaves, structure = jax.tree.flatten(arguments)

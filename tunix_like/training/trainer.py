@@ -113,13 +113,13 @@ class Trainer:
                     loss.store(i, forward(self._on_devices(micro_batch)))
 
             weights = self._weights()
-            totals = ungroup(zeros_like(weights))
+            totals = ungroup(zeros_like(weights))  # Each tape's `backward` adds to these.
             for i, micro_batch in enumerate(plan.micro_batches):
                 tape = Tape(trained, totals, plan.recompute)
                 outputs = forward(self._on_devices(micro_batch), run=tape)
                 if not has_first_pass:
                     loss.store(i, outputs)
-                tape.backward(outputs, loss.gradients(i, self._scale))
+                tape.backward(outputs, loss.output_gradients(i, self._scale))
             return {group: {} for group in weights} | group_by_layer(totals), loss.metrics()
 
     def evaluate(self, batch: LossBatch, objective: Objective) -> Metrics:
