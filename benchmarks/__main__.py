@@ -21,7 +21,7 @@ GPU_REQUIREMENTS = {"tunix": ["jax[cuda13]", "tokamax"], "trl": []}
 
 
 def peer_python(peer, args):
-    """The interpreter that was named for a peer, or that of an environment which is made on first use."""
+    """Returns the interpreter named for a peer, or that of an environment made on first use."""
     if named := getattr(args, peer):
         return named
     folder = ROOT / f".venv-{peer}"
@@ -37,7 +37,7 @@ def peer_python(peer, args):
 
 
 def run(python, module, *arguments):
-    """Each contender has a process of its own, and no compilation cache. Returns the last line of its output."""
+    """Runs a module in its own process, with no compilation cache, and returns its last line."""
     environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     done = subprocess.run(
         [python, "-m", module, *arguments],

@@ -1,7 +1,8 @@
 """Runs everything that is worth running when a GPU is at hand, and adds the results to one file.
 
-Each piece is a process of its own, and is stopped before ten minutes. Nothing is downloaded or installed: a peer is
-timed only if this interpreter, or an environment that `make bench` made, already has it.
+Each piece is a process of its own, and is stopped before ten minutes. Nothing is downloaded or
+installed: a peer is timed only if this interpreter, or an environment that `make bench` made,
+already has it.
 """
 
 import argparse
@@ -76,9 +77,8 @@ def run(arguments):
             os.killpg(process.pid, signal.SIGKILL)
             return "TIMED OUT", process.communicate()[0]
         finally:
-            with contextlib.suppress(
-                ProcessLookupError
-            ):  # a contender that is left running would keep the GPU
+            # A contender that is left running would keep the GPU.
+            with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
@@ -88,9 +88,8 @@ def main():
     parser.add_argument("--list", action="store_true", help="print the pieces' names, and run none")
     parser.add_argument("--output", type=Path, default=ROOT / "accelerator.txt")
     args, device = parser.parse_args(), find_device()
-    signal.signal(
-        signal.SIGTERM, lambda *_: sys.exit(143)
-    )  # so that the piece under way is ended too
+    # Exiting in this way also ends the piece that is under way.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     known = pieces(device)
     if unknown := set(args.names) - set(known):
         parser.error(f"unknown pieces {sorted(unknown)}; there are {', '.join(known)}")
@@ -104,7 +103,8 @@ def main():
         began = time.perf_counter()
         ending, output = run(known[name])
         now = datetime.datetime.now(datetime.UTC)
-        title = f"## {name} on the {device}: {ending} after {time.perf_counter() - began:.0f} s, {now:%F %R} UTC"
+        seconds = time.perf_counter() - began
+        title = f"## {name} on the {device}: {ending} after {seconds:.0f} s, {now:%F %R} UTC"
         section = f"{title}\n$ python -m {shlex.join(known[name])}\n{output}"
         with args.output.open("a", encoding="utf-8") as results:
             print(section, file=results)

@@ -1,4 +1,4 @@
-"""Times whole processes: imports, --help, and short jobs with a cold and a warm compilation cache."""
+"""Times whole processes: imports, --help, and short jobs with a cold and a warm cache."""
 
 import argparse
 import os

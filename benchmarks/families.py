@@ -1,6 +1,7 @@
-"""Training and decoding speed of real models' layers, with random weights, as a share of this machine's limit.
+"""Training and decoding speed of real models' layers, as a share of this machine's limit.
 
-So that each fits a small machine, a model keeps one layer of each kind, and a vocabulary of 4,096.
+The weights are random. So that each model fits a small machine, it keeps one layer of each kind,
+and a vocabulary of 4,096.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import numpy as np
 import tunix_like as tl
 from benchmarks import random_model, workloads
 from tunix_like.devices import arrays, sharding, startup
-from tunix_like.models.decoder import Decoder, variables
+from tunix_like.models.decoder import Decoder
 from tunix_like.models.hf import folder as files
 from tunix_like.models.hf.load import build
 
@@ -38,28 +39,28 @@ def shortened(name):
         files.locate(name, files.SMALL_FILES), sharding.make_mesh({"fsdp": 1}), attention="fused"
     )
     layers = list(
-        dict.fromkeys(dataclasses.replace(layer, lender=None) for layer in whole.spec.layers)
+        dict.fromkeys(dataclasses.replace(layer, kv_layer=None) for layer in whole.spec.layers)
     )
     for i, layer in enumerate(layers):
-        if getattr(layer.mixer, "borrows", False):
-            owned = dataclasses.replace(layer.mixer, borrows=False)
+        if getattr(layer.mixer, "reuses_kv", False):
+            owned = dataclasses.replace(layer.mixer, reuses_kv=False)
             layers[i] = dataclasses.replace(
-                layer, lender=[other.mixer for other in layers].index(owned)
+                layer, kv_layer=[other.mixer for other in layers].index(owned)
             )
     spec = dataclasses.replace(whole.spec, vocab_size=VOCAB, layers=tuple(layers))
     model, rng = (
         Decoder(spec, whole.source, whole.mesh, whole.compute_dtype),
         np.random.default_rng(0),
     )
-    for path, variable in variables(model).items():
+    for path, variable in model.variables().items():
         noise = (rng.random(variable.get_value().shape, np.float32) - 0.5) / 16
         variable.set_value(arrays.put(noise + ("norm" in path or "scalar" in path), model.mesh))
     return model
 
 
 def measure(model, tokenizer, flops, bandwidth):
-    """The limit counts products with weights and, for decoding, reading each weight once a token."""
-    sizes = {path: variable.get_value().size for path, variable in variables(model).items()}
+    """The limit counts products with weights and, in decoding, one read of each weight a token."""
+    sizes = {path: variable.get_value().size for path, variable in model.variables().items()}
     share = next((mlp.active / mlp.experts for mlp in model.spec.expert_layers), 1)
     looked_up = "embed_tokens_" if model.spec.tied_embeddings else "embed_tokens"
     weights = {path: size for path, size in sizes.items() if looked_up not in path}

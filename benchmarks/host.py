@@ -1,9 +1,9 @@
 """Times how long the devices wait for the host in a GRPO step.
 
-The step is a dry run's, of Qwen3-0.6B's shape on eight H100s, with SmolLM2's tokenizer and template. Each program
-keeps the devices busy for its estimated time, and the host really waits for their results. The rest of the step's
-time is the host's. No reward function is called. To time one host among several, it is given copies of its own
-results as the others', and sending takes no time.
+The step is a dry run's, of Qwen3-0.6B's shape on eight H100s, with SmolLM2's tokenizer and
+template. Each program keeps the devices busy for its estimated time, and the host really waits for
+their results. The rest of the step's time is the host's. No reward function is called. To time one
+host among several, it is given copies of its own results as the others', and sending takes no time.
 """
 
 import argparse
@@ -40,9 +40,8 @@ class Timeline:
             start = max(time.perf_counter(), self.device_free_at)
             result = launch(*arguments)
             seconds = self.simulation.launches.pop().cost.seconds
-            self.device_free_at = max(
-                start + seconds, time.perf_counter()
-            )  # the dry run's own accounting is not the host's
+            # The dry run's own accounting does not count as the host's time.
+            self.device_free_at = max(start + seconds, time.perf_counter())
             self.device_seconds += self.device_free_at - start
             return result
 
@@ -104,7 +103,7 @@ def main():
             with as_first_of(count), learner._using(RowStream(order)), learner._feed() as feed:
                 for step in range(STEPS):
                     began, timeline.device_seconds = time.perf_counter(), 0.0
-                    learner._finish(feed.next(step, STEPS), began)
+                    learner._finish_step(feed.next(step, STEPS), began)
                     host.append(
                         max(time.perf_counter(), timeline.device_free_at)
                         - began
@@ -115,7 +114,8 @@ def main():
                 1e3 * statistics.median(seconds[WARMUP:]) for seconds in (host, device)
             )
             print(
-                f"{args.rows} x 8, one of {count} hosts: {host_ms:.0f} ms, beside {device_ms:.0f} ms on the devices"
+                f"{args.rows} x 8, one of {count} hosts: {host_ms:.0f} ms, "
+                f"beside {device_ms:.0f} ms on the devices"
             )
 
 

@@ -1,6 +1,7 @@
-"""A short run of SFT and then of GRPO through the command line, from random weights, that must learn.
+"""A short run of SFT and then of GRPO, through the command line, that must learn.
 
-The task is to repeat the first word of a prompt. SFT stops early, so that GRPO has something left to teach.
+It starts from random weights, and the task is to repeat the first word of a prompt. SFT stops
+early, so that GRPO has something left to teach.
 """
 
 import argparse

@@ -1,15 +1,19 @@
-"""The floating-point operations that a step needs at the least: each unique token once, and no padding."""
+"""The fewest floating-point operations that a step needs: each unique token once, no padding."""
 
 import numpy as np
 
 from benchmarks.workloads import CONFIGS
 
-# Forward passes' worth, through the layers and through the head. A backward pass counts two, and one with LoRA.
+# Forward passes' worth, through the layers and through the head. A backward pass counts two, and
+# one with LoRA.
 PASSES = {"sample": (1, 1), "sft": (3, 3), "dpo": (4, 4), "grpo": (5, 5), "ppo": (8, 5)}
 
 
 def per_step(work):
-    """The median over the timed steps, or None for a task without a model's passes. Sampled lengths are drawn."""
+    """Returns the median over the timed steps, or None for a task that runs no model.
+
+    The lengths of sampled completions are drawn at random.
+    """
     if work.task not in PASSES or work.model not in CONFIGS:
         return None
     config, rng = CONFIGS[work.model], np.random.default_rng(0)

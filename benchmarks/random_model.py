@@ -1,4 +1,7 @@
-"""Writes one of the workloads' models with random weights: python -m benchmarks.random_model NAME FOLDER [STOP_RATE]"""
+"""Writes one of the workloads' models with random weights.
+
+Usage: python -m benchmarks.random_model NAME FOLDER [STOP_RATE]
+"""
 
 import sys
 from pathlib import Path
@@ -12,9 +15,10 @@ CONSTANT = 1024
 
 
 def write(folder, config, stop_rate=0.0):
-    """With a `stop_rate`, the end token has that probability after any text, and all others share the rest.
+    """With a `stop_rate`, the end token has that probability after any text.
 
-    The first hidden unit is then a constant that dwarfs the others. No layer writes to it, and the head reads it.
+    All other tokens share the rest. The first hidden unit is then a constant that dwarfs the
+    others. No layer writes to it, and the head reads it.
     """
 
     def adjust(name, weight):

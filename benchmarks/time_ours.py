@@ -1,7 +1,6 @@
 """One workload on this library, with default settings."""
 
 import importlib.metadata
-from pathlib import Path
 
 import tunix_like as tl
 from benchmarks import workloads
@@ -46,9 +45,12 @@ def sample():
 
 
 def checkpoint():
+    from etils import epath
+
     from tunix_like.runs.checkpoints import Checkpoints
 
-    arrays, saved = tl.SFTLearner(model, tokenizer).trainer.arrays(), Checkpoints(Path(scratch))
+    arrays = tl.SFTLearner(model, tokenizer).trainer.arrays()
+    saved = Checkpoints(epath.Path(scratch))
     clock.time(lambda step: (saved.save(step + 1, arrays, {}), saved.wait()), range(work.steps))
 
 

@@ -120,7 +120,10 @@ def padded(rows, left=False):
 
 
 def fed(make_input):
-    """Tunix takes ids, a micro-batch at a time. Its trainer bounds the work in flight, so the marks keep its pace."""
+    """Tunix takes ids, a micro-batch at a time.
+
+    Its trainer bounds the work in flight, so the marks keep its pace.
+    """
     rows = work.ids()
     inputs = [
         make_input(*zip(*rows[start : start + micro], strict=True))

@@ -63,7 +63,8 @@ class Workload:
     rows: int  # in one step
     prompt: int | list  # tokens, or their percentiles
     completion: int | list  # for sampling, the limit
-    micro: dict  # the peers that can do the task, each with the rows in a micro-batch that suit it best
+    # The peers that can do the task, each with the rows in a micro-batch that suit it best.
+    micro: dict
     stop_rate: float = 0.0  # the model's chance to end at each token
     lora_rank: int = 0
     group: int = 8
@@ -71,13 +72,14 @@ class Workload:
     beta: float = 0.04
     learning_rate: float = 1e-6
     steps: int = 6
-    warmup: int = (
-        2  # steps that are not timed; with 0, the total is reported in place of the median
-    )
+    warmup: int = 2  # steps that are not timed; with 0, the total is reported, not the median
     accelerated: bool = False  # bfloat16 compute, and each peer's fused or compiled path
 
     def ids(self):
-        """For each row: its prompt, and two answers. Each step is sorted by length, which spares the peers padding."""
+        """Returns a prompt and two answers for each row.
+
+        Each step is sorted by length, which spares the peers padding.
+        """
         rng, count = np.random.default_rng(0), self.steps * self.rows
         lengths = np.stack(
             [
@@ -96,7 +98,10 @@ class Workload:
         ]
 
     def data(self):
-        """Rows as a user's file would hold them. The end token that is added to an answer counts in its length."""
+        """Returns rows as a user's file would hold them.
+
+        The end token that is added to an answer counts in its length.
+        """
         if self.model not in CONFIGS:
             pairs = np.random.default_rng(0).integers(1, 21, (self.steps * self.rows, 2)).tolist()
             return [
