@@ -1,1 +1,1 @@
-"""`tunix-like check`: tests this machine, and prints what a bug report needs."""
+"""The command `tunix-like check`, which tests this machine and prints what a bug report needs."""
