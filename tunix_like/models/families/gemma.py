@@ -88,6 +88,12 @@ def _gemma4_layers(config: Config) -> list[LayerSpec]:
         mlp = common.mlp(config, width=mlp_width)
 
         if shares_kv:
+            require(
+                kind in latest_layer_with_kv,
+                f"num_kv_shared_layers={config['num_kv_shared_layers']} in config.json has layer "
+                f"{index} reuse keys and values, but no earlier {kind!r} layer has its own. "
+                "Lower num_kv_shared_layers, or correct layer_types.",
+            )
             layers.append(LayerSpec(mixer=mixer, mlp=mlp, kv_layer=latest_layer_with_kv[kind]))
         else:
             layers.append(LayerSpec(mixer=mixer, mlp=mlp))
