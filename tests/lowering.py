@@ -1,22 +1,27 @@
-"""Lowers the real training and decoding programs for a TPU. A dry run would compile them too, but needs libtpu."""
+"""Lowers the real training and decoding programs for a TPU.
+
+A dry run would compile them too, but it needs libtpu.
+"""
 
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractDevice, AbstractMesh
-from tunix_like.models.snapshot import Binding
 
 import tunix_like as tl
 from tunix_like.batching.planner import Planner
-from tunix_like.batching.trie import Sequences
+from tunix_like.batching.sequences import Sequences
 from tunix_like.devices import sharding
-from tunix_like.generate import cache, capacity, programs
+from tunix_like.generate import capacity, kv_cache, programs
+from tunix_like.generate.draw import SamplingParams
 from tunix_like.kernels.attention_options import Kernel
-from tunix_like.kernels.sampling import Sampling
-from tunix_like.models.decoder import Decoder, variables
+from tunix_like.models import trainable
+from tunix_like.models._stages import Tape
+from tunix_like.models.decoder import Decoder
 from tunix_like.models.hf.load import build
-from tunix_like.training import passes, tape
+from tunix_like.training import passes
 from tunix_like.training.readouts import LogProbsAndEntropy
 
 
@@ -39,16 +44,16 @@ def abstract_model(folder, kind, sizes, kernels=frozenset({Kernel.SPLASH, Kernel
         for layer in plain.spec.layers
     ]
     model = Decoder(replace(plain.spec, layers=tuple(layers)), plain.source, mesh, "bfloat16")
-    for variable in variables(model).values():
+    for variable in model.variables().values():
         shape = variable.get_value().shape
         variable.set_value(
             jax.ShapeDtypeStruct(
                 shape,
                 "bfloat16" if len(shape) > 1 else "float32",
-                sharding=sharding.named(mesh, variable.axes, shape),
+                sharding=sharding.named(mesh, variable.logical_axes, shape),
             )
         )
-    return Binding(model).snapshot()
+    return model
 
 
 def _lower(fn, model, *arguments):
@@ -60,7 +65,7 @@ def _lower(fn, model, *arguments):
     with jax.sharding.use_abstract_mesh(model.mesh.abstract_mesh):
         return (
             jax.jit(fn)
-            .trace(model, *jax.tree.map(shaped, arguments))
+            .trace(model.without_source(), *jax.tree.map(shaped, arguments))
             .lower(lowering_platforms=("tpu",))
             .as_text()
         )
@@ -78,42 +83,46 @@ def grpo_batch(rows=32, group=8, prompt=256, completion=256):
 
 
 def training_step(model, spare_bytes=8 * 2**30):
-    planner = Planner(tl.TrainingConfig(), training=True)
+    names = trainable.trained_names(model)
+    planner = Planner(tl.TrainingConfig(), names)
     planner.spare_bytes = spare_bytes
     plan = planner.plan(model, grpo_batch())
 
-    def step(model, micro):
-        record, total = (
-            tape.Tape(plan.recompute),
-            jax.tree.map(lambda x: 0 * x.astype("float32"), model.trained),
-        )
-        chunks = passes.forward(model, micro, LogProbsAndEntropy(), record.run)
-        passes.backward(record, model.spec, micro, chunks, total)
-        return total
+    def step(model, micro_batch):
+        variables = model.variables()
+        trained = {name: variables[name].get_value() for name in names}
+        totals = {name: jnp.zeros(weight.shape, jnp.float32) for name, weight in trained.items()}
+        tape = Tape(trained, totals, plan.recompute)
+        outputs = passes.forward(model, micro_batch, LogProbsAndEntropy(), tape)
+        tape.backward(outputs, outputs)
+        return totals
 
     return _lower(step, model, plan.micro_batches[0])
 
 
 def sampling_step(model, spare_bytes=8 * 2**30):
     """A prefill, and then the decode loop."""
-    sizes = capacity.choose(model, [(256, 8)] * 32, tl.RolloutConfig(), spare_bytes)
-    per_slot, per_row = np.zeros(sizes.slots, np.int32), np.zeros(sizes.rows, np.int32)
+    config = tl.RolloutConfig()
+    sizes = capacity.choose(model, [(256, 8)] * 32, config, spare_bytes)
 
-    def step(model, tokens, layout, slots, seating, rules):
-        prompts, own = cache.allocate_all(model, sizes)
-        hidden = programs.prefill(model, tokens, layout, prompts)
-        return hidden, programs.decode(model, prompts, own, slots, seating, rules, 64, 0, 0)
+    def step(model, tokens, layout, slots, sharing, params):
+        prompts = kv_cache.allocate(model, sizes.entries, sizes.entry_width)
+        completions = kv_cache.allocate(model, sizes.slots, sizes.slot_width)
+        hidden, prompts = programs.prefill(model, tokens, layout, prompts)
+        decoded = programs.decode(model, prompts, completions, slots, sharing, params, 64, 0, 0)
+        return hidden, decoded
 
-    tokens, zero = np.zeros(sizes.rows * 256, np.int32), np.int32(0)
-    slots = programs.Slots(
-        per_slot, per_slot, per_slot, per_slot > 0, np.zeros((sizes.slots, 2), np.uint32)
-    )
-    seating = cache.Seating(per_row, np.zeros((sizes.rows, sizes.seats), np.int32), per_slot)
-    rules = programs.Rules(
-        Sampling(np.float32(1), zero, np.float32(0), model.spec.vocab_size - 5),
-        np.zeros(8, np.int32),
-        zero,
-    )
+    per_slot = np.zeros(sizes.slots, np.int32)
+    per_entry = np.zeros(sizes.entries, np.int32)
+    tokens = np.zeros(sizes.entries * 256, np.int32)
+    seeds = np.zeros((sizes.slots, 2), np.uint32)
+    cells = np.zeros((sizes.entries, sizes.group_size), np.int32)
     return _lower(
-        step, model, tokens, cache.Prefill(tokens, per_row, per_row, None), slots, seating, rules
+        step,
+        model,
+        tokens,
+        kv_cache.Prefill(tokens, per_entry, per_entry, None),
+        programs.Slots(per_slot, per_slot, per_slot, per_slot > 0, seeds),
+        kv_cache.PromptSharing(per_entry, cells, per_slot),
+        SamplingParams.of(config, model.vocab_size - 5),
     )

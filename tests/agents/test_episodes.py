@@ -82,9 +82,9 @@ def test_only_the_models_tokens_are_trained_with_the_samplers_log_probs_and_hist
     monkeypatch.setattr(
         programs,
         "prefill",
-        lambda model, tokens, layout, rows: (
-            prefilled.extend(np.array(layout.lengths)[np.array(layout.rows) < 8])
-            or real(model, tokens, layout, rows)
+        lambda model, tokens, layout, cache: (
+            prefilled.extend(np.array(layout.lengths)[np.array(layout.entries) < 8])
+            or real(model, tokens, layout, cache)
         ),
     )
     learner, batches = watched(

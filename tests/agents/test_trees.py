@@ -88,7 +88,8 @@ def test_shared_history_is_computed_once_and_each_probe_is_scored_once(loaded):
         for ids, mask in zip(batch.token_ids, batch.response_mask, strict=True)
         for end in range(1, np.flatnonzero(mask)[-1] + 1)
     }
-    (micro,) = learner.trainer.plan(batch.sequences()).micro_batches
+    trainer = learner.trainer
+    (micro,) = trainer.planner.plan(trainer.compute_copy(), batch.sequences()).micro_batches
     assert (
         max(micro.chunks[-1].sources) + 1 == len(prefixes) and batch.response_mask.sum(1).max() <= 8
     )

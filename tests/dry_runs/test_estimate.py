@@ -1,4 +1,7 @@
-"""The time estimate, against programs that were timed on an H100. They are another implementation's, in plain JAX."""
+"""The time estimate, against programs that were timed on an H100.
+
+They are another implementation's, in plain JAX.
+"""
 
 import argparse
 import functools

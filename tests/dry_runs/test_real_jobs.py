@@ -48,7 +48,10 @@ class Job:
         return costs.decode_loop(self.decode.program.module)
 
     def weights_moved(self, computation):
-        """The collectives, and the kernels without a product, that take in all of a matrix which is never written."""
+        """Returns the kernels that take in all of a matrix which is never written.
+
+        Only collectives, and kernels without a product, count.
+        """
         moved = []
         for kernel, cost in self.kernels(computation):
             for operand in kernel.operands:
@@ -70,7 +73,10 @@ class Job:
         )
 
     def least_bytes_per_token(self, generated=COMPLETION / 2):
-        """The matrices that a token is multiplied with, and the live caches, by default on average."""
+        """Counts the matrices that a token is multiplied with, and the live caches.
+
+        By default, the caches are as full as they are on average.
+        """
         config, mesh, batch = (
             self.config,
             self.plan["phases"]["rollout"]["mesh"],
@@ -147,11 +153,11 @@ def test_grpo_fits_and_decodes_without_waste(run, model, target, flags, dtype, t
     plan, kernels = job.plan, job.kernels(job.decode_loop)
     planned, read = plan["planned_bytes"] / plan["peak_bytes"], plan["decode_bytes_read_per_token"]
     print(
-        f"{target}: planned {planned:.3f} of the peak, read {read / job.least_bytes_per_token():.3f} of the least"
+        f"{target}: planned {planned:.3f} of the peak, "
+        f"read {read / job.least_bytes_per_token():.3f} of the least"
     )
-    print(
-        f"{job.bytes_read_for_the_last_token() / job.least_bytes_per_token(COMPLETION):.3f} for the last token"
-    )
+    last_token = job.bytes_read_for_the_last_token() / job.least_bytes_per_token(COMPLETION)
+    print(f"{last_token:.3f} for the last token")
     print(f"{plan['peak_bytes'] / 2**30:.1f} GiB, {plan['seconds_per_step']:.2f} s a step")
     assert_fits_as_planned(plan)
     assert plan["compute_dtype"] == dtype
@@ -164,8 +170,9 @@ def test_grpo_fits_and_decodes_without_waste(run, model, target, flags, dtype, t
         == job.weights_moved(job.decode.program.module.entry)
         == []
     )
-    assert 1 <= job.bytes_read_for_the_last_token() / job.least_bytes_per_token(COMPLETION) <= 1.25
-    # A T4 has no fused attention, so it reads a part-filled cache in blocks and merges their results in memory.
+    assert 1 <= last_token <= 1.25
+    # A T4 has no fused attention, so it reads a part-filled cache in blocks and merges their
+    # results in memory.
     assert 1 <= read / job.least_bytes_per_token() <= (1.4 if target == "t4" else 1.25)
 
     layers = job.config["num_hidden_layers"]

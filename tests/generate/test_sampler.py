@@ -7,7 +7,7 @@ import scipy.stats
 import tunix_like as tl
 from tests import tiny
 from tunix_like.devices import memory
-from tunix_like.generate import cache, programs
+from tunix_like.generate import kv_cache, programs
 
 # With this many stop ids, completions end at very different lengths.
 STOPS = list(range(10, 16))
@@ -31,8 +31,8 @@ def spy(monkeypatch, module, name):
 
 @pytest.mark.smoke
 def test_log_probs_equal_those_of_a_full_forward_pass(loaded, monkeypatch):
-    shrinks = spy(monkeypatch, cache, "keep_rows")
-    completions = generate(loaded, temperature=0.7, top_k=200, stop_token_ids=list(range(10, 20)))
+    shrinks = spy(monkeypatch, kv_cache, "take")
+    completions = generate(loaded, temperature=0.7, top_k=200)
     assert shrinks and {completion.finish_reason for completion in completions} == {
         "stop",
         "length",
@@ -74,11 +74,11 @@ def test_more_requests_than_fit_in_memory(loaded, monkeypatch):
 
 def test_a_prompt_is_prefilled_once_and_many_tokens_are_decoded_in_a_call(loaded, monkeypatch):
     prefills, decodes = (
-        spy(monkeypatch, programs, "last_hidden"),
+        spy(monkeypatch, programs, "prefill"),
         spy(monkeypatch, programs, "decode"),
     )
     generate(loaded, ["abc"] * 8, max_tokens_to_generate=60)
-    assert [len(lengths) for _, lengths in prefills] == [1] and len(decodes) == 1
+    assert [len(layout.lengths) for _, _, layout, _ in prefills] == [1] and len(decodes) == 1
 
 
 def test_sequences_follow_the_distribution_of_the_model(loaded):

@@ -1,4 +1,7 @@
-"""One of the two CPU processes of a job: `python -m tests.interfaces.host TASK PORT ID [ARGUMENTS]`."""
+"""One of the two CPU processes of a job.
+
+Usage: python -m tests.interfaces.host TASK PORT ID [ARGUMENTS]
+"""
 
 import functools
 import json
@@ -19,7 +22,10 @@ from tunix_like.models import score_head
 
 
 def compile_a_program(keys):
-    """Prints whether the program came from the cache. Each CPU process has keys of its own, unless they are "alike"."""
+    """Prints whether the program came from the cache.
+
+    Each CPU process has keys of its own, unless they are "alike".
+    """
     if keys == "alike":
         cache_key._hash_accelerator_config = cache_key._hash_devices
     startup.prepare()
@@ -32,7 +38,7 @@ def compile_a_program(keys):
 
 
 def train_until_signalled(model, output):
-    """The second host gets SIGTERM in the first of an evaluation's batches. Prints how many of them ran."""
+    """Prints how many of an evaluation's batches ran, if host 1 gets SIGTERM in the first."""
     config = tiny.training(output_dir=output, batch_size=2, max_steps=3, eval_every=1)
     learner = tl.SFTLearner(*tl.load(model), training_config=config)
     evaluate, steps = learner.trainer.evaluate, []
@@ -52,7 +58,10 @@ def train_until_signalled(model, output):
 
 
 def score_and_hang(model, output):
-    """Prints a step's mean score from a reward model. Then the second host hangs in a reward, and gets SIGTERM."""
+    """Prints a step's mean score from a reward model.
+
+    Then the second host hangs in a reward, and gets SIGTERM.
+    """
 
     def hangs(completions):
         if learner.steps_done == 1 and jax.process_index() == 1:
@@ -76,7 +85,7 @@ def score_and_hang(model, output):
 def mean_score(model, **options):
     scorer, tokenizer = tl.load(model, **options)
     score_head.attach(scorer, tokenizer.pad_token_id)
-    weight = scorer.ends.score.weight
+    weight = scorer.score.weight
     weight.set_value(weight.get_value() + 1)
     rollout = tl.RolloutConfig(max_tokens_to_generate=4, temperature=0)
     return tl.evaluate(

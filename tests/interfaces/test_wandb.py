@@ -25,7 +25,10 @@ def test_metrics_and_settings_reach_an_offline_run_which_a_resumed_job_continues
         )
 
     def records(path):
-        """After the file's header, each record has a checksum, a length and a kind. These few fit in one block."""
+        """After the file's header, each record has a checksum, a length and a kind.
+
+        These few fit in one block.
+        """
         data, at = path.read_bytes(), 7
         while at < len(data):
             size = int.from_bytes(data[at + 4 : at + 6], "little")

@@ -193,9 +193,8 @@ def test_the_cache_of_narrow_heads_is_planned_with_its_padding():
         model = lowering.abstract_model(
             tiny.folder(head_dim=head_dim), "TPU v5 lite", tiny.ONE_DEVICE
         )
-        return capacity.cache_bytes(
-            model, capacity.choose(model, [(256, 8)] * 4, tl.RolloutConfig(), 2**33)
-        )
+        sizes = capacity.choose(model, [(256, 8)] * 4, tl.RolloutConfig(), 2**33)
+        return capacity.SamplingFootprint(model).cache_bytes(sizes)
 
     layers, kv_heads, rows_and_slots, width, lanes = 2, 2, 4 + 32, 256, 128
     assert planned(64) == planned(128) == layers * 2 * kv_heads * rows_and_slots * width * lanes * 2

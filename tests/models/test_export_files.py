@@ -21,7 +21,7 @@ CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hel
 
 @pytest.fixture
 def base(folder, tmp_path):
-    """A model that was never tuned on chat: it has no template, and stops only at the end of a text."""
+    """A model never tuned on chat: it has no template, and stops only at the end of a text."""
     path = shutil.copytree(folder, tmp_path / "base")
     tiny.write_tokenizer(path, eos_token="<|endoftext|>")
     return path

@@ -49,7 +49,7 @@ def replace_with_new(folder):
 
 @contextlib.contextmanager
 def after_each_change(action):
-    """Calls `action` after each change to a folder's entries, but for those that it makes itself."""
+    """Calls `action` after each change to a folder's entries, but for its own changes."""
     busy = []
 
     def followed(change):
@@ -124,7 +124,7 @@ def test_a_file_of_the_users_own_is_not_taken_for_an_earlier_model(tmp_path, nam
 
 @pytest.mark.parametrize(("merge", "limit"), [(True, 20_000), (False, 100), (False, 4_000)])
 def test_a_full_disk_is_one_line_and_keeps_the_earlier_export(tmp_path, merge, limit):
-    """The three limits stop the weights, a JSON file and tokenizer.json, which three libraries write."""
+    """The limits stop three libraries, which write the weights, a JSON file and tokenizer.json."""
     loaded = tiny.load(lora=tl.LoRAConfig(rank=1, targets=["k_proj"]))
     before = contents(tl.export(*loaded, tmp_path, merge=merge))
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -12,7 +12,7 @@ from tests.learners.test_supervised import PAIRS
 from tests.models import families
 from tests.models.test_load_export import stored
 from tunix_like.devices import sharding
-from tunix_like.generate import cache
+from tunix_like.generate import kv_cache
 from tunix_like.kernels.experts import routed
 from tunix_like.models.families import common
 
@@ -84,7 +84,7 @@ def test_ppo_runs_with_lora_in_bfloat16(name):
 
 def test_a_windowed_layer_keeps_only_its_window_and_a_borrowing_one_nothing():
     layers = tiny.load(families.folder("gemma4_text"))[0].spec.layers
-    states = [cache.empty(layer.mixer, 1, 1000, "float32") for layer in layers]
+    states = [kv_cache.empty(layer.mixer, 1, 1000, "float32") for layer in layers]
     assert [state and state.keys.shape[2:] for state in states] == [
         (24, 16),
         (1000, 32),
@@ -152,5 +152,9 @@ def test_an_unsupported_setting_is_refused_by_name(shared):
         match=r"'chunked_attention' .* Supported: 'full_attention', 'sliding_attention'",
     ):
         common.attention(config, "chunked_attention")
+    with pytest.raises(
+        tl.UserError, match=r"num_kv_shared_layers=33 .* layer 4 .*'full_attention'"
+    ):
+        tl.registry.families["gemma4"](config | {"num_kv_shared_layers": 33})
     with pytest.raises(tl.UserError, match="expert axis divides the 8 experts"):
         tiny.load(families.folder("qwen3_moe"), mesh={"expert": 3})

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tunix_like.models.snapshot import Binding
 
 import tunix_like as tl
 from tests import templates, tiny
@@ -21,13 +20,12 @@ from tests.models.test_parity import (
     torch,
     transformers,
 )
-from tunix_like.batching.trie import Sequences
+from tunix_like.batching.sequences import Sequences
 from tunix_like.data.chat.examples import Example
 from tunix_like.devices import sharding
-from tunix_like.models.decoder import variables
 from tunix_like.models.hf.load import build
-from tunix_like.models.modules import Constant
-from tunix_like.training.objective import Objective
+from tunix_like.models.variables import Constant, ungroup
+from tunix_like.training.objective import LossBatch, Objective
 from tunix_like.training.readouts import LogProbs
 from tunix_like.training.trainer import Trainer
 
@@ -66,19 +64,19 @@ def family(request):
 
 
 def our_gradients(model, sequences, **options):
-    trainer, objective = (
-        Trainer(Binding(model), tiny.training(**options), 0.0),
-        Objective(lambda outputs, _: (outputs["log_probs"].sum(), {})),
+    """Returns the gradient of the summed log-probs by the checkpoint's names, and the metrics."""
+    trainer = Trainer(model, tiny.training(**options), 0.0)
+    objective = Objective(
+        LogProbs(),
+        loss=lambda outputs, _: (outputs["log_probs"].sum(), {}),
+        weights=lambda shape, _: np.ones(shape),
     )
-    plan = trainer.plan(
-        Sequences.of([[Example.from_prompt_and_answer([], ids)] for ids in sequences])
-    )
-    grads, metrics = trainer.gradients(plan, LogProbs(), objective, None)
-    return {
-        model.source.stored_name(f"{part}.{name}"): np.array(g)
-        for part, some in grads.items()
-        for name, g in some.items()
-    }, metrics
+    batch = Sequences.of([[Example.from_prompt_and_answer([], ids)] for ids in sequences])
+    compute_copy = trainer.compute_copy()
+    plan = trainer.planner.plan(compute_copy, batch)
+    grads, metrics = trainer.gradients(compute_copy, plan, LossBatch(batch, None), objective)
+    by_name = {model.source.stored_name(name): np.array(g) for name, g in ungroup(grads).items()}
+    return by_name, metrics
 
 
 def test_log_probs_and_gradients(family):
@@ -162,7 +160,7 @@ def test_every_real_config_has_the_parameter_count_that_transformers_gives(share
     )
     with torch.device("meta"):
         theirs = transformers.AutoModelForCausalLM.from_config(config.get_text_config())
-    ours = variables(build(shared / "hf" / name, sharding.make_mesh())).values()
+    ours = build(shared / "hf" / name, sharding.make_mesh()).variables().values()
     assert (
         sum(v.get_value().size for v in ours if not isinstance(v, Constant))
         == theirs.num_parameters()

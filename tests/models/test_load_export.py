@@ -9,7 +9,6 @@ import safetensors.numpy
 import tunix_like as tl
 from tests import tiny
 from tunix_like.devices import sharding
-from tunix_like.models.decoder import variables
 from tunix_like.models.hf import tensors
 from tunix_like.models.hf.chat_fallbacks import exported_template
 from tunix_like.models.hf.load import build
@@ -74,7 +73,7 @@ def test_export_replaces_an_earlier_model_and_nothing_else(loaded, tmp_path, mon
 
 def test_weights_are_born_sharded():
     model, _ = tl.load(tiny.folder())
-    matrices = [v.get_value() for v in variables(model).values() if v.get_value().ndim == 2]
+    matrices = [v.get_value() for v in model.variables().values() if v.get_value().ndim == 2]
     assert all(x.addressable_shards[0].data.size * jax.device_count() == x.size for x in matrices)
 
 
@@ -145,7 +144,7 @@ def test_a_wrong_path_or_mesh_is_refused(folder, tmp_path):
 )
 def test_real_configs_have_their_published_sizes(shared, name, count):
     model = build(shared / "hf" / name, sharding.make_mesh())
-    assert sum(variable.get_value().size for variable in variables(model).values()) == count
+    assert sum(variable.get_value().size for variable in model.variables().values()) == count
 
 
 def test_a_padding_token_without_an_embedding_is_not_exported_as_the_padding(tmp_path):

@@ -1,4 +1,7 @@
-"""A setting in config.json or adapter_config.json acts as it does in transformers and PEFT, or is refused by name."""
+"""A setting acts as it does in transformers and PEFT, or is refused by name.
+
+That holds for both config.json and adapter_config.json.
+"""
 
 import json
 import shutil

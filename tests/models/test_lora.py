@@ -1,9 +1,7 @@
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-from tunix_like.models.snapshot import Binding
 
 import tunix_like as tl
 from tests import tiny
@@ -75,13 +73,15 @@ def test_all_roles_of_an_rl_run_share_one_base(compute):
     history = [learner.step(tiny.prompts(4)) for _ in range(3)]
     assert history[0]["kl"] < 1e-4 < history[-1]["kl"] and history[-1]["sampler_gap"] < 0.02
 
-    def base(snapshot):
-        return [id(x) for x in jax.tree.leaves([part.frozen for part in snapshot.parts.values()])]
+    def base(role):
+        variables = role.variables()
+        return [id(variables[name].get_value()) for name in variables if ".lora_" not in name]
 
     assert (
-        base(learner.reference.weights)
-        == base(learner.rl_cluster.binding.for_inference())
-        == base(Binding(model).snapshot())
+        base(learner.reference.model)
+        == base(learner.trainer.compute_copy())
+        == base(learner.rl_cluster.rollout_model())
+        == base(model)
     )
 
 

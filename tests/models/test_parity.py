@@ -10,7 +10,7 @@ from tests import tiny
 from tunix_like.devices import sharding
 from tunix_like.models import token_rows
 from tunix_like.models.hf.load import build
-from tunix_like.models.rope import rotate
+from tunix_like.models.rope import apply_rope
 from tunix_like.shapes import pad
 
 torch = pytest.importorskip("torch")
@@ -99,7 +99,7 @@ def test_llama3_rotations_at_large_positions(shared, name):
     cos, sin = (x[0, :, :half] for x in theirs(torch.zeros(1), torch.tensor(positions[None])))
     unit = np.tile(np.repeat(np.float32([1, 0]), half), (2, 1, 1))
     np.testing.assert_allclose(
-        rotate(unit, rope.turns(positions))[:, 0], np.concatenate([cos, sin], -1), atol=1e-2
+        apply_rope(unit, rope.cos_sin(positions))[:, 0], np.concatenate([cos, sin], -1), atol=1e-2
     )
 
 

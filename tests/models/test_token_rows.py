@@ -38,16 +38,17 @@ def log_probs(model, tokenizer):
 @pytest.mark.parametrize("name", ["embed_tokens", "lm_head"])
 def test_a_row_was_never_trained_if_it_is_short_or_nearly_another(row, expected, name):
     model, tokenizer = tiny.load(tiny.folder(tie_word_embeddings=False))
-    weight = getattr(model.ends, name).weight
+    weight = getattr(model, name).weight
     table = weight.get_value()
-    # The end of text is in neither the template nor the tokenizer's settings, so training does not teach it.
+    # The end of text is in neither the template nor the tokenizer's settings, so training does not
+    # teach it.
     weight.set_value(table.at[tiny.END].set(row(table)).at[tiny.END_OF_TEXT].set(0))
     assert token_rows.never_trained(model, tokenizer) == expected
 
 
 def test_a_mean_row_and_a_token_added_after_loading_were_never_trained(loaded):
     model, tokenizer = loaded
-    weight = model.ends.embed_tokens.weight
+    weight = model.embed_tokens.weight
     table = weight.get_value() + 0.1
     weight.set_value(table.at[tiny.START].set(table.mean(0)))
     tokenizer.add_tokens(["<new>"])
@@ -76,8 +77,8 @@ def test_the_reference_stays_the_base_model():
     learner = tl.DPOLearner(model, tokenizer, training_config=tiny.training(learning_rate=3e-2))
     pair = [{"prompt": CHAT[:1], "chosen": "Yes", "rejected": "No"}]
     assert learner.step(pair)["loss"] == pytest.approx(np.log(2), abs=1e-5)
-    assert np.any(model.ends.embedding_rows.update.get_value())
-    assert not any(np.any(update) for update in learner.reference.weights.ends.trained.values())
+    assert np.any(model.embedding_rows.update.get_value())
+    assert not np.any(learner.reference.model.embedding_rows.update.get_value())
 
 
 @pytest.mark.parametrize("began_with", [[tiny.START, tiny.END], []])
@@ -100,4 +101,4 @@ def test_a_dry_run_plans_rows_without_reading_weights():
         model, tokenizer = tl.load(tiny.base_folder(), lora=LORA)
         tokenizer.add_tokens(["<new>"])
         assert sft((model, tokenizer), max_steps=1).train(ROWS) == []
-    assert model.ends.embedding_rows.ids == (tiny.TOKENS,)
+    assert model.embedding_rows.ids == (tiny.TOKENS,)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import tunix_like as tl
-from tunix_like.rewards import neural as external
+from tunix_like.rewards import neural
 
 PYTHON = os.environ.get("TUNIX_LIKE_COMET_PYTHON")
 SEGMENTS = [
@@ -69,7 +69,7 @@ class CountingWorker:
     ],
 )
 def test_neural_scorers_read_only_the_answer_and_each_reference(monkeypatch, name, expected):
-    monkeypatch.setattr(external, "Worker", CountingWorker)
+    monkeypatch.setattr(neural, "Worker", CountingWorker)
     scorer = tl.scorer(name)
     scores = scorer(
         completions=["<think>a b c </think>a", "<think>a b", "a b", "a b", "a b"],

@@ -11,8 +11,8 @@ def classifier(folder=None, **options):
     """A model whose scalar head is random, with its tokenizer."""
     model, tokenizer = tiny.load(folder, **options)
     score_head.attach(model, tokenizer.pad_token_id)
-    head = model.ends.score.weight
-    head.set_value(head.get_value() + model.ends.embed_tokens.weight.get_value()[5:6])
+    head = model.score.weight
+    head.set_value(head.get_value() + model.embed_tokens.weight.get_value()[5:6])
     return model, tokenizer
 
 

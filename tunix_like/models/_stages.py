@@ -99,7 +99,8 @@ class Tape:
             for key in record.inputs:
                 if isinstance(key, str):  # It is a weight.
                     sums.append(self._totals[key])
-                    shardings.append(self._totals[key].sharding)
+                    # A total has no sharding to keep while a whole step is being traced.
+                    shardings.append(getattr(self._totals[key], "sharding", None))
                 else:
                     sums.append(gradients.pop(key, None))
                     shardings.append(None)
