@@ -98,9 +98,8 @@ def main(way: Literal["tape", "vjp", "scan"], model: str = "HuggingFaceTB/SmolLM
             jax.block_until_ready(accumulate())
             seconds.append(time.perf_counter() - began)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(
-        f"{way}: first {seconds[0]:.2f} s, then {statistics.median(seconds[1:]):.2f} s, {peak:.1f} GiB"
-    )
+    later = statistics.median(seconds[1:])
+    print(f"{way}: first {seconds[0]:.2f} s, then {later:.2f} s, {peak:.1f} GiB")
 
 
 if __name__ == "__main__":

@@ -40,13 +40,13 @@ def test_a_batchs_shapes_do_not_depend_on_the_batches_before_it():
 
 
 @pytest.mark.parametrize(
-    ("lengths", "share"), [([100, 98], 1 / 16), ([100, 10], 1 / 4)], ids=["even", "ragged"]
+    ("lengths", "share"), [([100, 100], 1 / 16), ([100, 98], 1 / 4)], ids=["even", "ragged"]
 )
 @pytest.mark.parametrize(("flat", "least_step"), [(False, 32), (True, 64)])
 def test_padding_adds_at_most_one_step_of_the_largest_micro_batch(lengths, share, flat, least_step):
     budget = budget_of(flat)
     for most in (100, 1000, 1025, 3000, budget.limit):
-        padding = Padding.of_batch(budget, np.array(lengths), most)
+        padding = Padding(budget, np.array(lengths))
         largest = padding.shape(Shape(most, paths=1, width=1)).tokens
         assert largest - most < max(share * most, least_step)
         for needed in range(1, most, 7):

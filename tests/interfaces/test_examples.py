@@ -60,6 +60,7 @@ def test_no_example_is_left_out():
     assert {path.stem for path in (ROOT / "examples").glob("[a-z]*.py")} == {
         *EXAMPLES,
         "multi_host",
+        "own_model",
     }
 
 
@@ -68,6 +69,11 @@ def test_an_example_has_help_and_runs_without_noise(name, folder, files):
     flags, expected = EXAMPLES[name]
     helping, running = start(name, "--help"), start(name, *flags.split(), "--model", str(folder))
     assert "--model" in finish(helping) and expected in finish(running)
+
+
+def test_the_example_with_a_model_of_its_own(files):
+    printed = finish(start("own_model", "--steps", "1"))
+    assert re.findall(r"^(\w+): \d+% right before", printed, re.M) == ["sft", "dpo", "grpo"]
 
 
 def test_the_example_for_several_hosts(folder, files):

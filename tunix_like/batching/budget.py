@@ -120,7 +120,7 @@ def _require_room_for_one(
     memory.refuse(SequenceTooLong(f"{message} {advice}", fitting))
 
 
-def are_even(lengths: Int[np.ndarray, " b"]) -> bool:
+def _are_alike(lengths: Int[np.ndarray, " b"]) -> bool:
     """Returns whether padding all sequences to the longest would add at most a tenth."""
     return bool(lengths.sum() >= 0.9 * lengths.max(initial=0) * len(lengths))
 
@@ -129,7 +129,7 @@ def _is_faster_flat(model: LanguageModel, lengths: Int[np.ndarray, " b"]) -> boo
     """On a CPU, a view's few large products win only on short sequences of like length."""
     if not isinstance(model, Decoder):
         return False
-    if lengths.max(initial=0) <= QUERY_BLOCK and are_even(lengths):
+    if lengths.max(initial=0) <= QUERY_BLOCK and _are_alike(lengths):
         return False
     return all(
         isinstance(layer.mixer, AttentionSpec) and Kernel.TREE in layer.mixer.options.kernels

@@ -1,9 +1,9 @@
 """The rule for a micro-batch's padded shape. Each new shape costs a compilation.
 
-Sizes are rounded up to a few steps between two powers of two. If a batch's sequences are about
-equally long, the next batch will need the same shapes, so there are 16 steps and little padding.
-Otherwise there are 4 steps and few shapes. The rule reads nothing but the batch, so a resumed run
-pads as an unbroken one does.
+Sizes are rounded up to a few steps between two powers of two. If nine in ten of a batch's sequences
+have the greatest length, the next batch will need the same shapes, so there are 16 steps and little
+padding. Otherwise there are 4 steps and few shapes. The rule reads nothing but the batch, so a
+resumed run pads as an unbroken one does.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from tunix_like.batching.budget import Budget, are_even
+from tunix_like.batching.budget import Budget
 from tunix_like.kernels.tree_attention import TILE
 from tunix_like.shapes import WIDTH_MULTIPLE, bucket, floor_power_of_two, round_up
 
@@ -37,7 +37,8 @@ class Padding:
 
     def __init__(self, budget: Budget, lengths: Int[np.ndarray, " b"]) -> None:
         self.budget = budget
-        self.steps = EVEN_STEPS if are_even(lengths) else RAGGED_STEPS
+        are_even = np.mean(lengths == lengths.max()) >= 0.9
+        self.steps = EVEN_STEPS if are_even else RAGGED_STEPS
         self._token_multiple = _least_tokens(budget)
 
     def shape(self, needed: Shape) -> Shape:

@@ -179,13 +179,15 @@ class BatchLoss:
 
 
 def _padded_to_width(arguments: LossArguments, width: int) -> LossArguments:
-    """Pads each `[B, T]` array of a batch that has one `Sequences`."""
+    """Pads each `[B, T, ...]` array of a batch that has one `Sequences`."""
     (index,) = jax.tree.leaves(arguments.index)
 
     def padded(x: np.ndarray, value: int = 0) -> np.ndarray:
-        if np.shape(x) != index.shape:
+        if np.shape(x)[:2] != index.shape:
             return x
-        return np.pad(x, [(0, 0), (0, width - x.shape[1])], constant_values=value)
+        widths = [(0, 0)] * x.ndim
+        widths[1] = (0, width - x.shape[1])
+        return np.pad(x, widths, constant_values=value)
 
     padded_index = jax.tree.map(lambda x: padded(x, -1), arguments.index)
     return LossArguments(padded_index, jax.tree.map(padded, arguments.inputs))

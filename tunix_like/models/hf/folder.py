@@ -15,6 +15,7 @@ from huggingface_hub import errors as hub_errors
 import tunix_like.models.families  # noqa: F401  (registers them)
 from tunix_like import registry
 from tunix_like.errors import UserError, require
+from tunix_like.log_filters import without_message
 from tunix_like.models.families.common import Config, only
 from tunix_like.models.hf import hub, sentence_pieces, staging
 
@@ -41,10 +42,8 @@ TOKENIZER_SETTING_FILES = (
 @functools.cache
 def _transformers() -> ModuleType:
     """Imports transformers, without its notice that PyTorch is missing: nothing here needs it."""
-    logging.getLogger("transformers").addFilter(
-        lambda record: "PyTorch was not found" not in record.getMessage()
-    )
-    import transformers
+    with without_message("transformers", "PyTorch was not found"):
+        import transformers
 
     return transformers
 

@@ -1,6 +1,5 @@
 """Downloads a model's files from the Hugging Face hub, and explains the ways that can fail."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import huggingface_hub.utils
 from huggingface_hub import errors as hub_errors
 
 from tunix_like.errors import UserError
+from tunix_like.log_filters import without_message
 
 # Of a repository's subfolders, only the one with further chat templates is read.
 IGNORED_FILES = ["*/*.json", "*/*.safetensors", "*/*.model", "*/*.txt"]
@@ -23,17 +23,13 @@ class _DelayedProgressBar(huggingface_hub.utils.tqdm):
         super().__init__(*args, **kwargs)
 
 
-def _is_not_token_reminder(record: logging.LogRecord) -> bool:
-    """Filters out the hub's reminder that a token would raise the user's rate limit."""
-    return "unauthenticated requests" not in record.getMessage()
-
-
+# The hub would remind the user that a token raises their rate limit.
+@without_message("huggingface_hub.utils._http", "unauthenticated requests")
 def download(repo_id: str, patterns: list[str]) -> Path:
     """Returns the cached folder of a repository, after fetching the files that match `patterns`.
 
     If the hub can't be reached, the files that are already cached are used.
     """
-    logging.getLogger("huggingface_hub.utils._http").addFilter(_is_not_token_reminder)
     connection_error = _connection_error(repo_id)
     try:
         folder = huggingface_hub.snapshot_download(
