@@ -156,10 +156,82 @@ def test_it_can_be_a_student_a_teacher_and_learn_by_kto():
     assert tl.KTOLearner(student, TOKENIZER).step(labelled)["grad_norm"] > 0
 
 
+class Masked(RunningMean):
+    """It has three more logits than there are tokens, and sows what it returns."""
+
+    def __init__(self, fill, scale=1.0):
+        super().__init__(positions=12)
+        self.fill = fill
+        self.scale = scale
+
+    def __call__(self, token_ids):
+        logits = self.scale * super().__call__(token_ids)
+        self.seen = nnx.Intermediate((logits,))  # This is what `sow` leaves.
+        return jnp.pad(logits, [(0, 0), (0, 0), (0, 3)], constant_values=self.fill)
+
+
+def test_a_mask_of_minus_infinity_trains_as_a_finite_one_does():
+    def metrics(fill):
+        model = on_one_device(Masked(fill))
+        model(jnp.zeros((1, 2), int))
+        learner = tl.GRPOLearner(
+            tl.RLCluster(model, TOKENIZER),
+            reward_fns=lambda completions: [float(text.count("a")) for text in completions],
+            rollout_config=tl.RolloutConfig(max_tokens_to_generate=3),
+        )
+        results = learner.step(ROWS[:1])
+        return [results["entropy"], results["grad_norm"]]
+
+    finite = metrics(-500.0)
+    assert min(finite) > 0
+    np.testing.assert_allclose(metrics(-jnp.inf), finite, rtol=1e-5)
+
+
+def test_a_run_does_not_resume_with_another_attribute_but_does_in_another_mode(tmp_path):
+    def train(model, steps):
+        config = tiny.training(output_dir=tmp_path, max_steps=steps)
+        tl.SFTLearner(on_one_device(model), TOKENIZER, training_config=config).train(ROWS)
+
+    train(Masked(-500.0), 1)
+    with pytest.raises(tl.UserError, match="scale"):
+        train(Masked(-500.0, scale=9.0), 2)
+    evaluating = Masked(-500.0)
+    evaluating.eval()
+    train(evaluating, 2)
+
+
+def test_a_layer_that_is_replaced_under_a_learner_is_refused():
+    model = on_one_device(RunningMean(positions=12))
+    learner = tl.SFTLearner(model, TOKENIZER)
+    model.positions = nnx.Embed(12, 8, rngs=nnx.Rngs(1))
+    with pytest.raises(tl.UserError, match=r"new weight, positions\.embedding"):
+        learner.step(ROWS)
+
+
 class LooksAhead(RunningMean):
     def __call__(self, token_ids):
         x = self.embed(token_ids)
         return self.embed.attend(x + x.mean(1, keepdims=True))
+
+
+class SeesTheNextToken(RunningMean):
+    def __init__(self, **options):
+        super().__init__()
+        self.conv = nnx.Conv(8, 8, 3, rngs=nnx.Rngs(1), **options)
+
+    def __call__(self, token_ids):
+        x = self.embed(token_ids)
+        return self.embed.attend(x + self.conv(x))
+
+
+class WillLearnToSeeTheNextToken(SeesTheNextToken):
+    def __init__(self):
+        super().__init__(kernel_init=nnx.initializers.zeros)
+
+
+class LooksAheadBehindAMask(LooksAhead):
+    def __call__(self, token_ids):
+        return super().__call__(token_ids).at[..., -1].set(-jnp.inf)
 
 
 class GivesTheLastLogits(RunningMean):
@@ -186,6 +258,9 @@ class ForgetsItsCache(WithHeadAndCache):
     ("kind", "message"),
     [
         (LooksAhead, "not causal"),
+        (SeesTheNextToken, "not causal"),
+        (WillLearnToSeeTheNextToken, "not causal"),
+        (LooksAheadBehindAMask, "not causal"),
         (GivesTheLastLogits, r"\[batch, length, vocabulary\]"),
         (NeedsAMask, "failed on integers.*mask"),
         (HasAnotherHead, "must equal"),

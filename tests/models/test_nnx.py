@@ -146,6 +146,18 @@ def test_a_clone_from_before_training_keeps_its_weights(loaded):
     assert not np.array_equal(tiny.weights(model)["norm.weight"], before["norm.weight"])
 
 
+def test_a_snapshot_stays_whole_after_training_goes_back_to_it(loaded):
+    model, _ = loaded
+    learner = tl.SFTLearner(*loaded, training_config=tiny.training(learning_rate=0.1))
+    learner.step(ROWS)
+    best = jax.tree.map(jnp.copy, model)
+    weights = tiny.weights(best)
+    loss = learner.step(ROWS)["loss"]
+    nnx.update(model, nnx.state(best))
+    assert learner.step(ROWS)["loss"] == loss
+    tiny.assert_close(tiny.weights(best), weights, 0)
+
+
 def test_bad_token_ids_are_refused_or_give_nan_from_there_on(loaded):
     model, _ = loaded
     with pytest.raises(tl.UserError, match=r"shape \[batch, length\]"):

@@ -27,6 +27,8 @@ LORA = tl.LoRAConfig(rank=2)
         (["norm", "layers.[0].mlp"], lambda name: name.startswith(("norm.", "layers.0.mlp."))),
         ("!embed_tokens", lambda name: name != "embed_tokens.weight"),
         (["*_proj", "!self_attn"], lambda name: ".mlp." in name),
+        (["mlp", nnx.PathContains("norm")], lambda name: ".mlp." in name or name == "norm.weight"),
+        ({"mlp"}, lambda name: ".mlp." in name),
         (..., lambda name: True),
     ],
 )
@@ -42,7 +44,7 @@ def test_the_default_is_the_adapters_and_codes_are_never_trained():
     assert not any(name.endswith(("_proj.weight", "scales")) for name in trained_names(model, ...))
 
 
-@pytest.mark.parametrize("trainable", ["mpl", ["mlp", "!atn"], nnx.LoRAParam, ["mlp", "!mlp"]])
+@pytest.mark.parametrize("trainable", ["mpl", ["mlp", "!atn"], nnx.LoRAParam, ["mlp", "!mlp"], []])
 def test_a_choice_of_nothing_is_refused_with_some_names(loaded, trainable):
     with pytest.raises(tl.UserError, match=r"no weight.*embed_tokens\.weight"):
         tl.SFTLearner(*loaded, training_config=tiny.training(trainable=trainable))
@@ -96,6 +98,25 @@ def test_with_trained_base_weights_the_export_is_merged_and_an_adapter_is_refuse
     np.testing.assert_array_equal(exported, tiny.weights(model)["norm.weight"])
     with pytest.raises(tl.UserError, match="base were trained too"):
         tl.export(model, tokenizer, tmp_path / "alone", merge=False)
+
+
+def test_an_adapter_is_refused_once_anything_has_changed_the_base(tmp_path):
+    model, tokenizer = tiny.load(lora=LORA)
+    model.norm.weight[...] *= 2
+    with pytest.raises(tl.UserError, match="base were trained too"):
+        tl.export(model, tokenizer, tmp_path, merge=False)
+    model.norm.weight[...] /= 2
+    assert (tl.export(model, tokenizer, tmp_path, merge=False) / "adapter_config.json").exists()
+
+
+def test_a_reference_keeps_the_frozen_weights_that_another_learner_trains(loaded):
+    model, _ = loaded
+    full = tl.SFTLearner(*loaded, training_config=tiny.training(learning_rate=0.01))
+    full.step(ROWS)
+    before = tiny.weights(model)
+    partial = tl.DPOLearner(*loaded, training_config=tiny.training(trainable="mlp"))
+    full.step(ROWS)
+    tiny.assert_close(tiny.weights(partial.reference.model), before, 0)
 
 
 def test_the_flag_may_be_repeated_and_is_kept_in_the_recipe(tmp_path, folder):

@@ -37,7 +37,7 @@ class Padding:
 
     def __init__(self, budget: Budget, lengths: Int[np.ndarray, " b"]) -> None:
         self.budget = budget
-        are_even = np.mean(lengths == lengths.max()) >= 0.9
+        are_even = np.sum(lengths == lengths.max(initial=0)) >= 0.9 * len(lengths)
         self.steps = EVEN_STEPS if are_even else RAGGED_STEPS
         self._token_multiple = _least_tokens(budget)
 

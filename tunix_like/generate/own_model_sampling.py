@@ -22,7 +22,8 @@ from tunix_like.generate.draw import SamplingParams, Seeds, draw_tokens, key_dat
 from tunix_like.generate.protocol import Request, Sample
 from tunix_like.generate.slots import PendingSample
 from tunix_like.models.footprint import OwnModelFootprint, Sizes
-from tunix_like.models.own_model import OwnModel, SplitModule
+from tunix_like.models.own_model import OwnModel
+from tunix_like.models.split_module import SplitModule
 from tunix_like.shapes import WIDTH_MULTIPLE, bucket, floor_power_of_two, pad
 
 

@@ -28,6 +28,8 @@ from tunix_like.models import trainable
 from tunix_like.models.fingerprint import config_fingerprint, fingerprint, tokenizer_fingerprint
 from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.models.language_model import LanguageModel
+from tunix_like.models.own_model import OwnModel
+from tunix_like.models.split_module import dotted, for_evaluation
 from tunix_like.runs import code_digests
 from tunix_like.runs.callbacks import Callback
 from tunix_like.runs.drops import DropCounter
@@ -236,6 +238,8 @@ class Learner(abc.ABC):
         """Gives a step whatever it needs of the model as it is now. It runs between updates."""
         sharding.drop_stale_reservations()
         self._follow_settings()
+        if isinstance(self.trainer.model, OwnModel):
+            self.trainer.model.require_same_weights_as(self.model)
         self.train_state.start_trainers()
 
     def _prefetch(self, index: int, rows: dict[int, LocatedRow]) -> None:
@@ -287,14 +291,13 @@ class Learner(abc.ABC):
         members.pop("evaluate", None)  # It changes nothing that is learned.
         code = {"learner's class": members, "optimizer": self.training_config.optimizer}
         if not isinstance(self.model, LanguageModel):
-            modules = (
-                node for _, node in nnx.iter_graph(self.model) if isinstance(node, nnx.Module)
-            )
-            code["model's class"] = {type(module).__qualname__: type(module) for module in modules}
+            for path, node in nnx.iter_graph(for_evaluation(self.model)):
+                if isinstance(node, nnx.Module):
+                    code[dotted(("model", *path))] = node
         return code
 
     def _digest_code(self) -> dict[str, int]:
-        return code_digests.of_code(self._user_code(), opaque=(Learner,))
+        return code_digests.of_code(self._user_code(), opaque=(Learner, nnx.Variable))
 
     def _evaluation_digest(self, held_out: Rows) -> int:
         return sum(digests.of_row(row_at(held_out, i)) for i in range(len(held_out))) % 2**64

@@ -78,7 +78,7 @@ class DistillLearner(SupervisedLearner):
             "The teacher's vocabulary differs from the student's. "
             "Distillation compares them token by token.",
         )
-        self.teacher = copies.in_compute_dtype(teacher)
+        self.teacher = copies.frozen(teacher)
         self.trainer.planner.also_runs(self.teacher)
         self.trainer.scoring_planner.also_runs(self.teacher)
         self._engine = Engine(self.examples.codec)

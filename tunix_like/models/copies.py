@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 
 from tunix_like.devices import arrays, sharding
 from tunix_like.devices.programs import program
-from tunix_like.models import placement
+from tunix_like.models import donation, placement
 from tunix_like.models.language_model import LanguageModel
 from tunix_like.models.variables import group_by_layer, set_sharded
 
@@ -81,7 +81,14 @@ def frozen_copy(model: Model, trained: Collection[str], cache: CopyCache | None 
     changing = {name: variable for name, variable in copy.variables().items() if name in trained}
     with sharding.using(model.mesh):
         CopyCache().copy_variables(changing, model.mesh, functools.partial(_cast, model))
-    return in_compute_dtype(copy, cache)
+    return frozen(copy, cache)
+
+
+def frozen(model: Model, cache: CopyCache | None = None) -> Model:
+    """Returns the model in the compute type. No update will donate the arrays that it holds."""
+    copy = in_compute_dtype(model, cache)
+    donation.forbid(copy)
+    return copy
 
 
 def trainable_copy(model: Model, trained: Collection[str]) -> Model:
@@ -94,6 +101,7 @@ def trainable_copy(model: Model, trained: Collection[str]) -> Model:
     copy = model.shallow_copy()
     changing = {name: variable for name, variable in copy.variables().items() if name in trained}
     CopyCache().copy_variables(changing, model.mesh, duplicate)
+    donation.forbid(copy)
     return copy
 
 

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from tunix_like import digests
 from tunix_like.devices import arrays, sharding
 from tunix_like.devices.programs import program
 from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.models.language_model import LanguageModel
-from tunix_like.models.variables import group_by_layer
+from tunix_like.models.variables import group_by_layer, ungroup
 
 # These say how a config was saved, and nothing of what the model computes.
 SAVING_DETAILS = {"transformers_version", "_name_or_path", "torch_dtype", "dtype", "use_cache"}
@@ -20,23 +21,40 @@ PROBE = "  Hello, World's 12345.6 ﬁne Café e\u0301 日本語!\n\n\tdef f(x): 
 
 def fingerprint(model: LanguageModel) -> int:
     """Returns a sum of the weights' bits. Being a sum of integers, it is the same on any mesh."""
+    groups = _checksums_by_layer(model, model.variables())
+    return sum(sum(group.values()) % 2**32 for group in groups.values())
+
+
+def base_checksums(model: LanguageModel) -> dict[str, int]:
+    """Returns such a sum for each `nnx.Param` that is no adapter."""
+    base = {
+        name: variable
+        for name, variable in model.variables().items()
+        if isinstance(variable, nnx.Param) and not isinstance(variable, nnx.LoRAParam)
+    }
+    return ungroup(_checksums_by_layer(model, base))
+
+
+def _checksums_by_layer(
+    model: LanguageModel, variables: Mapping[str, nnx.Variable]
+) -> dict[str, dict[str, int]]:
     values = {
         name: variable.get_value()
-        for name, variable in model.variables().items()
+        for name, variable in variables.items()
         if jnp.issubdtype(variable.get_value().dtype, jnp.number)
     }
     with sharding.using(model.mesh):
-        checksums = arrays.fetch([_checksum(group) for group in group_by_layer(values).values()])
-    return sum(int(checksum) for checksum in checksums)
+        groups = {name: _checksums(group) for name, group in group_by_layer(values).items()}
+        return jax.tree.map(int, arrays.fetch(groups))
 
 
 @program()
-def _checksum(weights: dict[str, jax.Array]) -> jax.Array:
-    total = jnp.uint32(0)
-    for weight in weights.values():
+def _checksums(weights: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    def checksum(weight: jax.Array) -> jax.Array:
         bits = jax.lax.bitcast_convert_type(weight.astype(jnp.float32), jnp.uint32)
-        total += (bits ^ (bits >> 16)).sum()  # The low bits of a widened bfloat16 are all zero.
-    return total
+        return (bits ^ (bits >> 16)).sum()  # The low bits of a widened bfloat16 are all zero.
+
+    return jax.tree.map(checksum, weights)
 
 
 def config_fingerprint(config: Mapping[str, object]) -> int:

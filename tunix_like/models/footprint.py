@@ -15,7 +15,8 @@ from tunix_like.devices import sharding
 from tunix_like.kernels.attention import QUERY_BLOCK
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.language_model import LanguageModel
-from tunix_like.models.own_model import PROBE_LENGTH, OwnModel
+from tunix_like.models.module_checks import PROBE_LENGTH
+from tunix_like.models.own_model import OwnModel
 from tunix_like.models.spec import AttentionSpec, LayerSpec
 from tunix_like.models.variables import Quantized, named_variables
 

@@ -25,8 +25,8 @@ class Source:
     tokenizer: Tokenizer = field(default=None, repr=False)
     token_count: int = field(default=0, repr=False)
     lora: LoRAConfig | None = None
-    # Weights other than the adapters were trained, so the adapters alone are not the model.
-    base_was_trained: bool = field(default=False, repr=False)
+    # With LoRA, each base weight's checksum as loaded. If one changes, adapters are not the model.
+    base_checksums: Mapping[str, int] = field(default_factory=dict, repr=False)
     # A note on each kernel that failed its check, and that the reference stands in for.
     failed_kernels: tuple[str, ...] = field(default=(), repr=False)
 

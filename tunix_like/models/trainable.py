@@ -2,6 +2,7 @@
 
 import fnmatch
 from collections.abc import Collection, Mapping
+from types import EllipsisType
 
 import jax.numpy as jnp
 from flax import nnx
@@ -17,7 +18,7 @@ def trained_names(model: LanguageModel, trainable: nnx.filterlib.Filter = None) 
     """Returns the names of the weights to train. Only an `nnx.Param` can be among them.
 
     Args:
-        trainable: An NNX filter, or one or more patterns (see `_matching`). The default is
+        trainable: An NNX filter, a pattern (see `_matching`), or a list of them. The default is
             `nnx.LoRAParam` if the model has any, and else `nnx.Param`.
     """
     params = {
@@ -32,13 +33,10 @@ def trained_names(model: LanguageModel, trainable: nnx.filterlib.Filter = None) 
 
     if trainable is None:
         chosen = default
-    elif isinstance(trainable, str):
-        chosen = _by_patterns(params, [trainable], default)
-    elif isinstance(trainable, list | tuple) and all(isinstance(item, str) for item in trainable):
-        chosen = _by_patterns(params, list(map(str, trainable)), default)
+    elif isinstance(trainable, list | tuple | set):
+        chosen = _selected(params, trainable, default) if trainable else set()
     else:
-        predicate = nnx.filterlib.to_predicate(trainable)
-        chosen = {name for name, variable in params.items() if predicate(_path(name), variable)}
+        chosen = _selected(params, [trainable], default)
     require(chosen, f"trainable={trainable!r} leaves no weight to train. {_examples(params)}")
     if model.has_scalar_head:  # A new one is zero, and would keep all gradients at zero.
         chosen.add(SCALAR_HEAD)
@@ -50,13 +48,32 @@ def trains_only_adapters(model: LanguageModel, names: Collection[str]) -> bool:
     return all(isinstance(variables[name], nnx.LoRAParam) for name in names)
 
 
-def _by_patterns(
-    params: Mapping[str, nnx.Variable], patterns: Collection[str], default: set[str]
+def _selected(
+    params: Mapping[str, nnx.Variable], items: Collection[nnx.filterlib.Filter], default: set[str]
 ) -> set[str]:
-    """A pattern that starts with "!" takes weights out, of the default if there is no other."""
-    included = [_matching(params, text) for text in patterns if not text.startswith("!")]
-    excluded = [_matching(params, text[1:]) for text in patterns if text.startswith("!")]
+    """Returns the weights that any item picks.
+
+    A pattern that starts with "!" takes weights out, of the default if there is no other item.
+    """
+    included = []
+    excluded = []
+    for item in items:
+        if not isinstance(item, str):
+            included.append(_filtered(params, item))
+        elif item.startswith("!"):
+            excluded.append(_matching(params, item[1:]))
+        else:
+            included.append(_matching(params, item))
     return (set().union(*included) if included else default).difference(*excluded)
+
+
+def _filtered(params: Mapping[str, nnx.Variable], nnx_filter: nnx.filterlib.Filter) -> set[str]:
+    require(
+        callable(nnx_filter) or isinstance(nnx_filter, bool | EllipsisType),
+        f"trainable takes patterns and NNX filters, but got {nnx_filter!r}.",
+    )
+    predicate = nnx.filterlib.to_predicate(nnx_filter)
+    return {name for name, variable in params.items() if predicate(_path(name), variable)}
 
 
 def _matching(params: Mapping[str, nnx.Variable], pattern: str) -> set[str]:

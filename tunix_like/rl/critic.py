@@ -9,6 +9,7 @@ import numpy as np
 
 from tunix_like import registry
 from tunix_like.config.rl import AlgorithmConfig, PPOConfig, ppo_setting
+from tunix_like.data.rows import blaming
 from tunix_like.metrics import MetricsBuffer
 from tunix_like.models.language_model import LanguageModel
 from tunix_like.objectives.advantages import gae
@@ -36,7 +37,8 @@ class Critic:
         training_config = actor.config
         if rate := ppo_setting(self._config, "critic_learning_rate"):
             training_config = dataclasses.replace(actor.config, optimizer=None, learning_rate=rate)
-        self.trainer = Trainer(model, training_config, actor.default_rate)
+        with blaming("The critic"):
+            self.trainer = Trainer(model, training_config, actor.default_rate)
         self.trainer.default_rate = actor.default_rate  # It does not go by the critic's own LoRA.
         self.loss_fn = registry.value_losses[ppo_setting(self._config, "value_loss_fn")]
         self._has_updated_ahead = False

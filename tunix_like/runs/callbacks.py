@@ -151,7 +151,7 @@ class Best(Callback):
     def _export_best(self, learner: Learner, description: str) -> None:
         if not self._best_folder:
             return
-        has_adapter = is_adapter_alone(learner.model)
+        has_adapter = learner.trainer.trains_only_adapters and is_adapter_alone(learner.model)
         export(learner.model, learner.tokenizer, self._best_folder, merge=not has_adapter)
         record_file = self._best_folder / BEST_RECORD
         hosts.on_first(lambda: record_file.write_text(json.dumps({"found": description})))

@@ -38,7 +38,7 @@ def check_reference(trained: LanguageModel, reference: LanguageModel | None) -> 
 def reference_model(trainer: Trainer, given: LanguageModel | None) -> LanguageModel:
     """Returns the given reference in the compute type, or else the trained model as it is now."""
     check_reference(trainer.model, given)
-    return trainer.frozen_copy() if given is None else copies.in_compute_dtype(given)
+    return trainer.frozen_copy() if given is None else copies.frozen(given)
 
 
 class Reference:

@@ -20,7 +20,7 @@ from tunix_like.config.training import TrainingConfig
 from tunix_like.devices import arrays, memory, sharding, simulation
 from tunix_like.errors import require
 from tunix_like.metrics import Metrics
-from tunix_like.models import copies, trainable
+from tunix_like.models import copies, donation, trainable
 from tunix_like.models._stages import Tape
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.footprint import FLOAT32_BYTES
@@ -69,8 +69,8 @@ class Trainer:
         self.updates = 0
         self.skipped_steps = 0
 
-        self._trains_only_adapters = trainable.trains_only_adapters(model, self.trained)
-        self.default_rate = default_rate * (LORA_RATE_FACTOR if self._trains_only_adapters else 1)
+        self.trains_only_adapters = trainable.trains_only_adapters(model, self.trained)
+        self.default_rate = default_rate * (LORA_RATE_FACTOR if self.trains_only_adapters else 1)
         self._had_scalar_head = model.has_scalar_head
         self._casts = copies.CopyCache()
         self._skipped_in_a_row = 0
@@ -174,19 +174,10 @@ class Trainer:
     def optimizer(self) -> Optimizer:
         """It is made on first use, along with float32 weights, since evaluation needs neither."""
         self._require_room()
-        groups = self._weights()
         with sharding.using(self.mesh):
-            # Updates donate the weights. Even those in float32 are copied, so that an `nnx.clone`
-            # or `nnx.state` from before training keeps its arrays. It goes a layer at a time, so
-            # that each old one is freed before the next is made.
-            variables = self.model.variables()
-            while groups:
-                group, weights = groups.popitem()
-                copied = float32_copy(weights, arrays.shardings_of(weights)) if weights else {}
-                for name, value in ungroup({group: copied}).items():
-                    variables[name].set_value(value)
-            if self.model.source.lora and not self._trains_only_adapters:
-                self.model.source = dataclasses.replace(self.model.source, base_was_trained=True)
+            # An `nnx.clone` from before now keeps its arrays, even if a trainer made them.
+            donation.forbid(self._weights())
+            self._take_weights()
             return Optimizer(self.config, self.default_rate, self._weights(), self.mesh)
 
     def arrays(self) -> dict[str, PyTree]:
@@ -249,10 +240,10 @@ class Trainer:
         self._skipped_in_a_row = 0
         with interrupts.deferred(), sharding.using(self.mesh):
             self.updates += 1
-            weights = self._weights()
-            self._casts.forget(jax.tree.leaves(weights))
+            self._casts.forget(jax.tree.leaves(self._weights()))
+            self._take_weights()
             updated = self.optimizer.update(
-                weights, gradients, grad_norm, learning_rate, self._scale
+                self._weights(), gradients, grad_norm, learning_rate, self._scale
             )
             self._set_weights(updated)
             jax.block_until_ready(updated)
@@ -283,7 +274,16 @@ class Trainer:
         trained = group_by_layer({name: variables[name].get_value() for name in self.trained})
         return {group: trained.get(group, {}) for group in group_by_layer(variables)}
 
+    def _take_weights(self) -> None:
+        """Replaces each trained array that an update may not donate with a float32 copy."""
+        groups = self._weights()
+        while groups:  # Each layer's old arrays are freed before the next one's copies are made.
+            group, weights = groups.popitem()
+            if not donation.is_allowed(weights):
+                self._set_weights({group: float32_copy(weights, arrays.shardings_of(weights))})
+
     def _set_weights(self, weights: GroupedWeights) -> None:
+        donation.allow(weights)
         variables = self.model.variables()
         for name, value in ungroup(weights).items():
             variables[name].set_value(value)

@@ -17,6 +17,7 @@ from tunix_like import profiling
 from tunix_like.devices import arrays, hosts, sharding, simulation
 from tunix_like.errors import UserError, require
 from tunix_like.models.decoder import Decoder
+from tunix_like.models.fingerprint import base_checksums
 from tunix_like.models.hf import (
     adapter_config,
     export_config,
@@ -87,9 +88,9 @@ def export(
 
 def is_adapter_alone(model: nnx.Module) -> bool:
     """Returns whether the model is a stored base with LoRA, which `merge=False` holds whole."""
-    if not isinstance(model, Decoder):
+    if not (isinstance(model, Decoder) and model.source.lora):
         return False
-    return model.source.lora is not None and not model.source.base_was_trained
+    return base_checksums(model).items() <= model.source.base_checksums.items()
 
 
 def _check_target(model: LanguageModel, target: Path, merge: bool) -> None:

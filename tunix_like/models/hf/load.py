@@ -18,6 +18,7 @@ from tunix_like.errors import require
 from tunix_like.models import fused_kernels, score_head
 from tunix_like.models import lora as adapters
 from tunix_like.models.decoder import Decoder
+from tunix_like.models.fingerprint import base_checksums
 from tunix_like.models.hf import adapter_config, load_weights, peft, tensors
 from tunix_like.models.hf import folder as files
 from tunix_like.models.source import Source
@@ -78,6 +79,8 @@ def load(
         score_head.attach(model, tokenizer.pad_token_id)
     if lora:
         adapters.attach(model, lora)
+        if not simulation.current():
+            model.source = dataclasses.replace(model.source, base_checksums=base_checksums(model))
     if adapter:
         peft.read_weights(model, folder, adapter.trained_tokens)
     return model, tokenizer
