@@ -40,10 +40,17 @@ def test_a_batchs_shapes_do_not_depend_on_the_batches_before_it():
 
 
 @pytest.mark.parametrize(
-    ("lengths", "share"), [([100, 100], 1 / 16), ([100, 98], 1 / 4)], ids=["even", "ragged"]
+    ("lengths", "flat", "share", "least_step"),
+    [
+        ([100, 100], False, 1 / 16, 32),
+        ([100, 100], True, 1 / 16, 64),
+        ([100, 98], False, 1 / 4, 32),
+        ([100, 98], True, 1 / 2, 64),
+    ],
 )
-@pytest.mark.parametrize(("flat", "least_step"), [(False, 32), (True, 64)])
-def test_padding_adds_at_most_one_step_of_the_largest_micro_batch(lengths, share, flat, least_step):
+def test_padding_adds_one_step_or_a_quarter_of_the_largest_micro_batch(
+    lengths, share, flat, least_step
+):
     budget = budget_of(flat)
     for most in (100, 1000, 1025, 3000, budget.limit):
         padding = Padding(budget, np.array(lengths))
@@ -52,7 +59,7 @@ def test_padding_adds_at_most_one_step_of_the_largest_micro_batch(lengths, share
         for needed in range(1, most, 7):
             tokens = padding.shape(Shape(needed, paths=1, width=1)).tokens
             assert needed <= tokens <= largest <= budget.limit
-            assert tokens - needed < max(share * largest, least_step)
+            assert tokens - needed < max(max(share, 1 / 4) * largest, least_step)
 
 
 @pytest.mark.parametrize(("flat", "most_shapes"), [(True, 8), (False, 16)])

@@ -2,8 +2,9 @@
 
 Sizes are rounded up to a few steps between two powers of two. If nine in ten of a batch's sequences
 have the greatest length, the next batch will need the same shapes, so there are 16 steps and little
-padding. Otherwise there are 4 steps and few shapes. The rule reads nothing but the batch, so a
-resumed run pads as an unbroken one does.
+padding. Otherwise there are 4 steps and few shapes, or 2 without a view, where most micro-batches
+are full anyway. The rule reads nothing but the batch, so a resumed run pads as an unbroken one
+does.
 """
 
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from tunix_like.shapes import WIDTH_MULTIPLE, bucket, floor_power_of_two, round_
 
 EVEN_STEPS = 16
 RAGGED_STEPS = 4
+RAGGED_FLAT_STEPS = 2
 MOST_CHUNK_SIZES = 8
 
 
@@ -39,15 +41,13 @@ class Padding:
         self.budget = budget
         are_even = np.sum(lengths == lengths.max(initial=0)) >= 0.9 * len(lengths)
         self.steps = EVEN_STEPS if are_even else RAGGED_STEPS
-        self._token_multiple = _least_tokens(budget)
+        self._token_steps = RAGGED_FLAT_STEPS if budget.flat and not are_even else self.steps
+        self._most_tokens_so_far = 0
 
     def shape(self, needed: Shape) -> Shape:
         """Returns the next micro-batch's padded shape."""
-        most = round_up(max(self.budget.limit, needed.tokens), _least_tokens(self.budget))
-        tokens = min(bucket(needed.tokens, self.steps, self._token_multiple), most)
-        # A small last micro-batch is rounded as coarsely as the full ones before it.
-        spacing = floor_power_of_two(min(tokens, self.budget.preferred)) // self.steps
-        self._token_multiple = max(self._token_multiple, spacing)
+        tokens = self._padded_tokens(needed.tokens)
+        self._most_tokens_so_far = max(self._most_tokens_so_far, tokens)
         if self.budget.flat:
             return Shape(tokens, 0, 0)
         # Only attention runs on the view, so its padding costs less, and it has half the steps.
@@ -64,6 +64,12 @@ class Padding:
         least = full_size // min(self.steps, MOST_CHUNK_SIZES)
         return [full_size] * full_chunks + [bucket(rest, self.steps // 2, least)]
 
-
-def _least_tokens(budget: Budget) -> int:
-    return TILE if budget.flat else WIDTH_MULTIPLE
+    def _padded_tokens(self, needed: int) -> int:
+        multiple = TILE if self.budget.flat else WIDTH_MULTIPLE
+        most = self._most_tokens_so_far
+        if needed <= most:
+            # A remainder differs from batch to batch, so it goes by quarters of a full micro-batch.
+            quarter = floor_power_of_two(min(most, self.budget.preferred)) // 4
+            return min(bucket(needed, self._token_steps, max(multiple, quarter)), most)
+        limit = round_up(max(self.budget.limit, needed), multiple)
+        return min(bucket(needed, self._token_steps, multiple), limit)
