@@ -71,7 +71,9 @@ def test_an_example_has_help_and_runs_without_noise(name, folder, files):
     assert "--model" in finish(helping) and expected in finish(running)
 
 
-def test_the_example_with_a_model_of_its_own(files):
+def test_the_example_with_a_model_of_its_own(files, monkeypatch):
+    # The example imports transformers itself, which says that PyTorch is missing.
+    monkeypatch.setenv("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     printed = finish(start("own_model", "--steps", "1"))
     assert re.findall(r"^(\w+): \d+% right before", printed, re.M) == ["sft", "dpo", "grpo"]
 
