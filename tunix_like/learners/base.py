@@ -29,7 +29,8 @@ from tunix_like.models.fingerprint import config_fingerprint, fingerprint, token
 from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.models.language_model import LanguageModel
 from tunix_like.models.own_model import OwnModel
-from tunix_like.models.split_module import dotted, for_evaluation
+from tunix_like.models.split_module import for_evaluation
+from tunix_like.models.variables import dotted
 from tunix_like.runs import code_digests
 from tunix_like.runs.callbacks import Callback
 from tunix_like.runs.drops import DropCounter

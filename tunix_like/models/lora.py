@@ -12,13 +12,13 @@ from tunix_like.devices.sharding import Axes
 from tunix_like.errors import require
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.modules import Linear
-from tunix_like.models.variables import declare, set_sharded
+from tunix_like.models.variables import declare, dotted, set_sharded
 
 
 def linears(model: Decoder) -> dict[str, Linear]:
     """Returns the linear layers between the embedding and the head, by path."""
     return {
-        ".".join(map(str, ("layers", *path))): node
+        dotted(("layers", *path)): node
         for path, node in nnx.iter_graph(model.layers)
         if isinstance(node, Linear)
     }

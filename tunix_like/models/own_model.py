@@ -4,6 +4,7 @@ The module needs only `__call__(token_ids) -> logits`. docs/flax.md describes th
 that make it faster.
 """
 
+import bisect
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,7 +29,8 @@ from tunix_like.models.language_model import (
 from tunix_like.models.layout import Packed
 from tunix_like.models.modules import Hidden
 from tunix_like.models.source import Source
-from tunix_like.models.split_module import SplitModule, dotted
+from tunix_like.models.split_module import SplitModule
+from tunix_like.models.variables import dotted
 
 # The context of a module that has no `max_positions` attribute.
 DEFAULT_MAX_POSITIONS = 2**20
@@ -131,12 +133,9 @@ class OwnModel(LanguageModel):
 
     def _find_limit(self, failing: int) -> None:
         lengths = self.lengths
-        while failing - lengths.longest_working > 1:
-            middle = (lengths.longest_working + failing) // 2
-            if self._works_at(middle):
-                lengths.longest_working = middle
-            else:
-                failing = middle
+        untried = range(lengths.longest_working + 1, failing)
+        working = bisect.bisect_left(untried, True, key=lambda width: not self._works_at(width))
+        lengths.longest_working += working
         lengths.limit = lengths.longest_working
 
     def _works_at(self, width: int) -> bool:

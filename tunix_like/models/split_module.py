@@ -11,7 +11,7 @@ from flax.typing import PathParts
 from jaxtyping import Array, Float, Int, PyTree
 
 from tunix_like.devices import sharding
-from tunix_like.models.variables import Constant
+from tunix_like.models.variables import Constant, dotted
 
 MASKED_LOGIT = -1e9
 
@@ -103,7 +103,3 @@ def for_evaluation(module: nnx.Module) -> nnx.Module:
 def _finite(logits: Array) -> Array:
     """Returns float32 logits. A mask of -inf becomes finite, since 0 * -inf would be NaN."""
     return jnp.maximum(logits.astype(jnp.float32), MASKED_LOGIT)
-
-
-def dotted(path: PathParts) -> str:
-    return ".".join(map(str, path))

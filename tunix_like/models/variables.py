@@ -7,6 +7,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.typing import PathParts
 from jax.sharding import Mesh
 
 from tunix_like.devices import sharding
@@ -53,6 +54,11 @@ def set_sharded(variable: nnx.Variable, value: jax.Array, mesh: Mesh) -> None:
     if variable.has_metadata("logical_axes"):
         spec = sharding.partition(mesh, variable.logical_axes, value.shape)
         variable.set_metadata("out_sharding", tuple(spec))
+
+
+def dotted(path: PathParts) -> str:
+    """Returns the name, such as "layers.0.mlp", of a path in an NNX graph."""
+    return ".".join(map(str, path))
 
 
 def named_variables(module: object) -> dict[str, nnx.Variable]:

@@ -7,7 +7,6 @@ of the run's state, and checksums of its files.
 import contextlib
 import errno
 import json
-import logging
 import os
 import re
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jaxtyping import PyTree
 
+from tunix_like import log_filters
 from tunix_like.devices import hosts
 from tunix_like.errors import HostLost, UserError, require
 from tunix_like.runs import checksums, run_folder
@@ -219,16 +219,8 @@ def _quiet_orbax() -> Iterator[None]:
     Orbax logs routine events as warnings, and we report its failures ourselves. It logs through
     absl, whose other users are still heard.
     """
-
-    def is_not_from_orbax(record: logging.LogRecord) -> bool:
-        return "/orbax/" not in record.pathname
-
-    absl_logger = logging.getLogger("absl")
-    absl_logger.addFilter(is_not_from_orbax)
-    try:
+    with log_filters.filtered("absl", lambda record: "/orbax/" not in record.pathname):
         yield
-    finally:
-        absl_logger.removeFilter(is_not_from_orbax)
 
 
 def _describe(error: BaseException) -> str:
