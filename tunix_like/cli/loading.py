@@ -1,4 +1,4 @@
-"""Loads what a command's flags name: data, models and reward functions."""
+"""Loads what a command's flags name: models and reward functions."""
 
 from pathlib import Path
 
@@ -6,43 +6,10 @@ import tunix_like as tl
 from tunix_like.cli.job import Job
 from tunix_like.config import inputs
 from tunix_like.config.checks import listed
-from tunix_like.data.concatenation import concatenate
-from tunix_like.data.rows import Rows
-from tunix_like.data.tasks import TASKS
 from tunix_like.errors import require
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.rewards import functions, workers
-
-
-def load_rows(
-    sources: list[inputs.Source] | inputs.Source, arguments: inputs.DataArguments
-) -> Rows:
-    """Returns the rows of all the sources, one source after another."""
-    if not isinstance(sources, list):
-        sources = [sources]
-    return concatenate([_load_source(source, arguments) for source in sources])
-
-
-def _load_source(source: inputs.Source, arguments: inputs.DataArguments) -> Rows:
-    task, _, split = str(source).partition(":")
-    is_built_in = task in TASKS and not Path(str(source)).is_file()
-    if not is_built_in:
-        return tl.data.read(
-            source,
-            columns=arguments.columns,
-            prompt_template=arguments.prompt_template,
-            chat=arguments.chat,
-        )
-
-    require(
-        not arguments.columns and not arguments.prompt_template,
-        f"--columns and --prompt_template don't apply to the built-in task {task}.",
-    )
-    task_arguments = [split or "train"]
-    if task == "gsm8k" and ":" in split:  # gsm8k:SPLIT:PATH names a local copy
-        task_arguments = split.split(":", maxsplit=1)
-    return TASKS[task](*task_arguments)
 
 
 def load_model(

@@ -1,0 +1,43 @@
+"""The flags that say how a model is scored."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(slots=True, kw_only=True)
+class RewardArguments:
+    """Choose how completions are scored.
+
+    Args:
+        reward: Name a registered reward, or your own function as file.py:function. Repeat the flag
+            for several rewards.
+        reward_options: Pass keyword arguments to rewards by their names, as in
+            {"format": {"pattern": "[0-9]+"}}.
+        reward_timeout: Limit the seconds that a reward function may take for one completion.
+            Functions that could hang then run in worker processes.
+        reward_model: Give the hub id or folder of a sequence classifier with one label. Its score
+            is one more reward, which comes after those of --reward.
+    """
+
+    reward: list[str] | str = field(default_factory=list)
+    reward_options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    reward_timeout: float | None = None
+    reward_model: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class EvalArguments:
+    """With a reward, samples are scored. Without one, the loss on the rows' answers is measured.
+
+    Args:
+        num_samples: Set how many completions are sampled and scored for each row.
+        pass_at: List the values of k for which to report pass@k. The default is 1 and num_samples.
+        max_length: When measuring the loss, drop and count the rows that have more tokens than
+            this.
+        seed: Change this seed to draw different samples.
+    """
+
+    num_samples: int = 1
+    pass_at: list[int] = field(default_factory=list)
+    max_length: int | None = None
+    seed: int = 0
