@@ -31,6 +31,15 @@ _ARRAY_OF_NUMBERS = re.compile(r"\s*+\[\s*+-?\d[-+\d.e\s]*+\]\s*+")
 _NUMPY_SPELLING = re.compile(r"""\barray\(|['"\d]\s++\.\.\.\s++['"\d-]""")
 
 
+class _Verbatim(str):
+    """A gold that stands for its own text, although that spells a list or a mapping."""
+
+
+def verbatim(text: str) -> str:
+    """Returns `text` as a gold that accepts only itself, even if it is JSON."""
+    return _Verbatim(text) if _looks_like_a_collection(text) else text
+
+
 def gold_texts(gold: object) -> list[str]:
     """Returns the texts that a row accepts as its answer: none if the gold is null, NaN or blank.
 
@@ -41,6 +50,8 @@ def gold_texts(gold: object) -> list[str]:
     Raises:
         UserError: If the gold is anything else.
     """
+    if isinstance(gold, _Verbatim):
+        return _spellings(gold)
     if isinstance(gold, str) and _looks_like_a_collection(gold):
         gold = _parse_collection(gold)
     return _accepted_texts(gold)

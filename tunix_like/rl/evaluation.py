@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from flax import nnx
@@ -9,13 +10,17 @@ from flax import nnx
 from tunix_like.config.checks import listed
 from tunix_like.config.rl import AlgorithmConfig
 from tunix_like.config.rollout import RolloutConfig
+from tunix_like.data.chat.labels import mask_bad_answers
+from tunix_like.data.contents import trained_columns
+from tunix_like.data.messages import Messages
 from tunix_like.data.order import row_at
-from tunix_like.data.rows import Row, Rows, as_rows
+from tunix_like.data.rows import LocatedRow, Row, Rows, as_rows, is_blank
 from tunix_like.errors import require
 from tunix_like.generate.protocol import derive_seed
 from tunix_like.metrics import Metrics, MetricsBuffer
 from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.rewards.functions import RewardFn
+from tunix_like.rewards.golds import verbatim
 from tunix_like.rewards.manager import SequenceRewardManager
 from tunix_like.rl import summary
 from tunix_like.rl.cluster import RLCluster
@@ -71,6 +76,45 @@ def evaluate(
         rewards_by_row += [summary.own_rewards(graph.steps()) for graph in graphs]
     scored = [rewards for rewards in rewards_by_row if rewards]
     return {"rows": float(len(indexed))} | metrics_buffer.reduce() | summarize(scored, ks)
+
+
+def with_gold_answer(row: LocatedRow) -> LocatedRow:
+    """Returns a row of SFT's with a `prompt` to sample from, and an `answer` to score against.
+
+    The gold is the row's own `answer` if it has one. Otherwise it is what SFT trains on: the
+    completion, or the assistant's last trained turn, whose prompt is then all that precedes it.
+    A row with neither, such as a prompt alone, is returned as it is.
+    """
+    columns = trained_columns(row, "sft")
+    if columns in ([], ["text"]):
+        return row
+    prompt: Any = row.get("prompt")
+    trained = row[columns[-1]]
+    if isinstance(prompt, str) and isinstance(trained, list):
+        prompt = [{"role": "user", "content": prompt}]  # SFT puts it through the chat template.
+
+    answer = row.get("answer")
+    if is_blank(answer):
+        if isinstance(trained, list):
+            index = _last_trained_turn(trained)
+            if index is None:
+                return row
+            opening = [] if columns == ["messages"] else prompt
+            prompt = opening + trained[:index]
+            trained = trained[index]["content"]
+        answer = verbatim(trained) if isinstance(trained, str) else trained
+    changes = {"prompt": prompt, "answer": answer}
+    return LocatedRow(row | changes, row.where, row.derived, row.options)
+
+
+def _last_trained_turn(messages: Messages) -> int | None:
+    """Returns the index of the last message that SFT trains on, or None if there is none."""
+    indices = [
+        index
+        for index, message in enumerate(mask_bad_answers(messages))
+        if message["role"] == "assistant" and message.get("weight", 1)
+    ]
+    return max(indices, default=None)
 
 
 def summarize(rewards_by_row: Sequence[Sequence[float]], ks: Sequence[int]) -> Metrics:
