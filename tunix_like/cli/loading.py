@@ -17,16 +17,20 @@ def load_model(
 ) -> tuple[Decoder, Tokenizer]:
     """Loads the model of `--model`, or else `other_model`, straight onto the mesh of its role.
 
-    Only the model of `--model` gets LoRA adapters.
+    Only the model of `--model` gets LoRA adapters. The critic reads that model's tokens, so it
+    gets the same new ones. A reference gets them from the learner.
     """
     arguments = job[inputs.ModelArguments]
     role_to_mesh = {}
     if inputs.ClusterArguments in job:
         role_to_mesh = job[inputs.ClusterArguments].role_to_mesh
+    has_new_tokens = not other_model or role == "critic"
     return tl.load(
         other_model or arguments.model,
         mesh=role_to_mesh.get(role) or role_to_mesh.get("actor") or arguments.mesh,
         lora=None if other_model else arguments.lora,
+        chat_template=arguments.chat_template if has_new_tokens else None,
+        added_tokens=arguments.added_tokens if has_new_tokens else (),
         compute_dtype=arguments.compute_dtype,
         attention=arguments.attention,
     )

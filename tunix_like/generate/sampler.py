@@ -9,6 +9,7 @@ from flax import nnx
 
 from tunix_like import profiling
 from tunix_like.config.rollout import RolloutConfig
+from tunix_like.data.chat import default_template
 from tunix_like.data.chat.codec import ChatCodec, Prompt
 from tunix_like.data.columns import prompt_of
 from tunix_like.data.messages import conversation
@@ -16,7 +17,7 @@ from tunix_like.data.rows import LocatedRow, blaming
 from tunix_like.errors import UserError, require
 from tunix_like.generate.engine import Engine
 from tunix_like.generate.protocol import Request, Sample, derive_seed
-from tunix_like.models import copies
+from tunix_like.models import copies, vocabulary
 from tunix_like.models.decoding_mesh import decoding_mesh
 from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.models.language_model import LanguageModel
@@ -108,7 +109,8 @@ class Prompter:
             )
         require(
             max(ids) < self.vocab_size,
-            f"The prompt has token {max(ids)}, for which the model has no embedding.",
+            f"The prompt has token {max(ids)}, for which the model has no embedding. "
+            "Name it in added_tokens (--added_tokens) to give it one.",
         )
 
     def _cut_at_stop_string(self, text: str) -> str:
@@ -124,6 +126,7 @@ class Sampler:
 
     def __init__(self, model: nnx.Module, tokenizer: Tokenizer, *, seed: int = 0) -> None:
         self._model = as_language_model(model, tokenizer)
+        vocabulary.fit(model, tokenizer)
         self._codec = ChatCodec(tokenizer)
         self._seed = seed
         self._calls = 0
@@ -144,6 +147,9 @@ class Sampler:
         require(len(tools) in (0, len(prompts)), "`tools` needs an entry for each prompt.")
         require(not isinstance(prompts, str), "Give a list of prompts, even for one.")
         config = config or RolloutConfig()
+        tokenizer = self._codec.tokenizer
+        if not tokenizer.chat_template and any(isinstance(prompt, list) for prompt in prompts):
+            self._codec = ChatCodec(default_template.with_template(tokenizer))
         prompter = Prompter(
             self._model, self._codec.with_template_kwargs(config.chat_template_kwargs), config
         )

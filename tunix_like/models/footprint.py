@@ -125,6 +125,8 @@ class DecoderFootprint:
     def logits(self, tokens: float) -> float:
         """The float32 logits of that many tokens."""
         vocab_shards = sharding.shard_count(self._mesh, "vocab")
+        if self.spec.vocab_size % vocab_shards:  # Then each device has the whole head.
+            vocab_shards = 1
         return FLOAT32_BYTES * tokens * self.spec.vocab_size / vocab_shards
 
     @property

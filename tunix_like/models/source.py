@@ -1,5 +1,6 @@
 """What a model was loaded from, as far as sampling and export need it."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +22,7 @@ class Source:
     config: dict[str, Any] = field(default_factory=dict, repr=False)
     generation_config: dict[str, Any] = field(default_factory=dict, repr=False)
     stop_ids: frozenset[int] = frozenset()
-    # The tokenizer that `load` returned with the model, and its size at that time.
+    # The tokenizer that `load` returned with the model, and how many of its tokens are not new.
     tokenizer: Tokenizer = field(default=None, repr=False)
     token_count: int = field(default=0, repr=False)
     lora: LoRAConfig | None = None
@@ -38,6 +39,14 @@ class Source:
     # Files that an export passes on. They are held, since the folder may be gone by then.
     processor_files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     sentence_pieces: bytes | None = field(default=None, repr=False)
+
+    def with_config(self, **settings: object) -> "Source":
+        """Returns the source with other settings of the text model in its config."""
+        config = dict(self.config)
+        if "text_config" in config:
+            config["text_config"] = config["text_config"] | settings
+            settings = {key: value for key, value in settings.items() if key in config}
+        return dataclasses.replace(self, config=config | settings)
 
     def stored_name(self, name: str) -> str:
         """Returns the checkpoint's name for a variable of the decoder. Load and export share it."""

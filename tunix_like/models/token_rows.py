@@ -47,7 +47,7 @@ def never_trained(model: Decoder, tokenizer: Tokenizer) -> list[int]:
     These are the tokens added since the model was loaded, and the first, end and template tokens
     whose row is short, or is nearly another row or the mean row, in the embedding or the head.
     """
-    template = ChatTemplate(tokenizer).source
+    template = ChatTemplate(tokenizer).source_and_samples
     added = {
         token_id: token.content
         for token_id, token in tokenizer.added_tokens_decoder.items()

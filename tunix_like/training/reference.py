@@ -13,7 +13,7 @@ from tunix_like.batching.sequences import Sequences
 from tunix_like.config.training import TrainingConfig
 from tunix_like.devices import hosts, sharding
 from tunix_like.errors import OutOfMemory, require
-from tunix_like.models import copies
+from tunix_like.models import copies, vocabulary
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.language_model import LanguageModel
 from tunix_like.training import scoring
@@ -30,7 +30,7 @@ def check_reference(trained: LanguageModel, reference: LanguageModel | None) -> 
         "Leave it out to use a frozen copy.",
     )
     require(
-        reference.vocab_size == trained.vocab_size,
+        reference.vocab_size == trained.vocab_size or _lacks_only_new_tokens(reference, trained),
         "The reference and the trained model have vocabularies of different sizes.",
     )
 
@@ -38,7 +38,22 @@ def check_reference(trained: LanguageModel, reference: LanguageModel | None) -> 
 def reference_model(trainer: Trainer, given: LanguageModel | None) -> LanguageModel:
     """Returns the given reference in the compute type, or else the trained model as it is now."""
     check_reference(trainer.model, given)
-    return trainer.frozen_copy() if given is None else copies.frozen(given)
+    if given is None:
+        return trainer.frozen_copy()
+    if isinstance(given, Decoder) and given.vocab_size != trainer.model.vocab_size:
+        given = given.shallow_copy()
+        vocabulary.resize(given, trainer.model.vocab_size)
+    return copies.frozen(given)
+
+
+def _lacks_only_new_tokens(reference: LanguageModel, trained: LanguageModel) -> bool:
+    """Returns whether the reference is short of just the rows that the trained model has gained."""
+    if not (isinstance(reference, Decoder) and isinstance(trained, Decoder)):
+        return False
+    if reference.vocab_size > trained.vocab_size:
+        return False
+    added = trained.source.tokenizer.added_tokens_decoder
+    return all(i in added for i in range(reference.vocab_size, trained.vocab_size))
 
 
 class Reference:

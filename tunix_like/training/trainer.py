@@ -72,6 +72,7 @@ class Trainer:
         self.trains_only_adapters = trainable.trains_only_adapters(model, self.trained)
         self.default_rate = default_rate * (LORA_RATE_FACTOR if self.trains_only_adapters else 1)
         self._had_scalar_head = model.has_scalar_head
+        self._vocab_size = model.vocab_size
         self._casts = copies.CopyCache()
         self._skipped_in_a_row = 0
         self._planned_ahead: Plan | None = None
@@ -159,6 +160,10 @@ class Trainer:
         require(
             self.model.has_scalar_head == self._had_scalar_head,
             "The model was given another head since this object was made.",
+        )
+        require(
+            self.model.vocab_size == self._vocab_size,
+            "The model has gained tokens since this learner was made. Make a new one.",
         )
         return copies.in_compute_dtype(self.model, self._casts)
 

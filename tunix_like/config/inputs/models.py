@@ -15,6 +15,11 @@ class ModelArguments:
             config.json.
         lora: Train LoRA adapters and keep the model's own weights frozen. Any of these flags turns
             LoRA on, as in --lora.rank 16.
+        chat_template: Replace the model's chat template by that of a hub id or a model's folder, by
+            a Jinja file, or by "default". A model that has none gets the default one if the data
+            holds conversations. Tokens that the template needs are added.
+        added_tokens: List texts that each become one new token with an embedding of its own, as in
+            ["<plan>", "</plan>"].
         plugins: Name a Python file to import first, so that flags can use the names that it
             registers. Repeat the flag for several files.
         mesh: Set the sizes of the mesh axes data, fsdp, expert and tp, as in {"fsdp": 4, "tp": 2}.
@@ -31,6 +36,8 @@ class ModelArguments:
 
     model: str
     lora: LoRAConfig | None = None
+    chat_template: str | None = None
+    added_tokens: list[str] = field(default_factory=list)
     plugins: list[str] | str = field(default_factory=list)
     mesh: dict[str, int] | None = None
     compute_dtype: Literal["float32", "bfloat16", "float16"] | None = None

@@ -12,6 +12,7 @@ from tunix_like.data.chat.escapes import Encoding, Escapes, encodable
 from tunix_like.data.chat.sentinels import OPEN
 from tunix_like.data.chat.turns import Turn
 from tunix_like.errors import UserError, require
+from tunix_like.models.hf import template_choice
 from tunix_like.models.hf.chat_fallbacks import Message
 from tunix_like.models.hf.chat_template import MARK, ChatTemplate, any_of
 from tunix_like.models.hf.folder import Tokenizer, adds_bos
@@ -52,16 +53,28 @@ class ChatCodec:
         self, tokenizer: Tokenizer, template_kwargs: Mapping[str, object] | None = None
     ) -> None:
         self.tokenizer = tokenizer
+        self._read_template(template_kwargs)
+
+    def _read_template(self, template_kwargs: Mapping[str, object] | None) -> None:
+        tokenizer = self.tokenizer
         self._template = ChatTemplate(tokenizer, template_kwargs)
         self.stop_ids = set(self._template.end_ids)
 
         tokens = TemplateTokens(self._template)
         self._escapes = Escapes(tokenizer, tokens)
-        self._renderer = ConversationRenderer(self._template, self._escapes)
+        self._conversations = ConversationRenderer(self._template, self._escapes)
         self._control_token_pattern = any_of(tokens.control)
         hidden_tokens = list(tokens.control - THOUGHT_MARKERS)
         self._hidden_ids = frozenset(tokenizer.convert_tokens_to_ids(hidden_tokens))
         self._ids_of_prompt_ending: dict[str, list[int]] = {}
+        self._has_template = bool(tokenizer.chat_template)
+
+    @property
+    def _renderer(self) -> ConversationRenderer:
+        """A base model may get the default template later on, which has the same stop tokens."""
+        if not self._has_template and template_choice.is_default(self.tokenizer.chat_template):
+            self._read_template(self._template.variables)
+        return self._conversations
 
     def with_template_kwargs(self, template_kwargs: Mapping[str, object]) -> "ChatCodec":
         """Returns this codec with more variables for the template."""

@@ -3,8 +3,7 @@
 import re
 
 from tunix_like.data.reasoning import REASONING_MARKERS
-from tunix_like.models.hf.chat_fallbacks import probe_call, probe_tool
-from tunix_like.models.hf.chat_template import QUESTION, ChatTemplate
+from tunix_like.models.hf.chat_template import ChatTemplate
 
 # Special tokens that start or end a text, or stand for media, even if no template mentions them.
 STRUCTURAL_TOKEN = re.compile(
@@ -31,7 +30,7 @@ class TemplateTokens:
     def __init__(self, template: ChatTemplate) -> None:
         tokenizer = template.tokenizer
         added_tokens = tokenizer.added_tokens_decoder.values()
-        template_text = _source_and_samples(template)
+        template_text = template.source_and_samples
         roles = tokenizer.special_tokens_map
         with_role = [text for role, text in roles.items() if role not in FREE_ROLES]
 
@@ -44,14 +43,3 @@ class TemplateTokens:
         for token in added_tokens:
             if token.content.startswith(("<", "[")) and token.content in template_text:
                 self.tags.add(token.content)
-
-
-def _source_and_samples(template: ChatTemplate) -> str:
-    """Returns the template's source and samples of its output, since it may assemble a token."""
-    system = {"role": "system", "content": "?"}
-    answer = {"role": "assistant", "content": "?"}
-    call = {"role": "assistant", "content": "", "tool_calls": [probe_call("probe", "?")]}
-    result = {"role": "tool", "name": "probe", "tool_call_id": "call00000", "content": "?"}
-    chat = template.probe([system, QUESTION, answer, QUESTION], add_generation_prompt=True)
-    tool_use = template.probe([QUESTION, call, result, answer], [probe_tool("probe")])
-    return template.source + chat + tool_use

@@ -60,9 +60,8 @@ class ChatTemplate:
         """Returns the text of a conversation. `options` are passed on to `apply_chat_template`."""
         require(
             self._templates,
-            "The tokenizer has no chat template. Give prompts as strings, or save a Jinja template "
-            "as chat_template.jinja in the model's folder. In Python, you can set "
-            "tokenizer.chat_template instead.",
+            "The tokenizer has no chat template. Give the model one with --chat_template default "
+            '(chat_template="default" in tl.load), or give prompts as strings.',
         )
         name = "tool_use" if tools and "tool_use" in self._templates else "default"
         require(
@@ -85,6 +84,17 @@ class ChatTemplate:
             return self.render(messages, tools, **options)
         except UserError:
             return ""
+
+    @functools.cached_property
+    def source_and_samples(self) -> str:
+        """The template's source and samples of its output, since it may assemble a token."""
+        system = {"role": "system", "content": "?"}
+        answer = {"role": "assistant", "content": "?"}
+        call = {"role": "assistant", "content": "", "tool_calls": [probe_call("probe", "?")]}
+        result = {"role": "tool", "name": "probe", "tool_call_id": "call00000", "content": "?"}
+        chat = self.probe([system, QUESTION, answer, QUESTION], add_generation_prompt=True)
+        tool_use = self.probe([QUESTION, call, result, answer], [probe_tool("probe")])
+        return self.source + chat + tool_use
 
     @functools.cached_property
     def after_answer(self) -> str:

@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from tunix_like import profiling
 from tunix_like.devices import arrays, hosts, sharding, simulation
 from tunix_like.errors import UserError, require
+from tunix_like.models import vocabulary
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.fingerprint import base_checksums
 from tunix_like.models.hf import (
@@ -54,6 +55,7 @@ def export(
     require(not simulation.current(), "A model from a dry run has no weights to read or export.")
     model = as_language_model(model, tokenizer)
     sharding.require_present(model.mesh)
+    vocabulary.fit(model, tokenizer)
     require(
         dtype in (None, "float32", "bfloat16", "float16", *tensors.DTYPES.values()),
         f"Unknown dtype {dtype}.",

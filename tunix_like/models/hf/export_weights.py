@@ -97,6 +97,8 @@ class ExportedWeights:
         if not was_rounded or name not in self._stored.dtypes:
             return value
         original = self._stored.host(name)
+        if len(original) < len(value):  # A table has grown.
+            original = np.concatenate([original, value[len(original) :].astype(original.dtype)])
         return original if np.array_equal(original.astype(value.dtype), value) else value
 
     @functools.cached_property

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -15,11 +16,11 @@ from tunix_like import profiling, registry
 from tunix_like.config.lora import LoRAConfig
 from tunix_like.devices import chips, sharding, simulation, startup
 from tunix_like.errors import require
-from tunix_like.models import fused_kernels, score_head
+from tunix_like.models import fused_kernels, notices, score_head, vocabulary
 from tunix_like.models import lora as adapters
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.fingerprint import base_checksums
-from tunix_like.models.hf import adapter_config, load_weights, peft, tensors
+from tunix_like.models.hf import adapter_config, load_weights, peft, template_choice, tensors
 from tunix_like.models.hf import folder as files
 from tunix_like.models.source import Source
 from tunix_like.models.spec import ModelSpec
@@ -35,6 +36,8 @@ def load(
     *,
     mesh: sharding.MeshLike = None,
     lora: LoRAConfig | None = None,
+    chat_template: template_choice.TemplateName | None = None,
+    added_tokens: Sequence[str] = (),
     compute_dtype: DTypeLike | None = None,
     attention: Literal["fused", "plain"] = "fused",
 ) -> tuple[Decoder, files.Tokenizer]:
@@ -46,6 +49,9 @@ def load(
         mesh: A `Mesh`, or axis sizes such as `{"fsdp": 4, "tp": 2}`. The default is FSDP over all
             devices.
         lora: Adds adapters. By default, only those are then trained.
+        chat_template: Replaces the model's chat template. It is the hub id or folder of a model
+            that has one, a Jinja file, or "default". Tokens that it needs are added.
+        added_tokens: Texts that each become one token, with an embedding that is trained.
         compute_dtype: "bfloat16", "float16" or "float32". The default is bfloat16 on
             accelerators, float16 on a GPU without it, and float32 on a CPU.
         attention: "plain" uses the reference attention in place of the accelerator's kernels.
@@ -73,16 +79,18 @@ def load(
     model = build(base_folder, given_mesh, compute_dtype, base_name, attention)
     tokenizer = files.load_tokenizer(folder, base=model.source.folder)
     model.source = _with_tokenizer(model.source, tokenizer, folder)
+    wanted_tokens = template_choice.customize(tokenizer, chat_template, added_tokens)
 
     load_weights.fill(model, base_name, lora)
     if adapter and adapter.has_score_head:
         score_head.attach(model, tokenizer.pad_token_id)
     if lora:
         adapters.attach(model, lora)
-        if not simulation.current():
-            model.source = dataclasses.replace(model.source, base_checksums=base_checksums(model))
     if adapter:
         peft.read_weights(model, folder, adapter.trained_tokens)
+    if lora and not simulation.current():
+        model.source = dataclasses.replace(model.source, base_checksums=base_checksums(model))
+    _embed_tokens(model, tokenizer, wanted_tokens)
     return model, tokenizer
 
 
@@ -156,6 +164,15 @@ def _with_tokenizer(source: Source, tokenizer: files.Tokenizer, folder: Path) ->
         sentence_pieces=next((file.read_bytes() for file in piece_files if file.is_file()), None),
         processor_files={file.name: file.read_bytes() for file in processor_files},
     )
+
+
+def _embed_tokens(model: Decoder, tokenizer: files.Tokenizer, wanted: list[str]) -> None:
+    """Makes sure that the wanted tokens and any others just added have rows, and names the new."""
+    ids = tokenizer.convert_tokens_to_ids(wanted)
+    vocabulary.grow(model, max(ids, default=-1) + 1)
+    vocabulary.fit(model, tokenizer)
+    if new_ids := range(model.source.token_count, len(tokenizer)):
+        notices.say(f"New tokens: {' '.join(tokenizer.convert_ids_to_tokens(list(new_ids)))}")
 
 
 def _default_mesh(spec: ModelSpec) -> Mesh:

@@ -9,7 +9,7 @@ from flax import nnx
 from tunix_like.config.lora import LoRAConfig
 from tunix_like.devices import arrays
 from tunix_like.errors import require
-from tunix_like.models import lora, token_rows
+from tunix_like.models import lora, token_rows, vocabulary
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.hf import tensors
 from tunix_like.models.hf.adapter_config import CONFIG, MODULE_PREFIX, WEIGHTS
@@ -63,6 +63,9 @@ def read_weights(model: Decoder, folder: Path, trained_tokens: dict[str, list[in
     same_rows = trained_tokens.get("lm_head") == trained_tokens.get("embed_tokens")
     if model.spec.tied_embeddings and same_rows:
         trained_tokens.pop("lm_head", None)
+    highest_id = max((i for ids in trained_tokens.values() for i in ids), default=0)
+    if model.vocab_size <= highest_id < len(model.source.tokenizer):  # The adapter added tokens.
+        vocabulary.resize(model, highest_id + 1)
     for table, ids in trained_tokens.items():
         require(
             table in token_rows.tables(model) and all(i in range(model.vocab_size) for i in ids),
