@@ -108,7 +108,7 @@ def test_the_exported_template_prints_the_date_that_was_trained(shared):
 def test_both_ways_to_set_a_missing_template_work(tmp_path, in_a_file):
     tiny.write_tokenizer(tmp_path, tiny.CONTROL, eos_token="<|im_end|>")
     tokenizer = load_tokenizer(tmp_path)
-    with pytest.raises(tl.UserError, match=r"chat_template\.jinja.*tokenizer\.chat_template"):
+    with pytest.raises(tl.UserError, match="no chat template"):
         ChatCodec(tokenizer).render_prompt(chat("Q"))
     if in_a_file:
         (tmp_path / "chat_template.jinja").write_text(template())
