@@ -1,5 +1,6 @@
 import csv
 import errno
+import io
 import json
 import random
 import re
@@ -12,7 +13,7 @@ import pytest
 
 import tunix_like as tl
 from tunix_like.data.layouts import standardize
-from tunix_like.data.readers import json_arrays, text_files
+from tunix_like.data.readers import json_scanner, text_files
 
 ROWS = [
     {"prompt": "007", "completion": "NA"},
@@ -221,13 +222,13 @@ def test_layouts(row, expected):
         ("a.json", '[{"a": 1}, {"a": 1, "a": 2}]', "a.json, row 2: The key 'a' stands twice"),
         ("a.json", " [ ] ", "has no rows"),
         ("a.csv", "a,b,a\n1,2,3\n", "line 1: The column 'a' stands twice"),
-        ("a.json", json.dumps({"data": ROWS}, indent=2), "needs an array of rows"),
+        ("a.json", '{"data": [{"a": 1},\n{"a": ?}]}', "a.json, line 2: This is not valid JSON"),
         ("a.csv", CSV + "a,b,c\n", "a.csv, line 5: The row has 3 cells, but the header has 2"),
         ("a.csv", CSV + '"open,b\nc,d\n', "a.csv, line 5: unexpected end of data"),
         ("a.csv", "prompt,completion\n", "has no rows"),
         ("a.jsonl", "", "has no rows"),
         ("a.parquet", "text", "can't be read as Parquet"),
-        ("a.xlsx", "", "not of a known kind"),
+        ("a.xls", "", "not of a known kind. Save it as .xlsx"),
     ],
     ids=lambda value: value[:30],
 )
@@ -282,7 +283,7 @@ def test_a_row_of_65_mib_in_an_array_is_refused_before_the_rest_is_read(tmp_path
         tl.data.read(path)
 
 
-def test_an_array_is_read_as_json_reads_it_wherever_its_chunks_end(tmp_path, monkeypatch):
+def test_an_array_is_read_as_json_reads_it_wherever_its_chunks_end(monkeypatch):
     rng = random.Random(0)
     values = [
         -1.5e-7,
@@ -296,11 +297,11 @@ def test_an_array_is_read_as_json_reads_it_wherever_its_chunks_end(tmp_path, mon
         float("-inf"),
     ]
     for chunk in range(1, 40):
-        monkeypatch.setattr(json_arrays, "CHUNK", chunk)
+        monkeypatch.setattr(json_scanner, "CHUNK", chunk)
         items = rng.choices([*values, {"row": rng.choices(values, k=4)}], k=8)
         text = json.dumps(items, indent=rng.choice([None, 2]), ensure_ascii=rng.random() < 0.5)
-        with text_files.open_text(saved(tmp_path, "a.json", text)) as file:
-            assert [json.loads(item) for _, item in json_arrays.items(file, "a.json")] == items
+        scanner = json_scanner.Scanner(io.StringIO(text))
+        assert [json.loads(scanner.take_value()) for _ in scanner.items()] == items
 
 
 def test_a_table_with_50000_columns_is_read_and_its_messages_are_short(tmp_path):

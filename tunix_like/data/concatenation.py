@@ -4,7 +4,7 @@ import bisect
 import itertools
 from collections.abc import Sequence
 
-from tunix_like.data.order import locate
+from tunix_like.data.locating import locate
 from tunix_like.data.rows import LocatedRow, Rows, as_rows
 from tunix_like.errors import require
 

@@ -1,9 +1,14 @@
-"""What Grain's data sets need beyond a list: a filtered one has holes, and one may never end."""
+"""What Grain's data sets need beyond a list: a filtered one has holes, and one may never end.
+
+A streamed Hugging Face data set is read as one of Grain's.
+"""
 
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+import jax
 
 from tunix_like.errors import require
 
@@ -21,8 +26,38 @@ def is_grain(rows: object) -> bool:
     return grain is not None and isinstance(rows, grain.MapDataset | grain.IterDataset)
 
 
+def is_hub_stream(rows: object) -> bool:
+    datasets = sys.modules.get("datasets")
+    return isinstance(rows, getattr(datasets, "IterableDataset", ()))
+
+
+def as_grain(dataset: Dataset) -> Dataset:
+    """Returns a Grain data set whose elements are rows, for one of those or a hub stream."""
+    if is_hub_stream(dataset):
+        from tunix_like.data.streams import HubStream  # It imports Grain.
+
+        return HubStream(dataset)
+    if any("Batch" in type(stage).__name__ for stage in _stages(dataset)):
+        require(
+            not _gives_batches(dataset),
+            "This Grain data set gives batches, but a learner takes single rows. "
+            "Leave out `.batch()`, and set batch_size.",
+        )
+    return dataset
+
+
+def _gives_batches(dataset: Dataset) -> bool:
+    """A later stage may make a row of each batch. A row has text, where a batch has arrays."""
+    element = next(_iterator(dataset), {"text": ""})
+    if not isinstance(element, Mapping):
+        return True
+    return not any(isinstance(leaf, str) for leaf in jax.tree.leaves(dict(element)))
+
+
 def may_be_endless(rows: object) -> bool:
-    """Returns whether this is a Grain data set that repeats for ever, or whose end is unknown."""
+    """Returns whether this is a data set that repeats for ever, or whose end is unknown."""
+    if is_hub_stream(rows):
+        return True
     if not is_grain(rows):
         return False
     if hasattr(rows, "__len__"):
@@ -32,6 +67,10 @@ def may_be_endless(rows: object) -> bool:
 
 def iterate(dataset: Dataset) -> Dataset:
     """Returns Grain's iterator, which skips filtered rows and has a state that can be restored."""
+    return _iterator(as_grain(dataset))
+
+
+def _iterator(dataset: Dataset) -> Dataset:
     if hasattr(dataset, "__len__"):
         options = sys.modules["grain"].ReadOptions(num_threads=0, prefetch_buffer_size=0)
         dataset = dataset.to_iter_dataset(options)
@@ -40,12 +79,13 @@ def iterate(dataset: Dataset) -> Dataset:
 
 def with_random_access(dataset: Dataset) -> Dataset:
     """Returns a finite data set's rows as something that has a length and no holes."""
+    dataset = as_grain(dataset)
     if may_be_endless(dataset):
         limit = MOST_REPEATED_ROWS if _repeats(dataset) else MOST_UNKNOWN_ROWS
-        rows = list(itertools.islice(iterate(dataset), limit + 1))
+        rows = list(itertools.islice(_iterator(dataset), limit + 1))
         require(
             len(rows) <= limit,
-            f"This Grain data set has not ended after {limit:,} rows. An endless one can only be "
+            f"This data set has not ended after {limit:,} rows. An endless one can only be "
             "trained on, and needs max_steps.",
         )
         return rows

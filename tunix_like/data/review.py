@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from tunix_like.data.concatenation import Concatenation
 from tunix_like.data.contents import texts_in, trained_columns
+from tunix_like.data.mixing import Mix
 from tunix_like.data.order import row_at
 from tunix_like.data.rows import LocatedRow, Row, Rows, listing
 from tunix_like.data.unused_columns import ANY_COLUMN, check_columns, is_bookkeeping
@@ -41,10 +42,13 @@ def review(
         method: "sft", "dpo", "kto", "reward" or "rl".
         used: The columns that reward functions or environments ask for. "*" stands for any.
     """
+    lines = []
+    if isinstance(rows, Mix):
+        lines.append(rows.summary())
+        rows = Concatenation(rows.sources)
     sources = _sources(rows)
     if eval_rows is not None:
         sources = sources + _sources(eval_rows)
-    lines = []
     for source in sources:
         lines += _column_lines(source, method, used)
     if eval_rows is not None:
@@ -54,7 +58,9 @@ def review(
 
 def _sources(rows: Rows) -> list[Rows]:
     """Returns the rows file by file. Each file has its own columns, so each is judged apart."""
-    return rows.sources if isinstance(rows, Concatenation) else [rows]
+    if not isinstance(rows, Concatenation | Mix):
+        return [rows]
+    return [file for source in rows.sources for file in _sources(source)]
 
 
 class _Sample:

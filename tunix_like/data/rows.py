@@ -16,6 +16,11 @@ Columns = Mapping[str, str | Sequence[str]]
 
 MOST_NAMES_SHOWN = 20
 LONGEST_NAME_SHOWN = 60
+# Each of these belongs to a layout that the others don't have.
+LAYOUT_COLUMNS = frozenset(
+    {"prompt", "messages", "conversations", "text", "instruction", "question"}
+    | {"chosen", "answer_a", "preferred_output"}
+)
 
 
 class Rows(Protocol):
@@ -33,6 +38,7 @@ class ReadOptions:
     columns: Columns
     prompt_template: str | None
     chat: bool
+    system_prompt: str | None = None
 
     @property
     def sets_prompt(self) -> bool:
@@ -95,7 +101,7 @@ def as_rows(rows: Rows | Iterable[Row]) -> Rows:
         "For a file, use data.read(path).",
     )
     indexed: Any = rows
-    if grain_datasets.is_grain(rows):
+    if grain_datasets.is_grain(rows) or grain_datasets.is_hub_stream(rows):
         indexed = grain_datasets.with_random_access(rows)
     elif not (hasattr(rows, "__getitem__") and hasattr(rows, "__len__")):
         indexed = list(rows)
@@ -104,11 +110,26 @@ def as_rows(rows: Rows | Iterable[Row]) -> Rows:
 
 
 def without_added_nulls(row: Row) -> dict[str, Any]:
-    """Takes out the null values that Arrow gives a nested object for the keys of the others."""
+    """Takes out the null values that Arrow gives an object for the keys of the others.
+
+    A null column stays, as an empty cell, unless the table holds rows of several layouts.
+    """
 
     def clean(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: clean(item) for key, item in value.items() if item is not None}
         return [clean(item) for item in value] if isinstance(value, list) else value
 
+    if _has_columns_of_other_layouts(row):
+        return clean(dict(row))
     return {name: clean(value) for name, value in row.items()}
+
+
+def _has_columns_of_other_layouts(row: Row) -> bool:
+    null = {str(name).strip().lower() for name, value in row.items() if value is None}
+    if not null:
+        return False
+    names = {str(name).strip().lower() for name in row}
+    is_pair_among_answers = "completion" in null and "chosen" in names
+    is_among_translations = {"source", "reference"} <= null
+    return is_pair_among_answers or is_among_translations or not null.isdisjoint(LAYOUT_COLUMNS)

@@ -56,10 +56,8 @@ def _is_content_part(value: object) -> bool:
 def with_system_message(messages: Messages, system: str, row: Row) -> Messages:
     """Returns `messages` with the row's system text at their start, unless it is there already."""
     first = messages[0]
-    if first["role"] != "system":
-        return [{"role": "system", "content": system}, *messages]
-    if is_blank(first["content"]):
-        return [first | {"content": system}, *messages[1:]]
+    if first["role"] != "system" or is_blank(first["content"]):
+        return with_default_system_message(messages, system)
     if normalize_space(system) in normalize_space(first["content"]):
         return messages
     name = _system_column(row)
@@ -67,6 +65,22 @@ def with_system_message(messages: Messages, system: str, row: Row) -> Messages:
         f"The column {name!r} and the system message hold different texts. "
         f"{_how_to_leave_out(name)}"
     )
+
+
+def with_default_system_message(messages: Messages, system: str) -> Messages:
+    """Returns `messages` with this system text at their start, unless they have their own."""
+    first = messages[0]
+    if first["role"] != "system":
+        return [{"role": "system", "content": system}, *messages]
+    return [first | {"content": system}, *messages[1:]] if is_blank(first["content"]) else messages
+
+
+def require_system_prompt_in(formatted_prompt: str, system_prompt: str) -> None:
+    if normalize_space(system_prompt) not in normalize_space(formatted_prompt):
+        raise UserError(
+            "The prompt is already formatted by a template, so --system_prompt can't be added to "
+            "it. Write that text into the prompt, or give the prompt as plain text."
+        )
 
 
 def _system_column(row: Row) -> str:

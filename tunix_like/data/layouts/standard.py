@@ -18,7 +18,9 @@ from tunix_like.errors import UserError
 MEDIA_COLUMN = re.compile(r"(image|audio|video)s?(_?\d+)?|pixel_values")
 
 
-def standardize(original: Row, chat: bool = False, keep_prompt: bool = False) -> dict[str, Any]:
+def standardize(
+    original: Row, chat: bool = False, keep_prompt: bool = False, system_prompt: str | None = None
+) -> dict[str, Any]:
     """Returns a copy of a row in the standard layout.
 
     Args:
@@ -26,6 +28,7 @@ def standardize(original: Row, chat: bool = False, keep_prompt: bool = False) ->
         chat: Whether a prompt that is a string becomes a user's message.
         keep_prompt: Whether a string prompt is kept even beside `messages`, because the user made
             it with `columns` or `prompt_template`.
+        system_prompt: The system message of a row that has none of its own.
     """
     row = _with_lower_case_names(original)
     for adapt in ADAPTERS:
@@ -36,18 +39,22 @@ def standardize(original: Row, chat: bool = False, keep_prompt: bool = False) ->
         _find_answer_to_last_message(row)
 
     system = context_columns.system_text(row)
-    chat = chat or context_columns.needs_chat(row, system)
+    chat = chat or context_columns.needs_chat(row, system_prompt or system)
     split_off_prompt(row, chat, keep_prompt)
     if isinstance(row.get("prompt"), str):
         if chat:
             row["prompt"] = context_columns.chat_prompt(row, row["prompt"])
         else:
             context_columns.require_context_in_prompt(row, system)
+            if system_prompt and not system and not row.get("messages"):
+                context_columns.require_system_prompt_in(row["prompt"], system_prompt)
 
-    if system:
-        for name in ("messages", "prompt"):
-            if isinstance(row.get(name), list) and row[name]:
+    for name in ("messages", "prompt"):
+        if isinstance(row.get(name), list) and row[name]:
+            if system:
                 row[name] = context_columns.with_system_message(row[name], system, row)
+            elif system_prompt:
+                row[name] = context_columns.with_default_system_message(row[name], system_prompt)
     return row
 
 

@@ -12,6 +12,7 @@ from tunix_like.data.messages.fields import (
     refuse_unknown_fields,
     weight_of_parts,
 )
+from tunix_like.data.messages.parts import is_part, read_parts
 from tunix_like.data.messages.tools import add_call_ids, tool_calls
 from tunix_like.data.readers.json_values import parse_if_text
 from tunix_like.errors import UserError, require
@@ -24,15 +25,25 @@ ROLES = {
     "developer": "system",
     "user": "user",
     "human": "user",
+    "prompter": "user",
     "assistant": "assistant",
     "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bing": "assistant",
+    "bard": "assistant",
+    "bot": "assistant",
+    "chatbot": "assistant",
+    "ai": "assistant",
     "model": "assistant",
     "function_call": "assistant",
     "tool": "tool",
     "function": "tool",
+    "function_response": "tool",
     "observation": "tool",
     "ipython": "tool",
 }
+# OpenAI's name for a message's content, ShareGPT's, and OpenAssistant's.
+CONTENT_FIELDS = ("content", "value", "text")
 
 
 def conversation(value: object, name: str) -> Messages:
@@ -57,9 +68,9 @@ def _standard_message(original: Mapping[str, Any]) -> dict[str, Any]:
     speaker = _pop_speaker(fields)
     role = ROLES[speaker]
     content, calls = _pop_content_and_calls(fields, speaker)
-    message: dict[str, Any] = {"role": role, "content": _content_text(content)}
-    if isinstance(content, list):
-        _inherit_weight_of_parts(fields, content, role)
+    if isinstance(content, list) or is_part(content):
+        content = _text_of_parts(content, fields, role)
+    message: dict[str, Any] = {"role": role, "content": as_text(content, "content")}
     if not fields and not calls:
         return message
 
@@ -98,7 +109,7 @@ def _pop_speaker(fields: Fields) -> str:
 
 def _pop_content_and_calls(fields: Fields, speaker: str) -> tuple[object, object]:
     """Removes the content and the tool calls from `fields`, and returns both unparsed."""
-    content = fields.pop("content" if "content" in fields else "value", None)
+    content = fields.pop(next((name for name in CONTENT_FIELDS if name in fields), "content"), None)
     calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
     if speaker == "function_call":  # ShareGPT writes a call as the content of a turn of its own.
         calls = content
@@ -116,15 +127,15 @@ def _pop_content_and_calls(fields: Fields, speaker: str) -> tuple[object, object
     return content, calls
 
 
-def _content_text(content: object) -> str:
-    """Returns the text of a content, which may be a list of OpenAI's typed parts."""
-    if not isinstance(content, list):
-        return as_text(content, "content")
-    for part in content:
-        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-        if kind != "text":
-            raise UserError(f"A message has a part of type {kind!r}. Only text can be trained on.")
-    return "".join(as_text(part.get("text"), "text") for part in content)
+def _text_of_parts(content: Any, fields: Fields, role: str) -> str:
+    """Returns the text of typed parts, and moves their reasoning and weight into `fields`."""
+    parts = read_parts(content if isinstance(content, list) else [content])
+    if parts.reasoning:
+        if pop_reasoning(fields) not in ("", parts.reasoning):
+            raise UserError("A message's reasoning and its parts' differ. Keep one of them.")
+        fields["reasoning_content"] = parts.reasoning
+    _inherit_weight_of_parts(fields, parts.other_fields, role)
+    return parts.text
 
 
 def _inherit_weight_of_parts(fields: Fields, parts: list[Mapping[str, Any]], role: str) -> None:

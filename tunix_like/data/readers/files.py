@@ -1,77 +1,99 @@
-"""Opens the user's files as records, choosing the parser by the file's suffix."""
+"""Opens the user's files as one sequence of records."""
 
-import collections
+import bisect
 import contextlib
 import errno
 import itertools
 import os
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-from tunix_like.data.readers import json_arrays, tables, text_files
-from tunix_like.data.readers.hub import HUB_PREFIX
-from tunix_like.data.readers.json_lines import FileVersion, JsonLines, changed_in_use
+from tunix_like.data.readers import formats
+from tunix_like.data.readers.folders import find_files, no_such_file
+from tunix_like.data.readers.json_lines import JsonLines, Spool
+from tunix_like.data.readers.local_files import local_file
 from tunix_like.data.readers.records import Record
-from tunix_like.data.rows import without_added_nulls
-from tunix_like.errors import UserError, require
+from tunix_like.data.readers.storage import changed_in_use, storage_of
+from tunix_like.errors import UserError
 
 PathLike = str | os.PathLike[str]
-# One file, or aligned text files by column name.
-Files = Path | dict[str, Path]
-
-FORMATS = ".jsonl, .json, .csv, .tsv, .parquet and .txt"
-JSON_SNIFF_CHARACTERS = 2**16
-PARQUET_BATCH_ROWS = 1024
 
 
 class FileRecords:
-    """The records of one file, or of aligned text files.
+    """The records of a file, of the shards in a folder or a glob, or of aligned text files.
 
     A pickle holds the paths of the user's files, and none of their text. Unpickling reads them
     again, so the copy depends neither on this object nor on its temporary file.
 
     Args:
-        source: A path, or the paths of aligned text files by column name.
+        source: `PATH[@SPLIT]`, or the paths of aligned text files by column name.
         known_columns: Names by which the header of a table is recognised.
     """
 
     def __init__(
         self, source: PathLike | Mapping[str, PathLike], known_columns: Collection[str]
     ) -> None:
-        files: Files
-        if isinstance(source, Mapping):
-            files = {column: _existing_file(path) for column, path in source.items()}
-        else:
-            files = _existing_file(source)
-        self._name = " and ".join(map(str, _paths(files)))
         self._known_columns = known_columns
-        self._files = _absolute(files)  # A copy may be made in another working directory.
-        self._versions = _versions(files)
-        self._records = _open(files, self._name, known_columns)
+        self._aligned_columns: list[str] = []
+        self._part: str | None = None
+        if isinstance(source, Mapping):
+            self._aligned_columns = list(source)
+            self._names = [_existing_file(os.fspath(path)) for path in source.values()]
+        else:
+            self._names, self._part = find_files(os.fspath(source))
+        # A copy may be made in another working directory.
+        self._locations = [storage_of(name).absolute(name) for name in self._names]
+        self._versions = self._current_versions()
+        self._open()
 
     def __len__(self) -> int:
-        return len(self._records)
+        return self._starts[-1]
 
     def __getitem__(self, index: int) -> Record:
-        return self._records[index]
+        shard = bisect.bisect_right(self._starts, index) - 1
+        return self._shards[shard][index - self._starts[shard]]
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(vars(self))
-        del state["_records"]
+        del state["_shards"], state["_starts"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        with explaining_os_errors(self._name):
-            self._require_unchanged()
-            self._records = _open(self._files, self._name, self._known_columns)
+        # A copy must have the same records as the object that was pickled.
+        versions = zip(self._names, self._versions, self._current_versions(), strict=True)
+        for name, earlier, current in versions:
+            if current != earlier:
+                raise changed_in_use(name)
+        self._open()
 
-    def _require_unchanged(self) -> None:
-        """Makes sure that a copy will have the same records as the object that was pickled."""
-        if _versions(self._files) != self._versions:
-            raise changed_in_use(self._name)
+    def _current_versions(self) -> list[object]:
+        versions: list[object] = []
+        for name, location in zip(self._names, self._locations, strict=True):
+            with explaining_os_errors(name):
+                versions.append(storage_of(location).version(location))
+        return versions
+
+    def _open(self) -> None:
+        self._shards = [self._parse_aligned()] if self._aligned_columns else self._parse_shards()
+        self._starts = list(itertools.accumulate(map(len, self._shards), initial=0))
+
+    def _parse_shards(self) -> list[JsonLines]:
+        spool = Spool()
+        is_shard = len(self._names) > 1
+        shards = []
+        for name, location in zip(self._names, self._locations, strict=True):
+            with explaining_os_errors(name), local_file(location, name) as file:
+                shards += formats.parse(file, self._part, self._known_columns, spool, is_shard)
+        return shards
+
+    def _parse_aligned(self) -> JsonLines:
+        name = " and ".join(self._names)
+        with explaining_os_errors(name), contextlib.ExitStack() as stack:
+            files = map(stack.enter_context, map(local_file, self._locations, self._names))
+            lines = formats.aligned_lines(dict(zip(self._aligned_columns, files, strict=True)))
+            return JsonLines.spool(lines, Spool(), name, "line")
 
 
 @contextlib.contextmanager
@@ -86,87 +108,9 @@ def explaining_os_errors(source: object) -> Iterator[None]:
         raise UserError(message) from error
 
 
-def _existing_file(name: PathLike) -> Path:
-    path = Path(name).expanduser()
-    if not path.is_file():
-        raise UserError(f"There is no file {path}. (A hub data set is written {HUB_PREFIX}NAME.)")
-    return path
-
-
-def _paths(files: Files) -> list[Path]:
-    return [files] if isinstance(files, Path) else list(files.values())
-
-
-def _versions(files: Files) -> list[FileVersion]:
-    return [FileVersion.of(path) for path in _paths(files)]
-
-
-def _absolute(files: Files) -> Files:
-    if isinstance(files, Path):
-        return files.absolute()
-    return {column: path.absolute() for column, path in files.items()}
-
-
-def _open(files: Files, name: str, known_columns: Collection[str]) -> JsonLines:
-    """Parses and indexes `files`. Each record's place calls them `name`."""
-    if not isinstance(files, Path):
-        return JsonLines.spool(_aligned_lines(files), name, "line")
-    path = files
-    match path.suffix.lower():
-        case ".jsonl" | ".ndjson" | ".json":
-            return _open_json(path, name)
-        case ".csv" | ".tsv":
-            return JsonLines.spool(tables.records(path, known_columns), name, "line")
-        case ".parquet":
-            return JsonLines.spool(enumerate(_parquet_records(path), 1), name, "row")
-        case ".txt":
-            return JsonLines.spool(_aligned_lines({"text": path}), name, "line")
-    raise UserError(f"{path} is not of a known kind. Files that can be read: {FORMATS}.")
-
-
-def _open_json(path: Path, name: str) -> JsonLines:
-    """Opens a JSON array or JSON Lines. It goes by the text, since suffixes are often wrong."""
-    with text_files.open_text(path) as file:
-        start = file.read(JSON_SNIFF_CHARACTERS).lstrip()
-        if start.startswith("["):
-            file.seek(0)
-            return JsonLines.spool_json(json_arrays.items(file, name), name, "row")
-
-        first_line = start.partition("\n")[0].strip()
-        if first_line == "{":
-            raise UserError(
-                f"{path} holds an object that spans lines. "
-                "It needs an array of rows, or one row on each line."
-            )
-        return JsonLines.open(path, name)
-
-
-def _parquet_records(path: Path) -> Iterator[dict[str, Any]]:
-    import pyarrow.parquet
-
-    try:
-        file = pyarrow.parquet.ParquetFile(path)
-        for column, count in collections.Counter(file.schema_arrow.names).items():
-            require(count == 1, f"{path}: The column {column!r:.60} stands twice.")
-        for batch in file.iter_batches(PARQUET_BATCH_ROWS):
-            yield from map(without_added_nulls, batch.to_pylist())
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{path} can't be read as Parquet: {error}") from error
-
-
-def _aligned_lines(paths: Mapping[str, Path]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Yields each line's number, and a record with that line of every file.
-
-    A line that is blank in all the files is skipped.
-    """
-    files = [text_files.lines_of(path) for path in paths.values()]
-    for number, lines in enumerate(itertools.zip_longest(*files, fillvalue=""), 1):
-        record = {column: line.strip() for column, line in zip(paths, lines, strict=True)}
-        blank_columns = [column for column, text in record.items() if not text]
-        if not blank_columns:
-            yield number, record
-        elif len(blank_columns) < len(paths):
-            raise UserError(
-                f"The files are not aligned: line {number} is blank or missing in "
-                f"{paths[blank_columns[0]]}, but not in all."
-            )
+def _existing_file(location: str) -> str:
+    storage = storage_of(location)
+    name = storage.tidy(location)
+    if not storage.is_file(name):
+        raise no_such_file(name)
+    return name

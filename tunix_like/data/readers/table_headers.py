@@ -1,15 +1,15 @@
-"""Finds the header of a CSV or TSV file, and its delimiter. Titles may stand above the header."""
+"""Finds the header of a table, and the delimiter of a CSV or TSV. Titles may stand above it."""
 
 import contextlib
 import csv
 import functools
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from tunix_like.data.readers import text_files
+from tunix_like.data.readers.local_files import LocalFile
 from tunix_like.errors import UserError
 
 DELIMITERS = ",;\t|"
@@ -43,22 +43,25 @@ class _Candidate(NamedTuple):
         return self.known_names, self.matching_rows, -self.header.line
 
 
-def find_header(path: Path, known_columns: Collection[str]) -> Header:
-    """Returns the row with the most known column names, trying every delimiter.
+def find_header(file: LocalFile, known_columns: Collection[str]) -> Header:
+    """Returns a text file's header. It tries every delimiter, and first that of the suffix."""
+    lines = _first_lines(file)
+    usual_delimiter = "\t" if file.suffix == ".tsv" else ","
+    delimiters = usual_delimiter + DELIMITERS.replace(usual_delimiter, "")
+    header = header_among((_first_rows(lines, mark) for mark in delimiters), known_columns)
+    if header is None:
+        raise UserError(f"{file} is empty.")
+    return header
+
+
+def header_among(readings: Iterable[list[Header]], known_columns: Collection[str]) -> Header | None:
+    """Returns the row with the most known column names, in any reading of a table's first rows.
 
     A tie goes to the row whose number of cells the most rows share, then to the earlier row, and
-    then to the delimiter that is usual for the file's suffix.
+    then to the earlier reading.
     """
-    lines = _first_lines(path)
-    usual_delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
-    other_delimiters = DELIMITERS.replace(usual_delimiter, "")
-
-    candidates: list[_Candidate] = []
-    for delimiter in usual_delimiter + other_delimiters:
-        candidates += _candidates(_first_rows(lines, delimiter), known_columns)
-    if not candidates:
-        raise UserError(f"{path} is empty.")
-    return max(candidates, key=_Candidate.rank).header
+    candidates = [found for rows in readings for found in _candidates(rows, known_columns)]
+    return max(candidates, key=_Candidate.rank).header if candidates else None
 
 
 def _candidates(rows: list[Header], known_columns: Collection[str]) -> Iterator[_Candidate]:
@@ -82,11 +85,11 @@ def _candidates(rows: list[Header], known_columns: Collection[str]) -> Iterator[
         yield _Candidate(row, len(known_names), len(matching_rows))
 
 
-def _first_lines(path: Path) -> list[str]:
+def _first_lines(file: LocalFile) -> list[str]:
     """Returns enough of a file's start to find the header in."""
     lines = []
     size = 0
-    for line in text_files.lines_of(path):
+    for line in text_files.lines_of(file):
         lines.append(line)
         size += len(line)
         if size > HEADER_WITHIN_CHARACTERS:

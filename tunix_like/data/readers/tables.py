@@ -4,9 +4,9 @@ import collections
 import csv
 import itertools
 from collections.abc import Collection, Iterator
-from pathlib import Path
 
 from tunix_like.data.readers import text_files
+from tunix_like.data.readers.local_files import LocalFile
 from tunix_like.data.readers.table_headers import Header, find_header
 from tunix_like.errors import UserError
 
@@ -18,36 +18,48 @@ class _BadQuotes(UserError):
     """The quotes of a table don't follow the rules of CSV."""
 
 
-def records(path: Path, known_columns: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
+def records(
+    file: LocalFile, known_columns: Collection[str]
+) -> Iterator[tuple[int, dict[str, str]]]:
     """Yields, for each row under the header, the number of its first line and its named cells."""
     csv.field_size_limit(text_files.MAX_ROW_BYTES)
-    header = find_header(path, known_columns)
-    names = [cell.strip() for cell in header.cells]
-    commonest_name, count = collections.Counter(filter(None, names)).most_common(1)[0]
-    if count > 1:
-        raise UserError(
-            f"{path}, line {header.line}: The column {commonest_name!r:.60} stands twice."
-        )
-    unnamed_indices = [index for index in range(header.width) if not names[index]]
+    header = find_header(file, known_columns)
+    names = column_names(header, f"{file}, line {header.line}")
 
-    read_rows = _unquoted_rows if _is_unquoted_tsv(path, header) else _quoted_rows
-    for line, cells in read_rows(path, header):
+    read_rows = _unquoted_rows if _is_unquoted_tsv(file, header) else _quoted_rows
+    for line, cells in read_rows(file, header):
         # Files that were joined together repeat their header.
         if line == header.line or cells in (header.cells, names):
             continue
         if not _has_width(cells, header.width):
             raise UserError(
-                f"{path}, line {line}: The row has {len(cells)} cells, "
+                f"{file}, line {line}: The row has {len(cells)} cells, "
                 f"but the header has {header.width}. "
                 f"A cell that holds {header.delimiter!r} or a line break needs quotes around it."
             )
-        record = {name: cell for name, cell in zip(names, cells, strict=False) if name}
-        for index in unnamed_indices:
-            text = cells[index].strip()
-            is_pandas_index = index == 0 and text.isdigit()
-            if text and not is_pandas_index:
-                record.setdefault(f"column_{index + 1}", cells[index])
-        yield line, record
+        yield line, named_cells(names, cells)
+
+
+def column_names(header: Header, place: str) -> list[str]:
+    """Returns the header's names, with "" for a column that has none."""
+    names = [cell.strip() for cell in header.cells]
+    commonest_name, count = collections.Counter(filter(None, names)).most_common(1)[0]
+    if count > 1:
+        raise UserError(f"{place}: The column {commonest_name!r:.60} stands twice.")
+    return names
+
+
+def named_cells(names: list[str], cells: list[str]) -> dict[str, str]:
+    """Returns a row's cells by name. A filled cell without a name is called `column_N`."""
+    record = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    if len(record) == len(cells):
+        return record
+    for index, cell in enumerate(cells):
+        has_name = index < len(names) and names[index]
+        is_pandas_index = index == 0 and cell.strip().isdigit()
+        if not has_name and cell.strip() and not is_pandas_index:
+            record.setdefault(f"column_{index + 1}", cell)
+    return record
 
 
 def _has_width(cells: list[str], width: int) -> bool:
@@ -55,11 +67,11 @@ def _has_width(cells: list[str], width: int) -> bool:
     return len(cells) >= width and not "".join(cells[width:]).strip()
 
 
-def _lines_from_header(path: Path, header: Header) -> Iterator[str]:
-    return itertools.islice(text_files.lines_of(path), header.line - 1, None)
+def _lines_from_header(file: LocalFile, header: Header) -> Iterator[str]:
+    return itertools.islice(text_files.lines_of(file), header.line - 1, None)
 
 
-def _quoted_rows(path: Path, header: Header) -> NumberedRows:
+def _quoted_rows(file: LocalFile, header: Header) -> NumberedRows:
     """Yields the rows that are not blank, from the header on, with quotes read as in CSV."""
     line = header.line  # on which the current row starts
     row_lines: list[str] = []
@@ -68,12 +80,12 @@ def _quoted_rows(path: Path, header: Header) -> NumberedRows:
     def recorded_lines() -> Iterator[str]:
         """Feeds the CSV reader, and keeps the lines that it has taken for the current row."""
         nonlocal row_size
-        for text in _lines_from_header(path, header):
+        for text in _lines_from_header(file, header):
             row_lines.append(text)
             row_size += len(text)
             if row_size > text_files.MAX_ROW_BYTES:
                 raise _BadQuotes(
-                    f"{path}, line {line}: {text_files.TOO_LONG} Is a quote left open?"
+                    f"{file}, line {line}: {text_files.TOO_LONG} Is a quote left open?"
                 )
             yield text
 
@@ -87,7 +99,7 @@ def _quoted_rows(path: Path, header: Header) -> NumberedRows:
             if header.delimiter == "\t" and _could_be_several_rows(row_lines, header.width):
                 last_line = line + len(row_lines) - 1
                 raise UserError(
-                    f"{path}, line {line}: A quote opens here and closes on line {last_line}, but "
+                    f"{file}, line {line}: A quote opens here and closes on line {last_line}, but "
                     "those lines look like rows of their own. If they are, put quotes around each "
                     "cell that has one, and double those inside. If they are one row, save the "
                     "file as CSV or JSON Lines."
@@ -100,7 +112,7 @@ def _quoted_rows(path: Path, header: Header) -> NumberedRows:
     except csv.Error as error:
         reason = str(error).replace("\t", "\\t")
         raise _BadQuotes(
-            f"{path}, line {line}: {reason}. "
+            f"{file}, line {line}: {reason}. "
             "A cell that opens a quote must close it, and double those inside."
         ) from error
 
@@ -123,27 +135,27 @@ def _split_at_tabs(line: str) -> list[str]:
     return line.rstrip("\r\n").split("\t")
 
 
-def _unquoted_rows(path: Path, header: Header) -> NumberedRows:
+def _unquoted_rows(file: LocalFile, header: Header) -> NumberedRows:
     """Yields the lines that are not blank, from the header on, with quotes read as text."""
-    for line, text in enumerate(_lines_from_header(path, header), header.line):
+    for line, text in enumerate(_lines_from_header(file, header), header.line):
         if text.strip():
             yield line, _split_at_tabs(text)
 
 
-def _is_unquoted_tsv(path: Path, header: Header) -> bool:
+def _is_unquoted_tsv(file: LocalFile, header: Header) -> bool:
     """Returns whether the quotes of a TSV break the rules, while each line is a whole row."""
-    if header.delimiter != "\t" or _has_valid_quotes(path, header):
+    if header.delimiter != "\t" or _has_valid_quotes(file, header):
         return False
-    rows = _unquoted_rows(path, header)
+    rows = _unquoted_rows(file, header)
     _, header_cells = next(rows)
     if header_cells != header.cells:
         return False
     return all(_has_width(cells, header.width) for _, cells in rows)
 
 
-def _has_valid_quotes(path: Path, header: Header) -> bool:
+def _has_valid_quotes(file: LocalFile, header: Header) -> bool:
     try:
-        for _ in _quoted_rows(path, header):
+        for _ in _quoted_rows(file, header):
             pass
     except _BadQuotes:
         return False

@@ -3,9 +3,9 @@
 import contextlib
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TextIO
 
+from tunix_like.data.readers.local_files import LocalFile
 from tunix_like.errors import UserError
 
 MAX_ROW_BYTES = 64 * 2**20
@@ -13,28 +13,28 @@ TOO_LONG = f"The row is longer than the limit of {MAX_ROW_BYTES // 2**20} MiB."
 NOT_UNICODE = "The text is not UTF-8 or UTF-16. Save the file as UTF-8."
 
 
-def encoding_of(path: Path) -> str:
+def encoding_of(file: LocalFile) -> str:
     """Returns the Unicode encoding that the file's first bytes show, by default UTF-8."""
-    with path.open("rb") as file:
-        return json.detect_encoding(file.read(4))
+    with file.path.open("rb") as binary:
+        return json.detect_encoding(binary.read(4))
 
 
 @contextlib.contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
+def open_text(file: LocalFile) -> Iterator[TextIO]:
     """Opens a file in its own encoding, and leaves its line ends as they are."""
     try:
-        with path.open(encoding=encoding_of(path), newline="") as file:
-            yield file
+        with file.path.open(encoding=encoding_of(file), newline="") as text:
+            yield text
     except UnicodeError as error:
-        raise UserError(f"{path}: {NOT_UNICODE}") from error
+        raise UserError(f"{file}: {NOT_UNICODE}") from error
 
 
-def lines_of(path: Path) -> Iterator[str]:
+def lines_of(file: LocalFile) -> Iterator[str]:
     """Yields the lines with their line ends, and refuses a long one before it fills memory."""
-    with open_text(path) as file:
+    with open_text(file) as text:
         number = 0
-        while line := file.readline(MAX_ROW_BYTES + 1):
+        while line := text.readline(MAX_ROW_BYTES + 1):
             number += 1
             if len(line) > MAX_ROW_BYTES:
-                raise UserError(f"{path}, line {number}: {TOO_LONG}")
+                raise UserError(f"{file}, line {number}: {TOO_LONG}")
             yield line

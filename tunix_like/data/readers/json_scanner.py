@@ -1,4 +1,4 @@
-"""Reads the items of a JSON array one at a time.
+"""Walks through a JSON file one value at a time.
 
 Memory holds only one row, and a row that is too long is refused before the rest is read.
 """
@@ -18,43 +18,48 @@ NOT_SPACE = re.compile(r"[^ \t\r\n]")
 LONGEST_TOKEN = 16
 
 
-def items(file: TextIO, name: str) -> Iterator[tuple[int, bytes]]:
-    """Yields the number, from 1, and the JSON text of each item of the array in `file`."""
-    scanner = _Scanner(file)
-    number = 0
-    try:
-        scanner.take_one_of("[")
-        has_more = scanner.peek() != "]"
-        if not has_more:
-            scanner.take_one_of("]")
-        while has_more:
-            if scanner.peek() == "]":
-                raise invalid_json("a comma follows the last row")
-            number += 1
-            yield number, scanner.take_value().encode()
-            has_more = scanner.take_one_of(",]") == ","
-    except UserError as error:
-        raise UserError(f"{name}, row {number} (line {scanner.line()}): {error}") from error
-    if scanner.peek():
-        raise UserError(
-            f"{name}, line {scanner.line()}: There is more text after the array of rows. "
-            "The file needs one array of objects, or one object on each line."
-        )
-
-
-class _Scanner:
+class Scanner:
     """A position in a file, with a buffer of the text that follows it."""
 
     def __init__(self, file: TextIO) -> None:
         self._file = file
         self._buffer = ""
         self._position = 0  # in the buffer
-        self._lines_before_buffer = 0
+        self._line = 1
+        self._lines_counted_to = 0  # in the buffer
         self._decoder = json.JSONDecoder()
 
     def line(self) -> int:
         """Returns the number of the current line, from 1."""
-        return self._lines_before_buffer + self._buffer.count("\n", 0, self._position) + 1
+        self._line += self._buffer.count("\n", self._lines_counted_to, self._position)
+        self._lines_counted_to = self._position
+        return self._line
+
+    def items(self) -> Iterator[int]:
+        """Walks an array. It stops before each item, which the caller takes, with its number."""
+        return self._members("[", "]", "row")
+
+    def fields(self) -> Iterator[str]:
+        """Walks an object. It stops before each value, which the caller takes, with its key."""
+        for _ in self._members("{", "}", "field"):
+            if self.peek() != '"':
+                raise invalid_json("Expecting property name enclosed in double quotes")
+            key = json.loads(self.take_value())
+            self.take_one_of(":")
+            yield key
+
+    def _members(self, opening: str, closing: str, kind: str) -> Iterator[int]:
+        self.take_one_of(opening)
+        has_more = self.peek() != closing
+        if not has_more:
+            self.take_one_of(closing)
+        number = 0
+        while has_more:
+            if self.peek() == closing:
+                raise invalid_json(f"a comma follows the last {kind}")
+            number += 1
+            yield number
+            has_more = self.take_one_of("," + closing) == ","
 
     def peek(self) -> str:
         """Skips white space, and returns the next character, or "" at the end of the file."""
@@ -119,7 +124,8 @@ class _Scanner:
         allowed = text_files.MAX_ROW_BYTES + 1 - len(unread)
         more = self._file.read(min(wanted, allowed))
 
-        self._lines_before_buffer += self._buffer.count("\n", 0, self._position)
+        self.line()  # It counts the lines of the text that is dropped.
+        self._lines_counted_to = 0
         self._buffer = unread + more
         self._position = 0
         return bool(more)
