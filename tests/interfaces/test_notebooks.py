@@ -33,6 +33,7 @@ def test_a_notebook_installs_trains_plots_shows_answers_and_exports(path, folder
     assert {"image/png", "application/vnd.jupyter.widget-view+json"} <= kinds
     assert [output.text for output in outputs if output.get("name") == "stderr"] == []
     assert sum(output.get("text", "").count("\n--> ") for output in outputs) == 6
+    assert sum(output.get("text", "").count("\ngold") for output in outputs) == 6
     assert (
         tiny.weights(tiny.load(files / "run/export")[0]).keys()
         == tiny.weights(tiny.load()[0]).keys()
