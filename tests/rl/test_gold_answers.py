@@ -1,7 +1,13 @@
+import datetime
+
+import numpy as np
 import pytest
 
+import tunix_like as tl
 from tunix_like.data.order import row_at
+from tunix_like.metrics import MetricsBuffer
 from tunix_like.rewards.answers import exact_match
+from tunix_like.rl import summary
 from tunix_like.rl.evaluation import with_gold_answer
 
 
@@ -52,3 +58,16 @@ def test_a_completion_in_json_is_one_text_and_not_a_choice_of_answers(text):
     gold = with_gold_answer(row_at([{"prompt": "?", "completion": text}], 0))["answer"]
     assert gold == text
     assert exact_match([text, "a"], [gold, gold]) == [1, 0]
+
+
+def test_a_logged_gold_is_short_and_valid_json():
+    assert summary.gold_of({"answer": np.array([1.5, np.nan])}) == [1.5, None]
+    assert summary.gold_of({"solution": {"on": datetime.date(2020, 1, 2)}}) == {"on": "2020-01-02"}
+    assert summary.gold_of({"prompt": "?"}) is None
+
+    completion = tl.Completion([1], [0.0], "stop", "7")
+    step = tl.Node(context="?", context_ids=[0], completion=completion, version=0, group=0, tree=0)
+    metrics = MetricsBuffer()
+    summary.describe([tl.Graph(row={"answer": "x" * 10**6 + "#### 7"}, children=[step])], metrics)
+    gold = metrics.samples[0]["gold"]
+    assert len(gold) < 5000 and gold.endswith("#### 7")

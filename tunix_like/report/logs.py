@@ -1,13 +1,13 @@
 """Reads the logs in a run's folder. The run may still be going, or may have been killed."""
 
-import heapq
 import json
-import operator
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
+
+import yaml
 
 from tunix_like.config.checks import listed
 from tunix_like.errors import UserError, require
@@ -16,9 +16,7 @@ Record = dict[str, Any]  # a JSON object, such as one line of a log
 Folder = str | os.PathLike[str]
 Folders = Folder | Sequence[Folder]
 
-SAMPLES_PER_GROUP = 2
-# A run's "early" and "late" periods are each this share of its steps.
-PERIOD_SHARE = 0.1
+LINE_REMEDY = "Delete that line."
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Logs:
         folder: The run's folder, as an absolute path.
         steps: The lines of metrics.jsonl.
         evaluations: The lines of eval.jsonl.
-        settings: The content of settings.json.
+        settings: The content of settings.json, with the rate and the model that the run had.
     """
 
     folder: Path
@@ -44,10 +42,13 @@ class Logs:
         require(
             settings_file.is_file(), f"{folder} is not a run's folder: it has no settings.json."
         )
-        steps = list(_read_records(path / "metrics.jsonl"))
-        evaluations = list(_read_records(path / "eval.jsonl"))
+        steps = list(_read_records(path / "metrics.jsonl", only_numbers=True))
+        evaluations = list(_read_records(path / "eval.jsonl", only_numbers=True))
         remedy = "A rerun of the job writes it again."
         settings = _parse(settings_file.read_bytes(), str(settings_file), remedy)
+        if settings.get("learning_rate") is None:
+            settings["learning_rate"] = _peak_rate(steps, settings.get("warmup_steps"))
+        settings["model"] = _starting_model(path, settings.get("model"))
         return cls(path, steps, evaluations, settings)
 
     def seconds_per_phase(self) -> dict[str, float]:
@@ -61,7 +62,7 @@ class Logs:
             for name, seconds in step.items():
                 if name.startswith("seconds/"):
                     phase = name.removeprefix("seconds/")
-                    totals[phase] = totals.get(phase, 0) + seconds
+                    totals[phase] = totals.get(phase, 0) + (seconds or 0)
         return {phase: total / len(steps) for phase, total in totals.items()}
 
     def latest_metrics(self) -> Record:
@@ -72,28 +73,31 @@ class Logs:
                 latest |= records[-1]
         return {name: value for name, value in latest.items() if not name.startswith("seconds/")}
 
-    def samples(self) -> dict[str, list[Record]]:
-        """Returns the best and the worst training samples, under titles such as "Best, early"."""
-        last_step = self.steps[-1]["step"] if self.steps else 0
-        period_length = max(int(PERIOD_SHARE * last_step), 1)
-        groups: dict[str, list[Record]] = {}
-        # The file may be large, so only the leaders of each group are kept while it is read.
-        for sample in _read_records(self.folder / "samples.jsonl"):
-            if sample.get("reward") is None or sample.get("held_out"):
-                continue
-            if sample["step"] <= period_length:
-                _keep_if_extreme(groups, sample, "early")
-            if sample["step"] > last_step - period_length:
-                _keep_if_extreme(groups, sample, "late")
-        return groups
+    def samples(self) -> Iterator[Record]:
+        """Yields the lines of samples.jsonl, which may be too many to hold."""
+        return _read_records(self.folder / "samples.jsonl")
 
 
-def _keep_if_extreme(groups: dict[str, list[Record]], sample: Record, period: str) -> None:
-    """Adds a sample to the period's best or worst group, if its reward earns it a place there."""
-    for label, select in (("Best", heapq.nlargest), ("Worst", heapq.nsmallest)):
-        title = f"{label}, {period}"
-        candidates = [*groups.get(title, []), sample]
-        groups[title] = select(SAMPLES_PER_GROUP, candidates, key=operator.itemgetter("reward"))
+def _peak_rate(steps: list[Record], warmup_steps: object) -> float | None:
+    """Returns the rate of a run whose settings leave it to the learner, from what it logged."""
+    logged = [step for step in steps if step.get("learning_rate") is not None]
+    if not logged:
+        return None
+    highest = max(logged, key=lambda step: step["learning_rate"])
+    if isinstance(warmup_steps, int) and highest["step"] < warmup_steps:  # It is still rising.
+        return highest["learning_rate"] * warmup_steps / highest["step"]
+    return highest["learning_rate"]
+
+
+def _starting_model(folder: Path, in_settings: str | None) -> str | None:
+    """Returns the model that the run began with. Old settings name an adapter's base instead."""
+    try:
+        in_command = yaml.safe_load((folder / "config.yaml").read_bytes())["model"]
+    except (OSError, yaml.YAMLError, LookupError, TypeError):
+        return in_settings
+    # The settings have a folder's whole path, which says more.
+    is_same = str(in_settings).endswith(os.path.normpath(str(in_command)).lstrip("./~"))
+    return in_settings if is_same else str(in_command)
 
 
 def read_all(folders: Folders) -> list[Logs]:
@@ -109,18 +113,35 @@ def short_names(runs: list[Logs]) -> list[str]:
     return [str(run.folder.relative_to(shared_parent)) for run in runs]
 
 
-def _read_records(path: Path) -> Iterator[Record]:
+def _read_records(path: Path, only_numbers: bool = False) -> Iterator[Record]:
     """Yields the lines of a JSON Lines file, but for a last one that is still being written."""
     if not path.is_file():
         return
-    with path.open("rb") as lines:
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    with path.open(encoding=encoding, errors="replace") as lines:
         for number, line in enumerate(lines, start=1):
-            if line.endswith(b"\n") and line.strip():
-                yield _parse(line, f"{path}, line {number}", "Delete that line.")
+            if not line.strip():
+                continue
+            location = f"{path}, line {number}"
+            try:
+                record = _parse(line, location, LINE_REMEDY)
+            except UserError:
+                if line.endswith("\n"):
+                    raise
+                return
+            require(record.get("step") is not None, f"{location} has no step. {LINE_REMEDY}")
+            for name in record if only_numbers else ["step", "reward"]:
+                value = record.get(name)
+                if value is not None and not isinstance(value, int | float):
+                    raise UserError(f"{location}: {name!r:.60} is not a number. {LINE_REMEDY}")
+            yield record
 
 
-def _parse(text: bytes, location: str, remedy: str) -> Record:
+def _parse(text: str | bytes, location: str, remedy: str) -> Record:
     try:
-        return json.loads(text)
-    except ValueError as error:
-        raise UserError(f"{location} is damaged. {remedy}") from error
+        record = json.loads(text, parse_constant=lambda _: None)  # NaN stands for no value.
+    except (ValueError, RecursionError):
+        record = None
+    require(isinstance(record, dict), f"{location} is damaged. {remedy}")
+    return record

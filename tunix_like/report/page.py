@@ -1,6 +1,7 @@
 """Writes one self-contained HTML page that shows a run, or compares several."""
 
 import base64
+import json
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -9,11 +10,13 @@ from pathlib import Path
 import jinja2
 
 from tunix_like.errors import require
-from tunix_like.report import logs, plots
+from tunix_like.report import logs, plots, samples
 from tunix_like.report.logs import Logs
 
 # Every report holds this tag, by which we know that a file is ours to replace.
 SIGNATURE = b'<meta name="generator" content="tunix_like">'
+# The held-out metrics that the page opens with, besides each reward function's.
+HEADLINE_METRICS = ("reward", "loss", "token_accuracy", "accuracy", "margin")
 
 
 def write_report(folders: logs.Folders, path: str | os.PathLike[str]) -> Path:
@@ -45,21 +48,61 @@ def _render(runs: list[Logs]) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True
     )
+    templates.filters["shown"] = _shown
+    settings = _side_by_side([run.settings for run in runs])
+    unset = [name for name, values in settings.items() if all(map(_is_unset, values))]
     return templates.get_template("page.html").render(
         runs=runs,
         colours=plots.COLOURS,
         names=logs.short_names(runs),
+        overview=_side_by_side([_overview(run) for run in runs]),
         curves={metric: _base64_svg(runs, metric) for metric in plots.default_metrics(runs)},
         phases=_side_by_side([run.seconds_per_phase() for run in runs]),
         latest=_side_by_side([run.latest_metrics() for run in runs]),
-        settings=_side_by_side([run.settings for run in runs]),
+        samples=[samples.select(run) for run in runs],
+        settings={name: values for name, values in settings.items() if name not in unset},
+        unset=unset,
     )
 
 
+def _overview(run: Logs) -> dict[str, object]:
+    """Returns what was trained and how, and what that did to the held-out metrics."""
+    settings = run.settings
+    last_step = run.steps[-1]["step"] if run.steps else 0
+    lines = {
+        "Learner": settings.get("learner"),
+        "Starting model": settings.get("model"),
+        "LoRA rank": settings.get("lora.rank"),
+        "Learning rate": settings.get("learning_rate"),
+        "Trained for": "1 step" if last_step == 1 else f"{last_step} steps",
+    }
+    if run.evaluations:
+        first = run.evaluations[0]
+        last = run.evaluations[-1]
+        functions = [name for name in last if name.startswith("eval/rewards/")]
+        reward, *others = [f"eval/{name}" for name in HEADLINE_METRICS]
+        for name in [reward, *(functions if len(functions) > 1 else []), *others]:
+            ends = [first] if first is last else [first, last]
+            values = [f"{end[name]:.4g}" for end in ends if end.get(name) is not None]
+            lines[f"Held-out {name.removeprefix('eval/')}"] = " → ".join(values) or None
+    return {name: value for name, value in lines.items() if value is not None}
+
+
+def _shown(value: object) -> str:
+    """Returns a setting, a metric or a gold as a person would type it."""
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        return f"{value:.0f}" if value.is_integer() and abs(value) < 1e15 else f"{value:.5g}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _is_unset(value: object) -> bool:
+    return value in (None, [], {})
+
+
 def _base64_svg(runs: list[Logs], metric: str) -> str:
-    figure = plots.new_figure()
-    plots.draw(figure.axes[0], runs, metric)
-    return base64.b64encode(plots.render(figure, "svg")).decode()
+    return base64.b64encode(plots.untitled_svg(runs, metric)).decode()
 
 
 def _side_by_side(per_run: Sequence[Mapping[str, object]]) -> dict[str, list[object]]:

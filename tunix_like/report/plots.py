@@ -4,6 +4,7 @@ import io
 import itertools
 import logging
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
 DEFAULT_METRICS = (
     "reward",
     "loss",
+    "token_accuracy",
     "accuracy",
+    "margin",
     "kl",
     "entropy",
     "completion_length",
@@ -27,10 +30,12 @@ DEFAULT_METRICS = (
     "equal_reward_share",
     "critic/explained_variance",
     "grad_norm",
+    "learning_rate",
     "tokens_per_second",
 )
 PANEL_WIDTH_INCHES = 4.2
 PANEL_HEIGHT_INCHES = 2.6
+TITLE_WIDTH_CHARACTERS = 36
 MAX_POINTS = 500
 MAX_COLUMNS = 3
 COLOURS = "#1f77b4 #ff7f0e #2ca02c #d62728 #9467bd #8c564b #e377c2 #7f7f7f #bcbd22 #17becf".split()
@@ -57,35 +62,52 @@ def plot(folders: logs.Folders, metrics: Sequence[str] | str = ()) -> "Figure":
         require(_is_logged(runs, metric), f"No run has logged {metric!r}.")
 
     columns = min(len(shown), MAX_COLUMNS)
-    figure = new_figure(rows=math.ceil(len(shown) / columns), columns=columns)
+    rows = math.ceil(len(shown) / columns)
+    size = (PANEL_WIDTH_INCHES * columns, PANEL_HEIGHT_INCHES * rows)
+    figure = _import_figure_class()(size, layout="tight")
+    figure.subplots(rows, columns)
     for axes, metric in zip(figure.axes, shown, strict=False):
-        draw(axes, runs, metric)
+        _draw(axes, runs, metric)
+        title = textwrap.fill(metric, TITLE_WIDTH_CHARACTERS)
+        axes.set_title(title, loc="left", fontsize=10, parse_math=False)
     for unused_axes in figure.axes[len(shown) :]:
         unused_axes.remove()
     if len(runs) > 1:
         _add_legend(figure.axes[0], runs)
     # With this method, a notebook shows the figure although pyplot was never imported.
-    figure._repr_png_ = lambda: render(figure, "png")  # type: ignore[attr-defined]
+    figure._repr_png_ = lambda: _render(figure, "png")  # type: ignore[attr-defined]
     return figure
 
 
 def default_metrics(runs: list[Logs]) -> list[str]:
-    """Returns those of the main metrics that any of the runs has logged."""
-    return [metric for metric in DEFAULT_METRICS if _is_logged(runs, metric)]
+    """Returns those of the main metrics that any run has logged, and each reward function's."""
+    main = [metric for metric in DEFAULT_METRICS if _is_logged(runs, metric)]
+    rates = {step.get("learning_rate") for run in runs for step in run.steps} - {None}
+    if len(rates) == 1:  # A constant rate is among the settings, and makes no curve.
+        main.remove("learning_rate")
+    return [*main[:1], *_reward_functions(runs), *main[1:]]
 
 
-def new_figure(rows: int = 1, columns: int = 1) -> "Figure":
-    """Returns a figure with a grid of empty panels."""
-    figure_class = _import_figure_class()
-    size = (PANEL_WIDTH_INCHES * columns, PANEL_HEIGHT_INCHES * rows)
-    if rows * columns > 1:
-        figure = figure_class(size, layout="tight")
-        figure.subplots(rows, columns)
-    else:
-        # Fixed margins are quicker than a tight layout, and line up the report's images.
-        figure = figure_class(size)
-        figure.subplots(gridspec_kw={"left": 0.16, "bottom": 0.18})
-    return figure
+def _reward_functions(runs: list[Logs]) -> list[str]:
+    """Returns each function's metric, unless there is just one, and it is the reward itself."""
+    records = [record for run in runs for record in run.steps + run.evaluations]
+    equals_reward: dict[str, bool] = {}
+    for record in records:
+        for logged_name, value in record.items():
+            name = logged_name.removeprefix("eval/")
+            if name.startswith("rewards/"):
+                is_equal = value == record.get("reward" if name == logged_name else "eval/reward")
+                equals_reward[name] = equals_reward.get(name, True) and is_equal
+    return [] if list(equals_reward.values()) == [True] else list(equals_reward)
+
+
+def untitled_svg(runs: list[Logs], metric: str) -> bytes:
+    """Returns one metric's panel as an image for a page, which sets the title in its own text."""
+    figure = _import_figure_class()((PANEL_WIDTH_INCHES, PANEL_HEIGHT_INCHES))
+    # Fixed margins are quicker than a tight layout, and line up the images.
+    margins = {"left": 0.17, "right": 0.96, "bottom": 0.16, "top": 0.96}
+    _draw(figure.subplots(gridspec_kw=margins), runs, metric)
+    return _render(figure, "svg")
 
 
 def _import_figure_class() -> type["Figure"]:
@@ -100,22 +122,23 @@ def _import_figure_class() -> type["Figure"]:
     return Figure
 
 
-def draw(axes: "Axes", runs: list[Logs], metric: str) -> None:
+def _draw(axes: "Axes", runs: list[Logs], metric: str) -> None:
     """Draws one metric. Each run adds two lines to `axes`: its steps, then its evaluations."""
     for run, colour in zip(runs, itertools.cycle(COLOURS)):
         training = _curve(run.steps, metric)
         style = "." if len(training.steps) == 1 else "-"
         axes.plot(training.steps, training.values, style, color=colour, linewidth=1.2)
         held_out = _curve(run.evaluations, f"eval/{metric}")
-        axes.plot(held_out.steps, held_out.values, "o", color=colour, markerfacecolor="white")
-    axes.set_title(metric, loc="left", fontsize=10, parse_math=False)
+        axes.plot(held_out.steps, held_out.values, "o:", color=colour, linewidth=1, mfc="white")
+    # Matplotlib's own labels leave a factor such as 1e-7 to a note above the panel.
+    axes.yaxis.set_major_formatter("{x:.6g}")
     axes.set_xlabel("step", fontsize=8)
     axes.tick_params(labelsize=8)
     axes.locator_params(axis="x", integer=True, nbins=5)
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def render(figure: "Figure", image_format: str) -> bytes:
+def _render(figure: "Figure", image_format: str) -> bytes:
     """Returns the figure as the bytes of an image file, in a format such as "png" or "svg"."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format=image_format)

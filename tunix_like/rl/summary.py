@@ -1,14 +1,20 @@
 """Metrics and logged samples of scored rollouts."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tunix_like.metrics import MetricsBuffer
+from tunix_like.rewards.results import as_plain
 from tunix_like.rl.graph import Graph, Node
 
 SAMPLES_LOGGED = 16
+# A longer gold, such as the tests of a programming task, is cut short in the log of samples.
+LONGEST_LOGGED_GOLD = 4000
+# Scorers read the first of these columns. The others are what users' own functions often read.
+GOLD_COLUMNS = ("answer", "solution", "ground_truth", "gold", "target", "label")
 
 # The RL learners and `evaluate` report these themselves. A user's metric can't take their names.
 OWN_METRICS = frozenset(
@@ -63,7 +69,8 @@ def describe(graphs: Sequence[Graph], metrics: MetricsBuffer) -> None:
         metrics.add("tokens", lengths, np.sum)
         metrics.add("equal_reward_share", [not rewards_differ(group) for group in groups])
     room = max(SAMPLES_LOGGED - len(metrics.samples), 0)
-    metrics.samples += [_as_sample(step) for step in _worth_logging(graphs)[:room]]
+    for step, graph in _worth_logging(graphs)[:room]:
+        metrics.samples.append(as_sample(step, _shortened(gold_of(graph.row))))
 
 
 def rewards_differ(group: Sequence[Node]) -> bool:
@@ -71,10 +78,11 @@ def rewards_differ(group: Sequence[Node]) -> bool:
     return len({step.total_reward for step in group} - {None}) > 1
 
 
-def _worth_logging(graphs: Sequence[Graph]) -> list[Node]:
+def _worth_logging(graphs: Sequence[Graph]) -> list[tuple[Node, Graph]]:
     """Returns the first steps, with the best and the worst of all among them."""
-    steps = [step for graph in graphs for step in graph.steps()]
-    rewards = {i: total for i, step in enumerate(steps) if (total := step.total_reward) is not None}
+    steps = [(step, graph) for graph in graphs for step in graph.steps()]
+    totals = [step.total_reward for step, _ in steps]
+    rewards = {i: total for i, total in enumerate(totals) if total is not None}
     extremes = []
     if rewards:
         extremes = [min(rewards, key=lambda i: rewards[i]), max(rewards, key=lambda i: rewards[i])]
@@ -82,11 +90,38 @@ def _worth_logging(graphs: Sequence[Graph]) -> list[Node]:
     return [steps[i] for i in sorted(by_priority[:SAMPLES_LOGGED])]
 
 
-def _as_sample(step: Node) -> dict[str, Any]:
+def gold_of(row: Mapping[str, Any]) -> Any:
+    """Returns the row's gold answer as JSON would hold it, or None if it has none."""
+    return next((as_json_value(row[name]) for name in GOLD_COLUMNS if name in row), None)
+
+
+def as_json_value(value: object) -> Any:
+    """Returns a copy that JSON can hold: NaN is None, and an unknown object is its text."""
+
+    def stand_in(unknown: object) -> object:
+        return as_plain(unknown) if hasattr(unknown, "tolist") else str(unknown)
+
+    text = json.dumps(value, skipkeys=True, default=stand_in)
+    return json.loads(text, parse_constant=lambda _: None)
+
+
+def _shortened(gold: Any) -> Any:
+    """Keeps both ends of a long gold, since a worked solution has its result at the end."""
+    text = gold if isinstance(gold, str) else json.dumps(gold, ensure_ascii=False)
+    if len(text) <= LONGEST_LOGGED_GOLD:
+        return gold
+    half = LONGEST_LOGGED_GOLD // 2
+    return f"{text[:half]} [...] {text[-half:]}"
+
+
+def as_sample(step: Node, gold: Any) -> dict[str, Any]:
+    """Returns what a person needs to see why a step got its reward."""
     sample = {
         "prompt": step.turns[0].context,
         "completion": step.completion.text,
+        "gold": gold,
         "reward": step.total_reward,
+        "scores": dict(step.scores),
         "finish_reason": step.completion.finish_reason,
     }
     if any(turn.response is not None for turn in step.turns):
