@@ -57,6 +57,7 @@ from .learners.preference import DPOLearner as DPOLearner
 from .learners.preference import KTOLearner as KTOLearner
 from .learners.reward import RewardLearner as RewardLearner
 from .learners.rl import RLLearner as RLLearner
+from .learners.row_losses import evaluate_loss as evaluate_loss
 from .learners.sft import SFTLearner as SFTLearner
 from .learners.supervised import SupervisedBatch as SupervisedBatch
 from .models.hf.export import export as export
@@ -74,9 +75,12 @@ from .rl.batch import RolloutBatch as RolloutBatch
 from .rl.batch import SequenceBatch as SequenceBatch
 from .rl.cluster import RLCluster as RLCluster
 from .rl.cluster import Role as Role
+from .rl.comparison import compare as compare
 from .rl.evaluation import evaluate as evaluate
+from .rl.evaluation import evaluate_answers as evaluate_answers
 from .rl.graph import Graph as Graph
 from .rl.graph import Node as Node
+from .rl.results import Evaluation as Evaluation
 from .runs.callbacks import Callback as Callback
 from .runs.feed import PendingStep as PendingStep
 from .training.reward_model import RewardModel as RewardModel

@@ -98,9 +98,9 @@ COMMANDS = {
         "Sample completions.", "generate", inputs.GenerateArguments, RolloutConfig
     ),
     "eval": _model_command(
-        "Measure a model's loss or rewards.",
+        "Measure a model's loss or rewards, or compare two models.",
         "evaluate",
-        inputs.DataArguments,
+        inputs.TrainingData,
         inputs.RewardArguments,
         inputs.EvalArguments,
         RolloutConfig,

@@ -1,67 +1,116 @@
 """The commands that try a model on rows: `eval` and `generate`."""
 
 import contextlib
+import gc
 import json
-import os
 import sys
 from pathlib import Path
 from typing import Any, TextIO
 
 import tunix_like as tl
 from tunix_like.cli import loading
-from tunix_like.cli.data import load_rows
+from tunix_like.cli.data import load_rows, load_training_rows
 from tunix_like.cli.job import Job
+from tunix_like.cli.measurement import Measurement
 from tunix_like.config import checks, inputs
+from tunix_like.config.inputs.data import SourceArguments
 from tunix_like.data.columns import prompt_of
 from tunix_like.data.order import row_at
 from tunix_like.data.rows import Rows
-from tunix_like.errors import require
+from tunix_like.devices import hosts
+from tunix_like.errors import printable, require
 from tunix_like.metrics import Metrics
-from tunix_like.rewards.functions import RewardFn
+from tunix_like.models.hf import folder as files
+from tunix_like.rl.results import Evaluation, prepare_new_file, prepare_results_file
 
 
 def evaluate(job: Job) -> None:
-    """Prints the rewards of a model's samples or, if no reward is given, its loss on the rows."""
-    data = job[inputs.DataArguments]
-    rows = load_rows(data.data, data)
-    reward_fns = loading.load_reward_fns(job)
-    reward_model = job[inputs.RewardArguments].reward_model
-    if reward_model:
-        reward_fns.append(tl.RewardModel(*loading.load_model(job, reward_model)))
-    metrics = _evaluate_rewards(job, rows, reward_fns) if reward_fns else _evaluate_loss(job, rows)
-    print(json.dumps(metrics, indent=2))
-
-
-def _evaluate_rewards(job: Job, rows: Rows, reward_fns: list[RewardFn]) -> Metrics:
+    """Prints a model's rewards or its loss as JSON, and says on stderr what was measured."""
     arguments = job[inputs.EvalArguments]
-    checks.unread(arguments, ["max_length"], "with a reward. max_prompt_length limits prompts")
-    model, tokenizer = loading.load_model(job)
-    return tl.evaluate(
-        model,
-        tokenizer,
-        rows,
-        reward_fns,
-        job[tl.RolloutConfig],
-        num_samples=arguments.num_samples,
-        pass_at=arguments.pass_at,
-        seed=arguments.seed,
-    )
+    model_name = job[inputs.ModelArguments].model
+    output = arguments.output
+    if output:
+        hosts.on_first(lambda: prepare_results_file(output))
+    rows, which_rows = _rows_to_measure(job[inputs.TrainingData])
+    measurement = Measurement(job, rows)
+    if arguments.compare_to:  # A mistake in its name must not wait for the first model's results.
+        files.locate(arguments.compare_to, files.SMALL_FILES)
+
+    evaluation = measurement.of(model_name)
+    baseline = None
+    if arguments.compare_to:
+        gc.collect()  # A model has reference cycles, which would keep its weights on the devices.
+        baseline = measurement.of(arguments.compare_to)
+        evaluation = tl.compare(evaluation, baseline)
+    print(json.dumps(evaluation.metrics, indent=2), flush=True)
+
+    _say(f"Measured {model_name} on {which_rows}: {measurement.description()}.")
+    _say_what_training_flags_did(job, measurement)
+    if baseline and arguments.compare_to:
+        _say_differences(evaluation.metrics, arguments.compare_to)
+        if _counts_other_tokens(evaluation, baseline):
+            _say(
+                "The two models cut the rows into different tokens, so their losses don't compare."
+            )
+    if output:
+        _say(f"Each row's results are in {hosts.on_first(lambda: evaluation.write(output))}")
 
 
-def _evaluate_loss(job: Job, rows: Rows) -> Metrics:
-    arguments = job[inputs.EvalArguments]
-    rollout_config = job[tl.RolloutConfig]
-    reason = "without a reward, where nothing is sampled"
-    checks.unread(arguments, ["num_samples", "pass_at", "seed"], reason)
-    rollout_config.refuse_sampling_settings(reason)
+def _rows_to_measure(arguments: inputs.TrainingData) -> tuple[Rows, str]:
+    """Returns the held-out rows if the flags name any, and else all, with words that say which."""
+    sources = arguments.eval_data or arguments.data
+    if arguments.eval_fraction:
+        _, rows = load_training_rows(arguments)
+        assert rows is not None
+    else:  # With --eval_data, the training data need not be on this machine.
+        rows = load_rows(sources, arguments)
 
-    model, tokenizer = loading.load_model(job)
-    is_reward_model = model.has_scalar_head
-    learner_class: type[Any] = tl.RewardLearner if is_reward_model else tl.SFTLearner
-    config = learner_class.config_class(
-        max_length=arguments.max_length, chat_template_kwargs=rollout_config.chat_template_kwargs
-    )
-    return learner_class(model, tokenizer, config).evaluate(rows)
+    listed = sources if isinstance(sources, list) else [sources]
+    names = ", ".join(str(SourceArguments.of(source).path) for source in listed)
+    if arguments.eval_data or arguments.eval_fraction:
+        return rows, f"the {len(rows):,} held-out rows of {names}"
+    return rows, f"all {len(rows):,} rows of {names}"
+
+
+def _say_what_training_flags_did(job: Job, measurement: Measurement) -> None:
+    training = job.training_flags
+    if training is None:
+        return
+    if unused := measurement.unused_flags():
+        flags = ", ".join(f"--{name}" for name in unused)
+        _say(f"Not used, since they only concern training: {flags}.")
+    models = [job[inputs.ModelArguments].model, job[inputs.EvalArguments].compare_to]
+    if training.run_folder and models == [training.starting_model, None]:
+        trained = training.run_folder / "model"
+        if trained.is_dir():
+            _say(f"Training started from this model. For the trained one, add --model {trained}")
+
+
+def _say_differences(metrics: Metrics, baseline_name: str) -> None:
+    for name in ("reward", "loss", "accuracy"):
+        if f"difference/{name}" not in metrics:
+            continue
+        mean, low, high = (metrics[f"difference/{name}{end}"] for end in ("", "_low", "_high"))
+        verdict = "which may be chance" if low <= 0 <= high else "which is unlikely to be chance"
+        _say(
+            f"The {name} is {metrics[name]:.4g}, and {metrics[f'baseline/{name}']:.4g} for "
+            f"{baseline_name}. The difference is {mean:+.3g} (95% interval {low:+.3g} to "
+            f"{high:+.3g}), {verdict}."
+        )
+
+
+def _counts_other_tokens(evaluation: Evaluation, baseline: Evaluation) -> bool:
+    """Returns whether a row that both models were measured on has other weights in their losses."""
+    if "loss" not in evaluation.by_row:
+        return False
+    ours = evaluation.by_row["loss"].weights
+    theirs = baseline.by_row["loss"].weights
+    return bool(((ours != theirs) & (ours * theirs > 0)).any())
+
+
+def _say(text: str) -> None:
+    if hosts.is_first():
+        print(printable(text), file=sys.stderr)
 
 
 def generate(job: Job) -> None:
@@ -72,7 +121,7 @@ def generate(job: Job) -> None:
     require(has_prompt != has_data, "Give either --prompt or --data.")
     if has_prompt:
         checks.unread(arguments, ["columns", "prompt_template"], "on --prompt")
-    output = _prepare_new_file(arguments.output) if arguments.output else None
+    output = prepare_new_file(arguments.output) if arguments.output else None
 
     data = load_rows(arguments.data, arguments) if arguments.data else []
     rows = [row_at(data, index) for index in range(len(data))]
@@ -96,15 +145,6 @@ def generate(job: Job) -> None:
                 "finish_reason": completion.finish_reason,
             }
             print(json.dumps(record, ensure_ascii=False), file=file)
-
-
-def _prepare_new_file(name: str) -> Path:
-    """Makes sure, before any slow work, that a new file can be written at this path."""
-    path = Path(name).expanduser()
-    require(not path.exists(), f"{path} already exists.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    require(os.access(path.parent, os.W_OK), f"Can't write to {path.parent}.")
-    return path
 
 
 def _open_or_stdout(path: Path | None) -> contextlib.AbstractContextManager[TextIO]:

@@ -26,6 +26,7 @@ def parse_flags(
     arguments: list[str],
     command: Command,
     flag_names: list[str],
+    other_flags: Annotations,
 ) -> jsonargparse.Namespace:
     """Parses a command's arguments, and raises a short `UserError` for a mistake in them.
 
@@ -34,8 +35,9 @@ def parse_flags(
         arguments: The words after the command's name, both flags and values.
         command: The command that is being run.
         flag_names: The fields of the command's settings that have a flag.
+        other_flags: The flags that the parser has besides those.
     """
-    annotations = _annotations(command, flag_names)
+    annotations = _annotations(command, flag_names) | other_flags
     _refuse_unknown_flags(arguments, annotations)
     arguments = _expand_switches(arguments, annotations)
     arguments = _expand_repeated_flags(arguments, annotations)
@@ -43,6 +45,19 @@ def parse_flags(
         return parser.parse_args(arguments)
     except argparse.ArgumentError as error:
         raise UserError(_shorten(str(error))) from error
+
+
+def first_values(arguments: list[str]) -> dict[str, str]:
+    """Returns each flag in the arguments with the first value, or the word, that follows it.
+
+    A flag such as `--lora.rank` counts as `lora`.
+    """
+    values: dict[str, str] = {}
+    for argument, following in itertools.zip_longest(arguments, arguments[1:], fillvalue=""):
+        if name := _flag_name(argument):
+            _, equals_sign, inline_value = argument.partition("=")
+            values.setdefault(name.partition(".")[0], inline_value if equals_sign else following)
+    return values
 
 
 def _annotations(command: Command, flag_names: list[str]) -> Annotations:

@@ -1,9 +1,10 @@
 """A parsed command line."""
 
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
 
 from tunix_like.cli.commands import Command
+from tunix_like.cli.training_flags import TrainingFlags
 
 Settings = TypeVar("Settings")
 
@@ -16,11 +17,18 @@ class Job:
         command: The command that was named.
         settings: An instance of each of the command's settings classes.
         yaml: The value of every flag, as a file that `--config` accepts.
+        training_flags: What `eval` was given of a training command, if anything.
     """
 
     command: Command
     settings: list[object]
     yaml: str
+    training_flags: TrainingFlags | None = None
+
+    def replacing(self, new: object) -> Self:
+        """Returns the job with `new` in place of its settings of the same class."""
+        settings = [new if type(old) is type(new) else old for old in self.settings]
+        return replace(self, settings=settings)
 
     def __contains__(self, settings_class: type) -> bool:
         return any(isinstance(settings, settings_class) for settings in self.settings)

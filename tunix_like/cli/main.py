@@ -6,12 +6,14 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import jsonargparse
 
 from tunix_like.cli.commands import COMMANDS, Command
-from tunix_like.cli.flags import parse_flags
+from tunix_like.cli.flags import first_values, parse_flags
 from tunix_like.cli.job import Job
+from tunix_like.cli.training_flags import take_training_flags, training_only_flags
 from tunix_like.errors import HostLost, UserError, printable
 
 PROGRAM = "tunix-like"
@@ -56,8 +58,20 @@ def parse(arguments: list[str]) -> Job:
 
     parser = _new_parser(name, command)
     flag_names = _add_flags(parser, command)
-    parsed = parse_flags(parser, flags, command, flag_names)
-    values = parser.instantiate(parsed)
+    hidden_flags = training_only_flags() if name == "eval" else {}
+    for flag, annotation in hidden_flags.items():
+        parser.add_argument(
+            f"--{flag}", type=annotation, default=argparse.SUPPRESS, help=argparse.SUPPRESS
+        )
+    parsed = parse_flags(parser, flags, command, flag_names, hidden_flags)
+    instances = parser.instantiate(parsed)
+    values = {flag: instances[flag] for flag in [*flag_names, *hidden_flags] if flag in instances}
+
+    training_flags = None
+    if hidden_flags:
+        typed = first_values(flags)
+        config_files = [Path(path) for path in parsed["config"] or () if path]
+        training_flags = take_training_flags(values, typed, config_files, typed.get("model"))
     settings = []
     for settings_class in command.settings:
         fields = [field.name for field in dataclasses.fields(settings_class)]
@@ -67,7 +81,7 @@ def parse(arguments: list[str]) -> Job:
     if "allow_changes" in flag_names:
         # It holds for this one command, and not for whoever reruns the saved config.yaml.
         parsed["allow_changes"] = False
-    return Job(command, settings, yaml=parser.dump(parsed))
+    return Job(command, settings, parser.dump(parsed), training_flags)
 
 
 def _print_commands() -> None:

@@ -59,12 +59,13 @@ def unread(config: "DataclassInstance", names: Collection[str], reason: str) -> 
     changed = [
         field.name
         for field in dataclasses.fields(config)
-        if field.name in names and getattr(config, field.name) != _default(field)
+        if field.name in names and getattr(config, field.name) != default_of(field)
     ]
     require(not changed, f"{' and '.join(changed)} would have no effect {reason}.")
 
 
-def _default(field: dataclasses.Field[object]) -> object:
+def default_of(field: dataclasses.Field[object]) -> object:
+    """Returns a field's default value, which its factory may have to make."""
     if field.default_factory is dataclasses.MISSING:
         return field.default
     return field.default_factory()

@@ -1,5 +1,7 @@
 """Measures a model by its rewards, with an interval that says how far to trust the figure."""
 
+import collections
+import copy
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,9 +9,11 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
+from tunix_like import registry
 from tunix_like.config.checks import listed
 from tunix_like.config.rl import AlgorithmConfig
 from tunix_like.config.rollout import RolloutConfig
+from tunix_like.data.chat import default_template
 from tunix_like.data.chat.labels import mask_bad_answers
 from tunix_like.data.contents import trained_columns
 from tunix_like.data.messages import Messages
@@ -19,11 +23,13 @@ from tunix_like.errors import require
 from tunix_like.generate.protocol import derive_seed
 from tunix_like.metrics import Metrics, MetricsBuffer
 from tunix_like.models.hf.folder import Tokenizer
+from tunix_like.rewards import functions
 from tunix_like.rewards.functions import RewardFn
 from tunix_like.rewards.golds import verbatim
-from tunix_like.rewards.manager import SequenceRewardManager
-from tunix_like.rl import summary
+from tunix_like.rl import results, summary
 from tunix_like.rl.cluster import RLCluster
+from tunix_like.rl.graph import Graph
+from tunix_like.rl.results import Evaluation, Record, RowValues
 from tunix_like.rl.rollouts import RolloutInputs, RolloutSource, SingleTurn
 
 # A normal variable lies within this many standard deviations of its mean 95% of the time.
@@ -42,8 +48,51 @@ def evaluate(
     pass_at: Sequence[int] = (),
     seed: int = 0,
     rollouts: RolloutSource | None = None,
+    algo_config: AlgorithmConfig | None = None,
 ) -> Metrics:
-    """Returns the mean reward with its 95% interval, and for rewards of 0 or 1 also pass@k."""
+    """Returns the mean reward with its 95% interval, and for rewards of 0 or 1 also pass@k.
+
+    These are the metrics of `evaluate_answers`, which takes the same arguments.
+    """
+    evaluation = evaluate_answers(
+        model,
+        tokenizer,
+        rows,
+        reward_fns,
+        rollout_config,
+        num_samples=num_samples,
+        pass_at=pass_at,
+        seed=seed,
+        rollouts=rollouts,
+        algo_config=algo_config,
+    )
+    return evaluation.metrics
+
+
+def evaluate_answers(
+    model: nnx.Module,
+    tokenizer: Tokenizer,
+    rows: Rows | Iterable[Row],
+    reward_fns: Sequence[RewardFn | str] | RewardFn | str = (),
+    rollout_config: RolloutConfig | None = None,
+    *,
+    num_samples: int = 1,
+    pass_at: Sequence[int] = (),
+    seed: int = 0,
+    rollouts: RolloutSource | None = None,
+    algo_config: AlgorithmConfig | None = None,
+) -> Evaluation:
+    """Samples and scores answers to the rows. Returns the metrics, and a record of each answer.
+
+    If a reward function needs an `answer` and no row has one, the gold is what SFT would train on.
+
+    Args:
+        num_samples: The number of answers to each row.
+        pass_at: The values of k for which pass@k is reported. The default is 1 and `num_samples`.
+        rollouts: `Episodes` or a `TreeSampler`, for other rollouts than one answer to a prompt.
+        algo_config: Its `reward_weights` and `reward_manager` combine the functions' scores, as
+            they do in training. By default the reward is their sum.
+    """
     ks = sorted(set(pass_at or (1, num_samples)))
     config = rollout_config or RolloutConfig()
     indexed = as_rows(rows)
@@ -55,27 +104,75 @@ def evaluate(
         num_samples == 1 or config.temperature,
         "Greedy samples are all alike. Set num_samples to 1, or a temperature.",
     )
+    algo_config = algo_config or AlgorithmConfig()
+    if not tokenizer.chat_template:
+        tokenizer = copy.copy(tokenizer)  # The caller's own stays without a template.
+        default_template.set_if_needed(tokenizer, indexed)
     cluster = RLCluster(model, tokenizer)
-    manager = SequenceRewardManager(listed(reward_fns), AlgorithmConfig())
+    manager = registry.reward_managers[algo_config.reward_manager](listed(reward_fns), algo_config)
     source = (rollouts or SingleTurn()).attached(cluster, config, manager)
 
-    all_indices = range(len(indexed))
+    located = [row_at(indexed, i) for i in range(len(indexed))]
+    rows_digest = results.digest_of(located)
+    if rollouts is None and _lacks_answers(located, manager.reward_fns):
+        located = [with_gold_answer(row) for row in located]
+    all_indices = range(len(located))
     size = max(SAMPLES_AT_ONCE // num_samples, 1)
     batches = [all_indices[start : start + size] for start in all_indices[::size]]
     for indices in batches:
-        source.check([row_at(indexed, i) for i in indices])
+        source.check([located[i] for i in indices])
 
     actor = cluster.rollout_model()
     metrics_buffer = MetricsBuffer()
     rewards_by_row = []
+    records: list[Record] = []
     for indices in batches:
-        batch = [row_at(indexed, i) for i in indices]
+        batch = [located[i] for i in indices]
         seeds = [derive_seed(seed, i) for i in indices]
         graphs = source.collect(RolloutInputs(batch, seeds, num_samples, actor, 0, metrics_buffer))
         summary.describe(graphs, metrics_buffer)
-        rewards_by_row += [summary.own_rewards(graph.steps()) for graph in graphs]
+        for index, graph in zip(indices, graphs, strict=True):
+            rewards_by_row.append(summary.own_rewards(graph.steps()))
+            records += _records_of(graph, index + 1, located[index].where)
+
     scored = [rewards for rewards in rewards_by_row if rewards]
-    return {"rows": float(len(indexed))} | metrics_buffer.reduce() | summarize(scored, ks)
+    metrics = {"rows": float(len(located))} | metrics_buffer.reduce() | summarize(scored, ks)
+    return Evaluation(metrics, records, _by_row(rewards_by_row, records), rows_digest)
+
+
+def _lacks_answers(rows: Sequence[LocatedRow], reward_fns: Sequence[RewardFn]) -> bool:
+    """Returns whether a function can't do without the column `answer`, and no row has that."""
+    parameters = [functions.signature(fn).parameters.get("answer") for fn in reward_fns]
+    is_needed = any(parameter and parameter.default is parameter.empty for parameter in parameters)
+    return is_needed and not any("answer" in row for row in rows)
+
+
+def _records_of(graph: Graph, row_number: int, where: str) -> list[Record]:
+    gold = summary.gold_of(graph.row)
+    return [
+        {"row": row_number, "sample": number, "source": where} | summary.as_sample(step, gold)
+        for number, step in enumerate(graph.steps(), start=1)
+    ]
+
+
+def _by_row(rewards_by_row: list[list[float]], records: list[Record]) -> dict[str, RowValues]:
+    """Returns each row's mean reward, and its mean score from each function."""
+    row_count = len(rewards_by_row)
+    scores: dict[str, list[list[float]]] = collections.defaultdict(
+        lambda: [[] for _ in range(row_count)]
+    )
+    for record in records:
+        for name, score in record["scores"].items():
+            if score is not None:
+                scores[f"rewards/{name}"][record["row"] - 1].append(score)
+
+    by_row = {}
+    for name, lists in ({"reward": rewards_by_row} | scores).items():
+        means = np.array([np.mean(values) if values else 0.0 for values in lists])
+        counts = np.array([len(values) for values in lists], float)
+        # The reward is a mean over rows, and a function's score is one over answers.
+        by_row[name] = RowValues(means, counts.clip(max=1) if name == "reward" else counts)
+    return by_row
 
 
 def with_gold_answer(row: LocatedRow) -> LocatedRow:

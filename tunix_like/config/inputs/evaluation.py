@@ -1,7 +1,7 @@
 """The flags that say how a model is scored."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(slots=True, kw_only=True)
@@ -29,7 +29,18 @@ class RewardArguments:
 class EvalArguments:
     """With a reward, samples are scored. Without one, the loss on the rows' answers is measured.
 
+    The flags of any training command are taken too, as in --config out/config.yaml --model
+    out/model. What is measured is then what that run measured on its held-out rows.
+
     Args:
+        output: Name a new file for each row's prompt, answer, gold and scores, or its loss. It is
+            JSON Lines, or CSV if the name ends in .csv.
+        compare_to: Measure this second model on the same rows, and report the difference with a
+            paired 95% interval.
+        method: Measure the loss of this training command, with its flags, such as --reference or
+            --beta. The default is the one that the other flags belong to, or else sft.
+        reward_weights: Multiply each reward's score by its weight in this list.
+        reward_manager: Name the registered manager that combines the scores.
         num_samples: Set how many completions are sampled and scored for each row.
         pass_at: List the values of k for which to report pass@k. The default is 1 and num_samples.
         max_length: When measuring the loss, drop and count the rows that have more tokens than
@@ -37,6 +48,11 @@ class EvalArguments:
         seed: Change this seed to draw different samples.
     """
 
+    output: str | None = None
+    compare_to: str | None = None
+    method: Literal["sft", "dpo", "ipo", "orpo", "simpo", "kto", "reward", "distill"] | None = None
+    reward_weights: list[float] | None = None
+    reward_manager: str = "sequence-level"
     num_samples: int = 1
     pass_at: list[int] = field(default_factory=list)
     max_length: int | None = None
