@@ -97,6 +97,12 @@ OTHER = {
     "stop_strings": list("abcdefghijklmnopqrstuvwxyz0123456789"),
     "targets": ["q_proj"],
     "base_bits": 8,
+    "dropout": 0.5,
+    "use_dora": True,
+    "rank_pattern": {"lm_head": 1},
+    "alpha_pattern": {"lm_head": 1},
+    "modules_to_save": ["norm"],
+    "ensure_weight_tying": True,
     "trainable": "mlp",
 }
 
@@ -269,7 +275,7 @@ def test_each_field_of_the_lora_config():
             lambda: make_learner("SFTLearner", None, training(), lora=tl.LoRAConfig(**fields))
         )
 
-    assert_each_field_acts(tl.LoRAConfig, {"rank": 2}, run)
+    assert_each_field_acts(tl.LoRAConfig, {"rank": 2, "targets": ["lm_head"]}, run)
 
 
 def test_every_public_config_is_covered():

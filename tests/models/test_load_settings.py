@@ -83,11 +83,9 @@ def configure(adapter, **changes):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"use_dora": True},
         {"use_qalora": True},
         {"arrow_config": {"top_k": 2}},
         {"a_variant_of_next_year": True},
-        {"alpha_pattern": {"k_proj": 1}},
         {"revision": "v1"},
         {"task_type": "TOKEN_CLS"},
         {"init_lora_weights": "pissa"},

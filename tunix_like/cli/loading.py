@@ -24,11 +24,13 @@ def load_model(
     role_to_mesh = {}
     if inputs.ClusterArguments in job:
         role_to_mesh = job[inputs.ClusterArguments].role_to_mesh
+    name = other_model or arguments.model
     has_new_tokens = not other_model or role == "critic"
     return tl.load(
-        other_model or arguments.model,
+        name,
         mesh=role_to_mesh.get(role) or role_to_mesh.get("actor") or arguments.mesh,
         lora=None if other_model else arguments.lora,
+        base_model=arguments.base_model if name == arguments.model else None,
         chat_template=arguments.chat_template if has_new_tokens else None,
         added_tokens=arguments.added_tokens if has_new_tokens else (),
         compute_dtype=arguments.compute_dtype,

@@ -15,6 +15,7 @@ from tunix_like.generate.draw import SamplingParams, key_data
 from tunix_like.generate.prefix_index import Prefix
 from tunix_like.generate.protocol import Request
 from tunix_like.generate.slots import PendingSample, SampleGroup, Shard
+from tunix_like.models import dora
 from tunix_like.models.decoder import Decoder
 from tunix_like.shapes import WIDTH_MULTIPLE, bucket, floor_power_of_two, pad
 
@@ -56,6 +57,8 @@ class Scheduler:
         continuing: bool,
     ) -> None:
         self.model = model.without_source()
+        if model.source.lora and model.source.lora.use_dora:
+            dora.fix_gains(self.model)
         self.config = config
         self.shards: list[Shard] = []
         self._codec = codec

@@ -18,6 +18,7 @@ from tunix_like.models.embedding import DecoderHead, Embedder, PerLayerEmbedding
 from tunix_like.models.language_model import LanguageModel, ModelOutput, Runner, call_inline
 from tunix_like.models.layers import DecoderLayer, LayerInputs
 from tunix_like.models.layout import LayerCache, Layout, Padded, VisibleKV
+from tunix_like.models.low_rank import LowRank
 from tunix_like.models.modules import Linear, RMSNorm, TokenRows
 from tunix_like.models.rope import CosSin, Rope
 from tunix_like.models.source import Source
@@ -56,6 +57,8 @@ class Decoder(LanguageModel):
         self.score: Linear | None = nnx.data(None)
         self.embedding_rows: TokenRows | None = nnx.data(None)
         self.head_rows: TokenRows | None = nnx.data(None)
+        # `lora.attach` sets this if a tied head and the embedding are adapted apart.
+        self.tied_head: LowRank | None = nnx.data(None)
 
     def __call__(self, token_ids: Int[ArrayLike, "b t"]) -> Float[Array, "b t vocab"]:
         """Returns float32 logits for each next token. Padding on the right is harmless.
@@ -123,7 +126,9 @@ class Decoder(LanguageModel):
             return DecoderHead(self.norm, self.score)
         if self.lm_head is not None:
             return DecoderHead(self.norm, self.lm_head, self.head_rows, self.spec.logit_cap)
-        return DecoderHead(self.norm, self.embed_tokens, self.embedding_rows, self.spec.logit_cap)
+        return DecoderHead(
+            self.norm, self.embed_tokens, self.embedding_rows, self.spec.logit_cap, self.tied_head
+        )
 
     @property
     def has_scalar_head(self) -> bool:

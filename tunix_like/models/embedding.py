@@ -12,8 +12,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from tunix_like.devices.sharding import constrain
-from tunix_like.kernels.matmul import einsum_float32, project
+from tunix_like.kernels.matmul import einsum, einsum_float32, project
+from tunix_like.models.dropout import Dropout
 from tunix_like.models.language_model import Residual
+from tunix_like.models.low_rank import LowRank
 from tunix_like.models.modules import Hidden, Linear, RMSNorm, TokenRows
 from tunix_like.models.spec import ModelSpec
 
@@ -65,6 +67,12 @@ class Embedder:
         x = _look_up(self.table.weight[...], tokens)
         if self.trained_rows is not None:
             x = x + self.trained_rows.embeddings(tokens)
+        if self.table.is_adapted:
+            down, up = self.table.factors()
+            low_rank = _look_up(up, tokens).astype(self.dtype) * self.table.lora_scale
+            x = x + einsum("tr,rd->td", low_rank, down.astype(self.dtype))
+        if self.table.lora_magnitude is not None:
+            x = x * self.gains()
         x = x.astype(self.dtype) * self.spec.embedding_scale
 
         routing = None
@@ -72,6 +80,10 @@ class Embedder:
             shape = (len(tokens), 2, self.spec.expert_layers[0].experts)
             routing = constrain(jnp.zeros(shape, jnp.float32), "batch")
         return Residual(constrain(x, "batch"), routing), self._layer_embeddings(tokens, x)
+
+    def gains(self) -> Float[Array, " dim"]:
+        """Returns DoRA's factor for each feature."""
+        return self.table.gains(_whole_table(self.table, self.trained_rows), by_column=True)
 
     def _layer_embeddings(
         self, tokens: Int[Array, " tokens"], x: Hidden
@@ -96,6 +108,12 @@ class DecoderHead:
     table: Linear
     trained_rows: TokenRows | None = None
     logit_cap: float | None = field(default=None, metadata=STATIC)
+    own_adapter: LowRank | None = None  # If the table is the embedding's, but its adapter is not.
+    dropout: Dropout | None = None
+
+    @property
+    def adapter(self) -> LowRank:
+        return self.table if self.own_adapter is None else self.own_adapter
 
     def __call__(self, x: Hidden) -> Float[Array, "tokens outputs"]:
         return self.project(self.norm(x))
@@ -107,6 +125,21 @@ class DecoderHead:
         if self.trained_rows is not None:
             logits = logits + self.trained_rows.logits(hidden, logits.shape[1])
             logits = constrain(logits, "batch", "vocab")
+        if self.adapter.lora_B is not None:
+            low_rank = self.adapter.project_down(hidden, self.dropout)
+            up = self.adapter.lora_B[...].astype(hidden.dtype)
+            logits = constrain(logits + einsum_float32("tr,vr->tv", low_rank, up), "batch", "vocab")
+        if self.adapter.lora_magnitude is not None:
+            logits = logits * self.gains()
         if self.logit_cap:
             logits = self.logit_cap * jnp.tanh(logits / self.logit_cap)
         return logits
+
+    def gains(self) -> Float[Array, " vocab"]:
+        """Returns DoRA's factor for each logit."""
+        return self.adapter.gains(_whole_table(self.table, self.trained_rows))
+
+
+def _whole_table(table: Linear, trained_rows: TokenRows | None) -> Float[Array, "vocab dim"]:
+    weight = table.weight.get_value()
+    return weight if trained_rows is None else trained_rows.added_to(weight)

@@ -56,6 +56,9 @@ class DecoderFootprint:
         self._itemsize = model.compute_dtype.itemsize
         self._head_shards = sharding.shard_count(model.mesh, "heads")
         self.trains_head = "embed_tokens.weight" in trained or "lm_head.weight" in trained
+        # An adapter's logits are added to the head's, and DoRA keeps their sum for its gradient.
+        self._adapter_logits = int(model.head.adapter.is_adapted)
+        self._kept_dora_logits = int(model.head.adapter.lora_magnitude is not None)
 
         trains_matrices = any(name.endswith(("_proj.weight", "_proj")) for name in trained)
         counts = collections.Counter(model.spec.layers)
@@ -78,13 +81,14 @@ class DecoderFootprint:
         """What one micro-batch takes at its peak, apart from the weights and their gradient."""
         residual = sizes.tokens * self.spec.dim * self._itemsize
         layer = self.layer_scratch(sizes.tokens, sizes.cells, sizes.width, backward=training)
-        head = 1.25 * self.logits(sizes.chunk) + self.gathered_head
+        head = (1.25 + self._adapter_logits) * self.logits(sizes.chunk) + self.gathered_head
         if not training:
             return 3 * residual + max(layer, head)
 
         if self.trains_head:
             head += self.head_matrix
         logit_copies = 3 if self.spec.logit_cap else 1  # A cap keeps its input and its output.
+        logit_copies += self._kept_dora_logits
         layer_count = len(self.spec.layers)
         kept = self._kept_by_layers(sizes.tokens, sizes.cells)
         if recompute:
@@ -191,4 +195,4 @@ def _depth(name: str, layer_count: int) -> int:
     module, _, rest = name.partition(".")
     if module == "layers":
         return int(rest.partition(".")[0])
-    return layer_count if module in ("norm", "lm_head", "head_rows", "score") else 0
+    return layer_count if module in ("norm", "lm_head", "tied_head", "head_rows", "score") else 0

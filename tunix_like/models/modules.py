@@ -12,6 +12,8 @@ from jaxtyping import Array, Float, Int
 from tunix_like.devices.sharding import Axes, constrain
 from tunix_like.kernels import remat
 from tunix_like.kernels.matmul import einsum, einsum_float32, project
+from tunix_like.models.dropout import Dropout
+from tunix_like.models.low_rank import LowRank
 from tunix_like.models.quantize import dequantize
 from tunix_like.models.variables import Quantized, param
 
@@ -26,32 +28,33 @@ class Weight(nnx.Module):
         self.weight = param(shape, logical_axes)
 
 
-class Linear(nnx.Module):
+class Linear(LowRank):
     """Computes `x @ weight.T + bias`, in the type of `x`.
 
-    The weight is `[outputs, inputs]`, as in Hugging Face files. With LoRA, the layer adds
-    `lora_scale * x @ lora_A.T @ lora_B.T`. If it has `scales`, `weight` holds quantised codes.
+    The weight is `[outputs, inputs]`, as in Hugging Face files. With LoRA, it is adapted as
+    `LowRank` says. If the layer has `scales`, `weight` holds quantised codes.
     """
 
     def __init__(self, inputs: int, outputs: int, logical_axes: Axes, bias: bool = False) -> None:
+        super().__init__()
         self.shape = (outputs, inputs)
         self.weight: nnx.Variable = param(self.shape, logical_axes)
         self.bias = param((outputs,), logical_axes[:1]) if bias else None
         self.scales: Quantized | None = nnx.data(None)
-        self.lora_A: nnx.LoRAParam | None = nnx.data(None)
-        self.lora_B: nnx.LoRAParam | None = nnx.data(None)
-        self.lora_scale = 0.0
+        self.dropout: Dropout | None = nnx.data(None)  # Only a training step's copy has one.
 
     def __call__(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
         if self.weight.logical_axes[1] == "embed":
             # Otherwise XLA would shard x, and its gradient, as FSDP shards the weight.
             x = constrain(x, "batch")
-        y = project(x, self.matrix(x.dtype))
-        if self.lora_A is not None and self.lora_B is not None:
-            low_rank = einsum("ti,ri->tr", x, self.lora_A[...].astype(x.dtype))
-            low_rank = checkpoint_name(low_rank, remat.KEPT) * self.lora_scale
+        matrix = self.matrix(x.dtype)
+        y = project(x, matrix)
+        if self.lora_B is not None:
+            low_rank = self.project_down(x, self.dropout)
             y = y + einsum("tr,or->to", low_rank, self.lora_B[...].astype(x.dtype))
         y = checkpoint_name(y, remat.KEPT)  # The backward pass keeps the sum, not its two terms.
+        if self.lora_magnitude is not None:
+            y = (y * self.gains(matrix)).astype(y.dtype)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
     def matrix(self, dtype: DTypeLike) -> Float[Array, "outputs inputs"]:
@@ -82,6 +85,10 @@ class TokenRows(nnx.Module):
         """Returns what the update adds to each token's embedding."""
         one_hot = (tokens[:, None] == jnp.array(self.ids)).astype(jnp.float32)
         return einsum("tn,nd->td", one_hot, self.update[...].astype(jnp.float32))
+
+    def added_to(self, table: Float[Array, "vocab dim"]) -> Float[Array, "vocab dim"]:
+        """Returns the whole table with the update, of which DoRA needs the norms."""
+        return table.at[jnp.array(self.ids)].add(self.update[...].astype(table.dtype))
 
     def logits(self, hidden: Hidden, vocab_size: int) -> Float[Array, "tokens vocab"]:
         """Returns what the update adds to the logits."""

@@ -40,6 +40,7 @@ def attach(model: nnx.Module, pad_token_id: int | None) -> Decoder:
     model.score = head
     model.lm_head = None
     model.head_rows = None
+    model.tied_head = None
     config = _classifier_config(model.source.config, pad_token_id)
     model.source = dataclasses.replace(model.source, config=config, generation_config={})
     return model

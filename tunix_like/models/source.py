@@ -28,6 +28,9 @@ class Source:
     lora: LoRAConfig | None = None
     # With LoRA, each base weight's checksum as loaded. If one changes, adapters are not the model.
     base_checksums: Mapping[str, int] = field(default_factory=dict, repr=False)
+    # An adapter may give a tied head a weight of its own, and may bring its own frozen tables.
+    was_untied: bool = field(default=False, repr=False)
+    has_own_tables: bool = field(default=False, repr=False)
     # A note on each kernel that failed its check, and that the reference stands in for.
     failed_kernels: tuple[str, ...] = field(default=(), repr=False)
 
@@ -47,6 +50,18 @@ class Source:
             config["text_config"] = config["text_config"] | settings
             settings = {key: value for key, value in settings.items() if key in config}
         return dataclasses.replace(self, config=config | settings)
+
+    def untied_in_config(self) -> "Source":
+        """Returns the source with a config under which an export has a head of its own."""
+        untied = {"tie_word_embeddings": False}
+        return dataclasses.replace(self, config=self.with_config(**untied).config | untied)
+
+    def module_name(self, path: str) -> str:
+        """Returns a module's name in transformers, which PEFT goes by."""
+        if path in ("lm_head", "score"):
+            return path
+        # transformers renames Gemma 3's tensors as it loads them.
+        return self.stored_name(path).replace("language_model.model.", "model.language_model.")
 
     def stored_name(self, name: str) -> str:
         """Returns the checkpoint's name for a variable of the decoder. Load and export share it."""

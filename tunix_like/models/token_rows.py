@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from tunix_like.devices import arrays, sharding, simulation
@@ -33,6 +34,15 @@ def tables(model: Decoder) -> dict[str, Linear]:
     if model.lm_head is None:
         return {"embed_tokens": model.embed_tokens}
     return {"embed_tokens": model.embed_tokens, "lm_head": model.lm_head}
+
+
+def frozen_tables(model: Decoder) -> dict[str, Linear]:
+    """Returns those of the tables that `modules_to_save` does not train whole."""
+    return {
+        name: table
+        for name, table in tables(model).items()
+        if not isinstance(table.weight, nnx.LoRAParam)
+    }
 
 
 def trained_rows(model: Decoder) -> dict[str, TokenRows]:
@@ -85,7 +95,7 @@ def _looks_untrained(table: Float[Array, "vocab dim"], ids: Int[Array, " n"]) ->
 
 def attach(model: Decoder, ids: Iterable[int]) -> None:
     """Makes these tokens' rows trainable, in place. The model computes what it did before."""
-    for table in tables(model):
+    for table in frozen_tables(model):
         earlier = trained_rows(model).get(table)
         earlier_ids = earlier.ids if earlier else ()
         new_ids = sorted(set(ids) - set(earlier_ids))
@@ -101,6 +111,14 @@ def values(model: Decoder, table: str) -> RowValues:
     """Returns a table's trained rows with their updates added, as PEFT stores them."""
     rows = trained_rows(model)[table]
     return _frozen_rows(model, table, rows.ids) + arrays.fetch(rows.update.get_value())
+
+
+def with_trained_rows(model: Decoder, table: str, weight: np.ndarray) -> np.ndarray:
+    """Returns a table's weight on the host with its trained rows, if any, put in."""
+    if rows := trained_rows(model).get(table):
+        weight = weight.astype(np.float32)
+        weight[list(rows.ids)] = values(model, table)
+    return weight
 
 
 def set_values(model: Decoder, table: str, ids: Sequence[int], values: RowValues) -> None:

@@ -10,6 +10,8 @@ from tunix_like.models import token_rows
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.fingerprint import base_checksums
 from tunix_like.models.hf.folder import Tokenizer
+from tunix_like.models.lora import adapter_param
+from tunix_like.models.low_rank import host_norms
 from tunix_like.models.modules import Linear
 from tunix_like.models.variables import set_sharded
 
@@ -65,12 +67,27 @@ def resize(model: Decoder, size: int) -> None:
         if isinstance(node, Linear) and node.weight.logical_axes[0] == "vocab":
             node.shape = (size, node.shape[1])
 
+    if size > model.vocab_size and not simulation.current():
+        _set_new_magnitudes(model, model.vocab_size)
+
     sizes = {"vocab_size": size}
     if model.spec.layer_input_dim:
         sizes["vocab_size_per_layer_input"] = size
     model.source = model.source.with_config(**sizes)
     model.spec = dataclasses.replace(model.spec, vocab_size=size)
     model.vocab_size = size
+
+
+def _set_new_magnitudes(model: Decoder, first_new: int) -> None:
+    """Under DoRA, leaves the head's new rows as long as they are. The mean length is greater."""
+    adapter = model.head.adapter
+    if adapter.lora_magnitude is None:
+        return
+    down, up = map(arrays.fetch_weight, adapter.factors())
+    rows = arrays.fetch_weight(model.head.table.weight.get_value())[first_new:]
+    magnitudes = arrays.fetch_weight(adapter.lora_magnitude.get_value()).copy()
+    magnitudes[first_new:] = host_norms(rows + adapter.lora_scale * up[first_new:] @ down)
+    adapter.lora_magnitude = adapter_param(model, magnitudes, ["vocab"])
 
 
 def _resize_variable(model: Decoder, name: str, variable: nnx.Variable, size: int) -> None:

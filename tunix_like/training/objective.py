@@ -90,6 +90,9 @@ class Objective:
             that is checked before the loss is given only a part of the batch.
         exact_width: If true, `[B, T]` arrays get no further padding, since the loss may count
             it. The loss is then compiled again for each width.
+        compares_outputs: If true, the loss compares the outputs with ones that had no dropout,
+            such as a reference's or the sampler's. With LoRA dropout, it then gets outputs that
+            have none either, from one more forward pass.
     """
 
     def __init__(
@@ -99,10 +102,12 @@ class Objective:
         weights: Callable[[tuple[int, ...], PyTree], np.ndarray],
         known_separable: bool = True,
         exact_width: bool = False,
+        compares_outputs: bool = True,
     ) -> None:
         self.readout = readout
         self.weights = weights
         self.exact_width = exact_width
+        self.compares_outputs = compares_outputs
         self._loss = loss
         self._known_separable = known_separable
         self._is_separable: dict[Hashable, bool] = {}

@@ -19,8 +19,9 @@ from tunix_like.batching.sequences import Sequences
 from tunix_like.config.training import TrainingConfig
 from tunix_like.devices import arrays, memory, sharding, simulation
 from tunix_like.errors import require
+from tunix_like.generate.protocol import derive_seed
 from tunix_like.metrics import Metrics
-from tunix_like.models import copies, donation, trainable
+from tunix_like.models import copies, donation, notices, trainable
 from tunix_like.models._stages import Tape
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.footprint import FLOAT32_BYTES
@@ -41,6 +42,8 @@ from tunix_like.training.readouts import Readout
 
 # Adapters need a higher rate than full weights to move as far.
 LORA_RATE_FACTOR = 10
+# Dropout's seeds come from a series of their own, apart from those of a learner's samples.
+DROPOUT_SERIES = 100
 
 
 class Trainer:
@@ -75,6 +78,9 @@ class Trainer:
         self._vocab_size = model.vocab_size
         self._casts = copies.CopyCache()
         self._skipped_in_a_row = 0
+        # The number of updates that the run has tried, from which dropout's masks derive. It is
+        # None in a run that a release without dropout began, which goes on without.
+        self._attempts: int | None = 0
         self._planned_ahead: Plan | None = None
 
     def step(self, batch: LossBatch, objective: Objective, learning_rate: float) -> Metrics:
@@ -107,17 +113,25 @@ class Trainer:
             forward = functools.partial(
                 passes.forward, model, readout=objective.readout, expert_costs=expert_costs
             )
+            dropout_seed = self._dropout_seed()
 
-            has_first_pass = loss.needs_all_outputs and len(plan.micro_batches) > 1
+            # Noise in the outputs would pass for a change of the policy, in a ratio or a KL. Such a
+            # loss gets them without dropout, which then acts only on the way to the gradient.
+            needs_clean_outputs = dropout_seed is not None and objective.compares_outputs
+            first_seed = None if needs_clean_outputs else dropout_seed
+            is_cut = len(plan.micro_batches) > 1
+            has_first_pass = needs_clean_outputs or (loss.needs_all_outputs and is_cut)
             if has_first_pass:
                 for i, micro_batch in enumerate(plan.micro_batches):
-                    loss.store(i, forward(self._on_devices(micro_batch)))
+                    loss.store(i, forward(self._on_devices(micro_batch), dropout_seed=first_seed))
 
             weights = self._weights()
             totals = ungroup(zeros_like(weights))  # Each tape's `backward` adds to these.
             for i, micro_batch in enumerate(plan.micro_batches):
                 tape = Tape(trained, totals, plan.recompute)
-                outputs = forward(self._on_devices(micro_batch), run=tape)
+                outputs = forward(
+                    self._on_devices(micro_batch), run=tape, dropout_seed=dropout_seed
+                )
                 if not has_first_pass:
                     loss.store(i, outputs)
                 tape.backward(outputs, loss.output_gradients(i, self._scale))
@@ -193,6 +207,7 @@ class Trainer:
         """Returns what else a checkpoint holds, in a form that JSON takes."""
         return {
             "skipped_steps": self.skipped_steps,
+            "attempts": self._attempts,
             "loss_scale": dataclasses.asdict(self.loss_scale) if self.loss_scale else None,
             "optimizer_layout": self.optimizer_layout,
         }
@@ -202,6 +217,9 @@ class Trainer:
         self.optimizer.state = saved.get("optimizer", self.optimizer.state)
         self._set_weights(saved["weights"])
         self.skipped_steps = state["skipped_steps"]
+        self._attempts = state.get("attempts")
+        if self._attempts is None and self._has_dropout:
+            notices.say("This run began without LoRA dropout, and goes on without it.")
         if self.loss_scale and state.get("loss_scale"):
             self.loss_scale = LossScale(**state["loss_scale"])
 
@@ -245,6 +263,7 @@ class Trainer:
         self._skipped_in_a_row = 0
         with interrupts.deferred(), sharding.using(self.mesh):
             self.updates += 1
+            self._count_attempt()
             self._casts.forget(jax.tree.leaves(self._weights()))
             self._take_weights()
             updated = self.optimizer.update(
@@ -255,6 +274,7 @@ class Trainer:
 
     def _skip_update(self, loss: float) -> None:
         self.skipped_steps += 1
+        self._count_attempt()
         self._skipped_in_a_row += 1
         overflow = ""
         if self.loss_scale:
@@ -265,6 +285,20 @@ class Trainer:
             f"loss was {loss}). None of them was applied. Check the loss function, or lower the "
             f"learning rate (to go on in the same folder, with --allow_changes).{overflow}",
         )
+
+    def _count_attempt(self) -> None:
+        if self._attempts is not None:
+            self._attempts += 1
+
+    @property
+    def _has_dropout(self) -> bool:
+        lora = self.model.source.lora
+        return bool(lora and lora.dropout)
+
+    def _dropout_seed(self) -> np.uint32 | None:
+        if not self._has_dropout or self._attempts is None:
+            return None
+        return np.uint32(derive_seed(self.config.seed, DROPOUT_SERIES, self._attempts) % 2**32)
 
     @property
     def _scale(self) -> float:

@@ -15,6 +15,8 @@ class ModelArguments:
             config.json.
         lora: Train LoRA adapters and keep the model's own weights frozen. Any of these flags turns
             LoRA on, as in --lora.rank 16.
+        base_model: If the model is an adapter, give the hub id or folder of its base, in place of
+            the one that it names. Use it if that one has moved, or is a bitsandbytes copy.
         chat_template: Replace the model's chat template by that of a hub id or a model's folder, by
             a Jinja file, or by "default". A model that has none gets the default one if the data
             holds conversations. Tokens that the template needs are added.
@@ -36,6 +38,7 @@ class ModelArguments:
 
     model: str
     lora: LoRAConfig | None = None
+    base_model: str | None = None
     chat_template: str | None = None
     added_tokens: list[str] = field(default_factory=list)
     plugins: list[str] | str = field(default_factory=list)

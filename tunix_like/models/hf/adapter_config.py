@@ -3,8 +3,11 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from tunix_like.config.lora import LoRAConfig
+import numpy as np
+
+from tunix_like.config.lora import LoRAConfig, first_match
 from tunix_like.errors import UserError, require
 from tunix_like.models.families.common import Config, only
 from tunix_like.models.hf import tensors
@@ -23,7 +26,13 @@ HANDLED_SETTINGS = {
     "revision",
     "r",
     "lora_alpha",
+    "lora_dropout",
     "use_rslora",
+    "use_dora",
+    "rank_pattern",
+    "alpha_pattern",
+    "modules_to_save",
+    "ensure_weight_tying",
     "bias",
     "init_lora_weights",
     "target_modules",
@@ -36,12 +45,8 @@ IGNORED_SETTINGS = {
     "peft_version",
     "inference_mode",
     "runtime_config",
-    "lora_dropout",  # it applies in training only
     "fan_in_fan_out",  # PEFT turns it off for linear layers
     "layers_pattern",
-    # Saved modules and tied copies are in the weights' file, whose names are checked.
-    "modules_to_save",
-    "ensure_weight_tying",
     # These belong to settings that must be off, or to a way to initialize an adapter.
     "megatron_core",
     "qalora_group_size",
@@ -54,13 +59,13 @@ class AdapterConfig:
     """The settings of a saved LoRA adapter.
 
     Attributes:
-        base: The hub id or the folder of the model that it adapts.
+        base: The hub id or the folder of the model that it adapts, if it names one.
         lora: Its rank and scale, and the modules that it has weights for.
         has_score_head: Whether it belongs to a reward model.
         trained_tokens: The ids whose embeddings it holds, by table: "embed_tokens" or "lm_head".
     """
 
-    base: str
+    base: str | None
     lora: LoRAConfig
     has_score_head: bool
     trained_tokens: dict[str, list[int]]
@@ -70,7 +75,6 @@ def read(folder: Path) -> AdapterConfig:
     """Returns the settings of the adapter in `folder`."""
     peft = read_json(folder / CONFIG)
     _require_supported(peft)
-    require(peft.get("base_model_name_or_path"), f"{folder / CONFIG} does not name its base model.")
 
     stored = tensors.StoredTensors([folder / WEIGHTS])
     modules = _adapted_modules(stored)
@@ -80,16 +84,24 @@ def read(folder: Path) -> AdapterConfig:
             f"{folder / WEIGHTS} has an adapter for {module}, which PEFT would leave out. "
             f"Correct target_modules, exclude_modules or layers_to_transform in {CONFIG}.",
         )
+    require(modules, f"{folder / WEIGHTS} holds no LoRA weights.")
+    is_tied = _is_tied(peft, stored, modules)
     base_bits = int(stored.metadata.get("base_bits") or 0)
     lora = LoRAConfig(
         rank=peft.get("r", 8),
         alpha=peft.get("lora_alpha", 8),
         rank_stabilized=peft.get("use_rslora", False),
         targets=[_without_model_prefix(module) for module in modules],
+        dropout=peft.get("lora_dropout") or 0.0,
+        use_dora=bool(peft.get("use_dora")),
+        rank_pattern=_used_patterns(peft, "rank_pattern", modules),
+        alpha_pattern=_used_patterns(peft, "alpha_pattern", modules),
+        modules_to_save=_saved_modules(peft, stored),
+        ensure_weight_tying=is_tied,
         base_bits=base_bits or None,
     )
     return AdapterConfig(
-        base=peft["base_model_name_or_path"],
+        base=peft.get("base_model_name_or_path"),
         lora=lora,
         has_score_head=peft.get("task_type") == "SEQ_CLS",
         trained_tokens=_trained_tokens(peft),
@@ -112,10 +124,54 @@ def _adapted_modules(stored: tensors.StoredTensors) -> list[str]:
     """Returns the modules that have LoRA weights, such as "model.layers.0.mlp.up_proj"."""
     modules = []
     for name in stored.dtypes:
-        module, is_lora_a, _ = name.partition(".lora_A.")
-        if is_lora_a:
-            modules.append(module.removeprefix(MODULE_PREFIX))
+        for ending in (".lora_A.weight", ".lora_embedding_A"):
+            if name.endswith(ending):
+                modules.append(name.removesuffix(ending).removeprefix(MODULE_PREFIX))
     return modules
+
+
+def _saved_modules(peft: Config, stored: tensors.StoredTensors) -> list[str]:
+    """Returns those of `modules_to_save` that the base has, but for the scalar head."""
+    endings = [name.replace(tensors.COMPILED, "") for name in peft.get("modules_to_save") or []]
+    return [
+        ending
+        for ending in dict.fromkeys(endings)
+        if ending != "score" and any(f".{ending}." in name for name in stored.dtypes)
+    ]
+
+
+def _used_patterns(peft: Config, key: str, modules: list[str]) -> dict[str, Any]:
+    """Returns `rank_pattern` or `alpha_pattern`, without the entries that decide for no module."""
+    patterns = peft.get(key) or {}
+    require(isinstance(patterns, dict), f"{key} in {CONFIG} must map patterns to numbers.")
+    patterns = {pattern.replace(tensors.COMPILED, ""): value for pattern, value in patterns.items()}
+    used = {first_match(patterns, module) for module in modules}
+    return {pattern: value for pattern, value in patterns.items() if pattern in used}
+
+
+def _is_tied(peft: Config, stored: tensors.StoredTensors, modules: list[str]) -> bool:
+    """Returns whether `ensure_weight_tying` has left the head with the embedding's update.
+
+    PEFT stores the head's factors too. They can differ, as can the two layers' scales and gains.
+    """
+    if not peft.get("ensure_weight_tying"):
+        return False
+    embedding = next((module for module in modules if module.endswith("embed_tokens")), None)
+    if embedding is None or "lm_head" not in modules:
+        return True
+    for key in ("rank_pattern", "alpha_pattern"):
+        patterns = _used_patterns(peft, key, modules)
+        if first_match(patterns, embedding) != first_match(patterns, "lm_head"):
+            return False
+    pairs = {
+        f"{MODULE_PREFIX}{embedding}.lora_embedding_A": f"{MODULE_PREFIX}lm_head.lora_B.weight",
+        f"{MODULE_PREFIX}{embedding}.lora_embedding_B": f"{MODULE_PREFIX}lm_head.lora_A.weight",
+    }
+    return not peft.get("use_dora") and all(
+        {own, head} <= stored.dtypes.keys()
+        and np.array_equal(stored.host(own).T, stored.host(head))
+        for own, head in pairs.items()
+    )
 
 
 def _without_model_prefix(module: str) -> str:
@@ -130,6 +186,8 @@ def _is_targeted(peft: Config, module: str) -> bool:
     if _matches(peft.get("exclude_modules") or [], module):
         return False
     targets = peft.get("target_modules") or ["q_proj", "v_proj"]
+    if module == "lm_head" and peft.get("ensure_weight_tying"):  # It follows the embedding.
+        return True
     if targets != "all-linear" and not _matches(targets, module):
         return False
     layers = peft.get("layers_to_transform")
@@ -143,7 +201,9 @@ def _is_targeted(peft: Config, module: str) -> bool:
 def _matches(pattern: str | list[str], module: str) -> bool:
     """Matches as PEFT does: a string is a regular expression, and a list holds names' endings."""
     if not isinstance(pattern, str):
-        return any(f".{module}".endswith(f".{ending}") for ending in pattern)
+        return any(
+            f".{module}".endswith(f".{ending.replace(tensors.COMPILED, '')}") for ending in pattern
+        )
     try:
         return bool(re.fullmatch(pattern, module))
     except re.error as error:

@@ -14,7 +14,7 @@ from tunix_like.models.decoder import Decoder
 from tunix_like.models.hf import tensors
 
 # These variables are merged into others, and have no tensor of their own.
-MERGED = (".lora_A", ".lora_B", ".scales", "_rows.update")
+MERGED = (".lora_A", ".lora_B", ".lora_magnitude", ".scales", "_rows.update")
 
 
 class _Origin(NamedTuple):
@@ -22,6 +22,7 @@ class _Origin(NamedTuple):
 
     path: str
     expert: int | None
+    adapted_as: str | None = None  # The module whose adapter it gets, if that is not its own.
 
 
 class ExportedWeights:
@@ -36,6 +37,7 @@ class ExportedWeights:
         self._model = model
         self._dtype = dtype
         self._linears = lora.linears(model)
+        self._adapters = lora.adapters(model)
         self._variables = model.variables()
         # The experts of one variable come one after another, so it is fetched once for them all.
         self._on_host = functools.lru_cache(1)(self._fetch_variable)
@@ -53,6 +55,10 @@ class ExportedWeights:
             for i, name in enumerate(names):
                 self._origins[name] = _Origin(path, i if len(names) > 1 else None)
                 self.sizes[name] = math.prod(shape) // len(names) * itemsize
+        if model.tied_head is not None:  # Merging unties it.
+            head = model.source.stored_name("lm_head.weight")
+            self._origins[head] = _Origin("embed_tokens.weight", None, adapted_as=lora.HEAD)
+            self.sizes[head] = math.prod(model.embed_tokens.shape) * itemsize
 
     def fetch(self, name: str) -> np.ndarray:
         """Returns a tensor in its stored type if that rounds nothing, and else in float32."""
@@ -73,22 +79,20 @@ class ExportedWeights:
         return arrays.fetch_weight(self._variables[path].get_value())
 
     def _merged_value(self, name: str) -> np.ndarray:
-        path, expert = self._origins[name]
+        path, expert, adapted_as = self._origins[name]
         module = path.removesuffix(".weight")
         linear = self._linears.get(module)
         if linear and linear.scales is not None:
             value = arrays.fetch_weight(linear.matrix(jnp.float32))
         else:
             value = self._on_host(path)
-            value = self._unrounded(name, value if expert is None else value[expert])
+            stored_name = self._model.source.stored_name(path) if adapted_as else name
+            value = self._unrounded(stored_name, value if expert is None else value[expert])
 
-        if linear and linear.lora_A is not None and linear.lora_B is not None:
-            down = arrays.fetch_weight(linear.lora_A.get_value())
-            up = arrays.fetch_weight(linear.lora_B.get_value())
-            return value + linear.lora_scale * up @ down
-        if rows := token_rows.trained_rows(self._model).get(module):
-            value = value.astype(np.float32)
-            value[list(rows.ids)] = token_rows.values(self._model, module)
+        value = token_rows.with_trained_rows(self._model, module, value)
+        adapted = adapted_as or module
+        if adapted in self._adapters:
+            return self._adapters[adapted].merged(value, by_column=adapted == lora.EMBEDDING)
         return value
 
     def _unrounded(self, name: str, value: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from tunix_like import profiling, registry
 from tunix_like.config.lora import LoRAConfig
 from tunix_like.devices import chips, sharding, simulation, startup
-from tunix_like.errors import require
+from tunix_like.errors import UserError, require
 from tunix_like.models import fused_kernels, notices, score_head, vocabulary
 from tunix_like.models import lora as adapters
 from tunix_like.models.decoder import Decoder
@@ -36,6 +36,7 @@ def load(
     *,
     mesh: sharding.MeshLike = None,
     lora: LoRAConfig | None = None,
+    base_model: ModelName | None = None,
     chat_template: template_choice.TemplateName | None = None,
     added_tokens: Sequence[str] = (),
     compute_dtype: DTypeLike | None = None,
@@ -49,6 +50,7 @@ def load(
         mesh: A `Mesh`, or axis sizes such as `{"fsdp": 4, "tp": 2}`. The default is FSDP over all
             devices.
         lora: Adds adapters. By default, only those are then trained.
+        base_model: If `name` is an adapter, this is its base, in place of the one that it names.
         chat_template: Replaces the model's chat template. It is the hub id or folder of a model
             that has one, a Jinja file, or "default". Tokens that it needs are added.
         added_tokens: Texts that each become one token, with an embedding that is trained.
@@ -73,8 +75,9 @@ def load(
             f"{name} is an adapter already, and training goes on with it. Leave out `lora`.",
         )
         lora = adapter.lora
-        base_name = adapter.base
-        base_folder = files.locate(base_name, files.SMALL_FILES)
+        base_name, base_folder = _locate_base(name, base_model, adapter.base)
+    else:
+        require(base_model is None, f"base_model would have no effect: {name} is no adapter.")
     given_mesh = None if mesh is None else sharding.make_mesh(mesh)
     model = build(base_folder, given_mesh, compute_dtype, base_name, attention)
     tokenizer = files.load_tokenizer(folder, base=model.source.folder)
@@ -82,12 +85,10 @@ def load(
     wanted_tokens = template_choice.customize(tokenizer, chat_template, added_tokens)
 
     load_weights.fill(model, base_name, lora)
-    if adapter and adapter.has_score_head:
-        score_head.attach(model, tokenizer.pad_token_id)
-    if lora:
-        adapters.attach(model, lora)
     if adapter:
-        peft.read_weights(model, folder, adapter.trained_tokens)
+        peft.attach(model, adapter, folder)
+    elif lora:
+        adapters.attach(model, lora)
     if lora and not simulation.current():
         model.source = dataclasses.replace(model.source, base_checksums=base_checksums(model))
     _embed_tokens(model, tokenizer, wanted_tokens)
@@ -151,6 +152,28 @@ def _read_adapter(name: ModelName, folder: Path) -> adapter_config.AdapterConfig
         f"{adapter_config.WEIGHTS} to a folder of their own, and load the one that you mean.",
     )
     return adapter_config.read(files.locate(name, [adapter_config.WEIGHTS]))
+
+
+def _locate_base(
+    adapter: ModelName, given: ModelName | None, named: str | None
+) -> tuple[ModelName, Path]:
+    """Returns the name and the folder of an adapter's base: the given one, or else its own."""
+    remedy = "Name the base with --base_model (base_model=)."
+    name = given or named
+    if not name:
+        raise UserError(f"The adapter {adapter} does not name its base model. {remedy}")
+    try:
+        folder = files.locate(name, files.SMALL_FILES)
+        config = files.read_json(folder / "config.json")
+    except UserError as error:
+        message = f"The base of the adapter {adapter} can't be loaded. {error}"
+        raise UserError(message if given else f"{message} {remedy}") from error
+    require(
+        not config.get("quantization_config"),
+        f"The base of the adapter {adapter} is {name}, whose weights are quantised. "
+        "Name the model that it was made from with --base_model (base_model=).",
+    )
+    return name, folder
 
 
 def _with_tokenizer(source: Source, tokenizer: files.Tokenizer, folder: Path) -> Source:

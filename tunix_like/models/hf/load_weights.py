@@ -19,7 +19,7 @@ from tunix_like.models import placement
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.hf import folder as files
 from tunix_like.models.hf import tensors
-from tunix_like.models.lora import linears
+from tunix_like.models.lora import is_within, linears, saved_modules
 from tunix_like.models.modules import Linear
 from tunix_like.models.quantize import BLOCK_SIZE, quantize
 from tunix_like.models.source import Source
@@ -38,7 +38,8 @@ def fill(model: Decoder, name: str | os.PathLike[str], lora: LoRAConfig | None) 
     )
     stored = _assumed_tensors(model) if simulation.current() else _stored_tensors(model, name)
     _require_room(model, stored, lora)
-    layers = linears(model)
+    saved = saved_modules(model, lora) if lora and bits else []
+    layers = {path: layer for path, layer in linears(model).items() if not is_within(path, saved)}
     for path, variable in model.variables().items():
         shape = variable.get_value().shape
         names = model.source.stored_names(path, shape)

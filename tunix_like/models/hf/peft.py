@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from flax import nnx
@@ -9,102 +10,120 @@ from flax import nnx
 from tunix_like.config.lora import LoRAConfig
 from tunix_like.devices import arrays
 from tunix_like.errors import require
-from tunix_like.models import lora, token_rows, vocabulary
+from tunix_like.models import lora, score_head
 from tunix_like.models.decoder import Decoder
-from tunix_like.models.hf import tensors
-from tunix_like.models.hf.adapter_config import CONFIG, MODULE_PREFIX, WEIGHTS
+from tunix_like.models.hf import peft_tables, tensors
+from tunix_like.models.hf.adapter_config import CONFIG, MODULE_PREFIX, WEIGHTS, AdapterConfig
+from tunix_like.models.lora import EMBEDDING, HEAD
+
+LINEAR_NAMES = {
+    "lora_A": "lora_A.weight",
+    "lora_B": "lora_B.weight",
+    "lora_magnitude": "lora_magnitude_vector",
+}
+# PEFT takes an embedding for a layer from one-hot tokens to features, so its A is our B transposed.
+EMBEDDING_NAMES = {"lora_A": "lora_embedding_B", "lora_B": "lora_embedding_A"}
 
 
-def stored_variables(model: Decoder) -> dict[str, nnx.Variable]:
-    """Returns the adapters and the scalar head, by the names that PEFT stores them under."""
-    variables: dict[str, nnx.Variable] = {}
-    for path, variable in model.variables().items():
-        if isinstance(variable, nnx.LoRAParam) and not path.endswith("_rows.update"):
-            suffix = ".weight" if "lora_" in path else ""
-            variables[MODULE_PREFIX + _module_name(model, path) + suffix] = variable
-    return variables
+class _Stored(NamedTuple):
+    variable: nnx.Variable
+    is_transposed: bool
 
 
 def write(model: Decoder, config: LoRAConfig, folder: Path) -> None:
     """Writes adapter_config.json and the adapter's weights."""
-    adapted = [path for path, linear in lora.linears(model).items() if linear.lora_A is not None]
+    weights = {}
+    for name, (variable, is_transposed) in _stored_variables(model).items():
+        value = arrays.fetch_weight(variable.get_value()).astype(np.float32, copy=False)
+        weights[name] = value.T if is_transposed else value
+    tables = peft_tables.to_store(model)
+
+    targets = list(lora.adapters(model))
+    saved = _saved_modules(model) + tables.modules_to_save
+    is_shared = _head_shares_adapter(model)
     settings: dict[str, object] = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if model.has_scalar_head else "CAUSAL_LM",
         "base_model_name_or_path": model.source.name,
         "r": config.rank,
         "lora_alpha": config.effective_alpha,
+        "lora_dropout": config.dropout,
         "use_rslora": config.rank_stabilized,
-        "target_modules": [_module_name(model, path) for path in adapted],
-        "modules_to_save": ["score"] if model.has_scalar_head else None,
+        "use_dora": config.use_dora,
+        "rank_pattern": config.rank_pattern,
+        "alpha_pattern": config.alpha_pattern,
+        "target_modules": [model.source.module_name(path) for path in targets],
+        "modules_to_save": [model.source.module_name(path) for path in saved] or None,
     }
-    weights = {
-        name: arrays.fetch_weight(variable.get_value())
-        for name, variable in stored_variables(model).items()
-    }
-    token_indices = {}
-    for table, rows in token_rows.trained_rows(model).items():
-        token_indices[_table_name(model, table)] = rows.ids
-        weights[_rows_name(model, table)] = token_rows.values(model, table)
-    if token_indices:
-        settings["trainable_token_indices"] = token_indices
+    # Older releases of PEFT don't know these two, so they are written only where they matter.
+    if is_shared:
+        settings["ensure_weight_tying"] = True
+    if tables.token_indices:
+        settings["trainable_token_indices"] = tables.token_indices
     (folder / CONFIG).write_text(json.dumps(settings, indent=2))
     # PEFT's config has no place for how the base was quantised.
-    tensors.write_file(folder / WEIGHTS, weights, base_bits=str(config.base_bits or ""))
+    base_bits = str(config.base_bits or "")
+    tensors.write_file(folder / WEIGHTS, weights | tables.weights, base_bits=base_bits)
 
 
-def read_weights(model: Decoder, folder: Path, trained_tokens: dict[str, list[int]]) -> None:
-    """Fills the model's adapters from a folder.
-
-    Args:
-        trained_tokens: For each table, the ids of the rows that the adapter holds.
-    """
-    trained_tokens = dict(trained_tokens)
-    same_rows = trained_tokens.get("lm_head") == trained_tokens.get("embed_tokens")
-    if model.spec.tied_embeddings and same_rows:
-        trained_tokens.pop("lm_head", None)
-    highest_id = max((i for ids in trained_tokens.values() for i in ids), default=0)
-    if model.vocab_size <= highest_id < len(model.source.tokenizer):  # The adapter added tokens.
-        vocabulary.resize(model, highest_id + 1)
-    for table, ids in trained_tokens.items():
-        require(
-            table in token_rows.tables(model) and all(i in range(model.vocab_size) for i in ids),
-            f"trainable_token_indices in {CONFIG} names rows of {table} "
-            "that the base model does not have as its own.",
-        )
-
+def attach(model: Decoder, adapter: AdapterConfig, folder: Path) -> None:
+    """Puts the adapter in `folder` on its base model."""
     stored = tensors.StoredTensors([folder / WEIGHTS])
-    variables = stored_variables(model)
-    expected = {*variables, *(_rows_name(model, table) for table in trained_tokens)}
-    mismatched = sorted(expected.symmetric_difference(stored.dtypes))
+    if adapter.has_score_head:
+        score_head.attach(model, model.source.tokenizer.pad_token_id)
+    peft_tables.resize(model, stored, adapter.trained_tokens)
+    lora.attach(model, adapter.lora, is_stored=True)
+    table_names = peft_tables.read(model, stored, adapter.trained_tokens)
+
+    variables = _stored_variables(model)
+    missing = sorted(variables.keys() - stored.dtypes.keys())
+    require(not missing, f"{folder / WEIGHTS} lacks {missing[:1]}, which {CONFIG} calls for.")
+    unknown = sorted(stored.dtypes.keys() - variables.keys() - table_names)
     require(
-        not mismatched,
-        f"{folder / WEIGHTS} must hold just the adapters of linear layers "
-        f"and any trainable tokens, but differs in {mismatched[:1]}.",
+        not unknown, f"{folder / WEIGHTS} holds {unknown[:1]}, for which {CONFIG} has no place."
     )
 
-    for name, variable in variables.items():
+    for name, (variable, is_transposed) in variables.items():
         initial = variable.get_value()
-        variable.set_value(stored.read([name], initial.shape, initial.sharding, np.float32))
-    for table, ids in trained_tokens.items():
-        values = stored.host(_rows_name(model, table))
-        require(
-            values.shape == (len(set(ids)), model.spec.dim),
-            f"{folder / WEIGHTS} does not hold one row of {table} "
-            f"for each of trainable_token_indices in {CONFIG}.",
-        )
-        token_rows.set_values(model, table, ids, values)
+        if is_transposed:
+            value = stored.read_transposed(name, initial.shape, initial.sharding, np.float32)
+        else:
+            value = stored.read([name], initial.shape, initial.sharding, np.float32)
+        variable.set_value(value)
 
 
-def _module_name(model: Decoder, path: str) -> str:
-    """transformers renames Gemma 3's tensors as it loads them, and PEFT goes by the new names."""
-    return model.source.stored_name(path).replace("language_model.model.", "model.language_model.")
+def _stored_variables(model: Decoder) -> dict[str, _Stored]:
+    """Returns the adapters and the modules that are trained whole, by PEFT's names for them."""
+    is_shared = _head_shares_adapter(model)
+    variables = {}
+    for path, variable in model.variables().items():
+        if not isinstance(variable, nnx.LoRAParam) or path.endswith("_rows.update"):
+            continue
+        module, _, attribute = path.replace("tied_head", HEAD).rpartition(".")
+        is_transposed = module == EMBEDDING and attribute in EMBEDDING_NAMES
+        linear_name = LINEAR_NAMES.get(attribute, attribute)
+        name = EMBEDDING_NAMES[attribute] if is_transposed else linear_name
+        prefix = MODULE_PREFIX + model.source.module_name(module)
+        variables[f"{prefix}.{name}"] = _Stored(variable, is_transposed)
+        if module == EMBEDDING and is_shared:  # PEFT stores it again for the head.
+            variables[f"{MODULE_PREFIX}{HEAD}.{linear_name}"] = _Stored(variable, False)
+    return variables
 
 
-def _table_name(model: Decoder, table: str) -> str:
-    return "lm_head" if table == "lm_head" else _module_name(model, table)
+def _head_shares_adapter(model: Decoder) -> bool:
+    """Returns whether a tied head follows the embedding's adapter, or its trained weight."""
+    is_trained = model.embed_tokens.is_adapted or isinstance(
+        model.embed_tokens.weight, nnx.LoRAParam
+    )
+    return is_trained and model.head.adapter is model.embed_tokens
 
 
-def _rows_name(model: Decoder, table: str) -> str:
-    """Despite the word "delta" in this name, PEFT stores the rows themselves."""
-    return f"{MODULE_PREFIX}{_table_name(model, table)}.token_adapter.trainable_tokens_delta"
+def _saved_modules(model: Decoder) -> list[str]:
+    """Returns the outermost modules that are trained whole. PEFT can't save one within another."""
+    owners = {
+        path.rpartition(".")[0]
+        for path, variable in model.variables().items()
+        if isinstance(variable, nnx.LoRAParam)
+        and not path.endswith(("_rows.update", *LINEAR_NAMES))
+    }
+    return sorted(path for path in owners if not lora.is_within(path, owners - {path}))

@@ -1,5 +1,6 @@
 """Reads safetensors files a slice at a time, and writes them a file at a time."""
 
+import functools
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 # `write` starts a new file before one would grow past this size.
 FILE_BYTES = 4 * 2**30
+# A model that was saved after `torch.compile` has this in its tensors' names.
+COMPILED = "_orig_mod."
 DTYPES = {"F64": jnp.float64, "F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
 
 
@@ -57,13 +60,14 @@ class StoredTensors:
 
     def __init__(self, files: list[Path]) -> None:
         self._tensors: dict[str, _LazyTensor] = {}
-        self._file_of_tensor: dict[str, safetensors.safe_open] = {}
+        self._readers: dict[str, Callable[[], np.ndarray]] = {}
         self.metadata: dict[str, str] = {}
         for path in files:
             file = _open(path)
-            for name in file.keys():  # noqa: SIM118  (not a dict)
-                self._tensors[name] = file.get_slice(name)
-                self._file_of_tensor[name] = file
+            for key in file.keys():  # noqa: SIM118  (not a dict)
+                name = key.replace(COMPILED, "")
+                self._tensors[name] = file.get_slice(key)
+                self._readers[name] = functools.partial(file.get_tensor, key)
             self.metadata |= file.metadata() or {}
         self.dtypes = {
             name: DTYPES.get(tensor.get_dtype()) for name, tensor in self._tensors.items()
@@ -71,7 +75,10 @@ class StoredTensors:
 
     def host(self, name: str) -> np.ndarray:
         """Reads a whole tensor into the host's memory."""
-        return self._file_of_tensor[name].get_tensor(name)
+        return self._readers[name]()
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._tensors[name].get_shape())
 
     def read(
         self, names: list[str], shape: tuple[int, ...], placement: NamedSharding, dtype: DTypeLike
@@ -93,9 +100,17 @@ class StoredTensors:
 
         return arrays.read_weight(shape, dtype, placement, read_shard)
 
+    def read_transposed(
+        self, name: str, shape: tuple[int, ...], placement: NamedSharding, dtype: DTypeLike
+    ) -> jax.Array:
+        """Reads the transpose of a matrix onto devices. `shape` is that of the result."""
+        self._require_readable(name, shape[::-1])
+        matrix = self.host(name).T.astype(dtype, order="C")
+        return arrays.read_weight(shape, dtype, placement, matrix.__getitem__)
+
     def _require_readable(self, name: str, expected_shape: tuple[int, ...]) -> None:
         tensor = self._tensors[name]
-        stored_shape = tuple(tensor.get_shape())
+        stored_shape = self.shape(name)
         require(
             stored_shape == expected_shape,
             f"The weight {name} has shape {stored_shape}, but the config implies {expected_shape}.",
