@@ -14,6 +14,7 @@ from tunix_like.data.chat.examples import ExampleBuilder
 from tunix_like.data.preview import marked
 from tunix_like.models.hf import template_choice
 from tunix_like.models.hf.folder import load_tokenizer, read_json
+from tunix_like.models.hf.load import load_without_weights
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
 NEW_TEMPLATE = (
@@ -116,6 +117,7 @@ def test_new_rows_are_the_mean_on_any_mesh_and_reach_the_export(tmp_path, jinja)
     for name in ("embed_tokens.weight", "lm_head.weight"):
         expected = np.concatenate([before[name], np.tile(before[name].mean(0), (5, 1))])
         np.testing.assert_allclose(after[name], expected, atol=1e-7)
+    assert load_without_weights(base, **options)[1].get_vocab() == tokenizer.get_vocab()
     assert model.lm_head.weight.get_value().sharding.shard_shape((264, 32)) == (132, 16)
 
     tokenizer.add_tokens(["<late>"])

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,6 +28,15 @@ from tunix_like.models.spec import ModelSpec
 COMPUTE_DTYPES = ("bfloat16", "float16", "float32")
 
 ModelName = str | os.PathLike[str]
+
+
+class _Located(NamedTuple):
+    """Where a model's files are. One that is no adapter is its own base."""
+
+    folder: Path
+    adapter: adapter_config.AdapterConfig | None
+    base_name: ModelName
+    base_folder: Path
 
 
 @profiling.phase("load")
@@ -65,19 +74,13 @@ def load(
         startup.prepare()
 
     # The small files come first, so that a model we can't run is refused before its weights come.
-    folder = files.locate(name, files.SMALL_FILES)
-    base_name = name
-    base_folder = folder
-    adapter = _read_adapter(name, folder)
+    folder, adapter, base_name, base_folder = _locate(name, base_model)
     if adapter:
         require(
             lora is None,
             f"{name} is an adapter already, and training goes on with it. Leave out `lora`.",
         )
         lora = adapter.lora
-        base_name, base_folder = _locate_base(name, base_model, adapter.base)
-    else:
-        require(base_model is None, f"base_model would have no effect: {name} is no adapter.")
     given_mesh = None if mesh is None else sharding.make_mesh(mesh)
     model = build(base_folder, given_mesh, compute_dtype, base_name, attention)
     tokenizer = files.load_tokenizer(folder, base=model.source.folder)
@@ -92,6 +95,21 @@ def load(
     if lora and not simulation.current():
         model.source = dataclasses.replace(model.source, base_checksums=base_checksums(model))
     _embed_tokens(model, tokenizer, wanted_tokens)
+    return model, tokenizer
+
+
+def load_without_weights(
+    name: ModelName,
+    *,
+    base_model: ModelName | None = None,
+    chat_template: template_choice.TemplateName | None = None,
+    added_tokens: Sequence[str] = (),
+) -> tuple[Decoder, files.Tokenizer]:
+    """Returns the base with shapes in place of weights, and the tokenizer that `load` gives."""
+    folder, _, _, base_folder = _locate(name, base_model)
+    model = build(base_folder, sharding.make_mesh())
+    tokenizer = files.load_tokenizer(folder, base=model.source.folder)
+    template_choice.customize(tokenizer, chat_template, added_tokens)
     return model, tokenizer
 
 
@@ -140,6 +158,14 @@ def build(
         )
         score_head.attach(model, None)
     return model
+
+
+def _locate(name: ModelName, base_model: ModelName | None) -> _Located:
+    folder = files.locate(name, files.SMALL_FILES)
+    if adapter := _read_adapter(name, folder):
+        return _Located(folder, adapter, *_locate_base(name, base_model, adapter.base))
+    require(base_model is None, f"base_model would have no effect: {name} is no adapter.")
+    return _Located(folder, None, name, folder)
 
 
 def _read_adapter(name: ModelName, folder: Path) -> adapter_config.AdapterConfig | None:
