@@ -61,11 +61,12 @@ def test_the_system_prompt_reaches_files_tasks_and_held_out_rows_unless_a_source
     assert rows[-1]["prompt"] == "a19"
 
 
-def test_eval_fraction_holds_out_what_split_does_whatever_the_seed_and_the_system_prompt():
+def test_eval_fraction_holds_out_what_split_does_whatever_the_seed_and_the_system_prompt(capsys):
     expected = [row.where for row in tl.data.split(tl.data.read("a.csv"), 0.3)[1]]
     for flags in ([], ["--seed", "5"], ["--system_prompt", "Hi."]):
         rows, held_out = load("--data", "a.csv", "--eval_fraction", "0.3", *flags)
         assert [row.where for row in held_out] == expected and len(rows) == 20 - len(expected)
+        assert f"Holding out {len(expected)} of the 20 rows" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from tunix_like.config import inputs
 from tunix_like.data import grain_datasets, streams
 from tunix_like.data.layouts import standardize
 from tunix_like.data.order import stream_order
+from tunix_like.data.rows import as_rows
 from tunix_like.runs.endless_stream import EndlessStream
 
 pytestmark = pytest.mark.parity
@@ -111,6 +112,12 @@ def test_the_flags_mix_a_stream_with_a_task_and_stream_held_out_rows(source, mon
     monkeypatch.setattr(cli_data, "MOST_STREAMED_ROWS", 20)
     with pytest.raises(tl.UserError, match=r"more than 20 rows.*@train\[:1000\]"):
         cli_data.load_rows(source, arguments)
+
+
+def test_a_long_stream_needs_max_steps(source, monkeypatch):
+    monkeypatch.setattr(grain_datasets, "MOST_REPEATED_ROWS", 20)
+    with pytest.raises(tl.UserError, match=r"not ended after 20 rows.*needs max_steps"):
+        as_rows(tl.data.read(source, streaming=True))
 
 
 def test_a_stream_that_fails_names_its_shard(source, tmp_path):

@@ -257,7 +257,7 @@ def test_files_that_are_left_out_are_named(caplog):
     assert texts("d") == ["d/a.jsonl"]
     assert caplog.messages == [
         "d: Reading the data files, and leaving out b.jsonl.lz4, notes.txt.",
-        "d: Reading a.jsonl, and leaving out test.jsonl.",
+        "d: Reading the training split, and leaving out test.jsonl.",
     ]
 
 
@@ -288,6 +288,13 @@ def test_a_folder_without_a_training_split_is_refused_unless_its_name_says_so():
     with refused("It has: train_gen, train_sft"):
         read("f")
     assert len(read("d/test-*")) == len(read("e/test")) == len(read("f@train_sft")) == 1
+
+
+def test_other_files_beside_training_files_are_neither_guessed_in_nor_out():
+    save_named("d/math.jsonl", "d/training_tips.jsonl")
+    with refused("d has files named for training, and also math.jsonl"):
+        read("d")
+    assert len(read("d@all")) == 2 and texts("d@train") == ["d/training_tips.jsonl"]
 
 
 def test_a_repositorys_readme_says_which_files_are_which_split():

@@ -1,6 +1,7 @@
 """Loads the rows that a command's flags name."""
 
 import itertools
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from tunix_like.data.concatenation import concatenate
 from tunix_like.data.readers.hub import HUB_PREFIX
 from tunix_like.data.rows import Rows
 from tunix_like.data.tasks import TASKS
+from tunix_like.devices import hosts
 from tunix_like.errors import require
 
 # Each source may have its own value of these flags, which are arguments of `tl.data.read`.
@@ -34,10 +36,20 @@ def load_training_rows(arguments: inputs.TrainingData) -> tuple[Rows, Rows | Non
         len(weights) in (0, len(sources)), "Give a weight to every source of --data, or to none."
     )
 
-    rows = tl.data.mix([_load_source(source, arguments) for source in sources], weights or None)
-    if arguments.eval_fraction:
-        return tl.data.split(rows, arguments.eval_fraction)
-    return rows, _load_in_turn(eval_sources, arguments) if eval_sources else None
+    loaded = [_load_source(source, arguments) for source in sources]
+    rows = tl.data.mix(loaded, weights or None)
+    if not arguments.eval_fraction:
+        return rows, _load_in_turn(eval_sources, arguments) if eval_sources else None
+
+    rows, eval_rows = tl.data.split(rows, arguments.eval_fraction)
+    row_count = sum(map(len, loaded))
+    if hosts.is_first():
+        print(
+            f"Holding out {len(eval_rows):,} of the {row_count:,} rows "
+            f"({len(eval_rows) / row_count:.1%}). Rows with the same prompt are on one side.",
+            file=sys.stderr,
+        )
+    return rows, eval_rows
 
 
 def load_rows(sources: list[Source] | Source, arguments: inputs.DataArguments) -> Rows:

@@ -16,7 +16,8 @@ from tunix_like.errors import require
 Dataset = Any
 
 # A data set that may be endless is read whole only if it ends within this many rows. The first
-# limit is for one that repeats, and the second for one whose source is the user's own class.
+# limit is for one that repeats or is streamed from the hub, and the second for one whose source is
+# the user's own class.
 MOST_REPEATED_ROWS = 20_000
 MOST_UNKNOWN_ROWS = 1_000_000
 
@@ -81,12 +82,13 @@ def with_random_access(dataset: Dataset) -> Dataset:
     """Returns a finite data set's rows as something that has a length and no holes."""
     dataset = as_grain(dataset)
     if may_be_endless(dataset):
-        limit = MOST_REPEATED_ROWS if _repeats(dataset) else MOST_UNKNOWN_ROWS
+        is_streamed = any(type(stage).__name__ == "HubStream" for stage in _stages(dataset))
+        limit = MOST_REPEATED_ROWS if is_streamed or _repeats(dataset) else MOST_UNKNOWN_ROWS
         rows = list(itertools.islice(_iterator(dataset), limit + 1))
         require(
             len(rows) <= limit,
-            f"This data set has not ended after {limit:,} rows. An endless one can only be "
-            "trained on, and needs max_steps.",
+            f"This data set has not ended after {limit:,} rows. An endless or streamed one can "
+            "only be trained on, and needs max_steps.",
         )
         return rows
     if not hasattr(dataset, "__len__"):

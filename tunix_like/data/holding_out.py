@@ -5,7 +5,6 @@ one prompt stay together, and adding, mending or reordering rows moves no other 
 """
 
 import hashlib
-import logging
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -47,11 +46,6 @@ def split(rows: Rows | Iterable[Row], eval_fraction: float) -> tuple[Rows, Rows]
     )
     sources = rows.sources if isinstance(rows, Mix | Concatenation) else [as_rows(rows)]
     is_held_out = _choose(sources, eval_fraction)
-
-    logging.getLogger("tunix_like").warning(
-        f"Holding out {is_held_out.sum():,} of the {len(is_held_out):,} rows "
-        f"({is_held_out.mean():.1%}). Rows with the same prompt are on one side."
-    )
 
     training: list[Rows] = []
     held_out: list[Rows] = []

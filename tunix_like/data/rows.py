@@ -101,7 +101,7 @@ def as_rows(rows: Rows | Iterable[Row]) -> Rows:
         "For a file, use data.read(path).",
     )
     indexed: Any = rows
-    if grain_datasets.is_grain(rows) or grain_datasets.is_hub_stream(rows):
+    if grain_datasets.is_grain(rows):
         indexed = grain_datasets.with_random_access(rows)
     elif not (hasattr(rows, "__getitem__") and hasattr(rows, "__len__")):
         indexed = list(rows)

@@ -171,6 +171,12 @@ def _files_of_split(
     every_file = list(dict.fromkeys(name for names in by_split.values() for name in names))
     named = [split for split in by_split if split is not None]
     matching = [split for split in named if splits.is_same_split(split, wanted or splits.TRAIN)]
+    if wanted is None and set(by_split) == {splits.TRAIN, None}:
+        raise UserError(
+            f"{source} has files named for training, and also {listing(by_split[None])}. "
+            f"To read those too, give '{source}@{splits.ALL}'. "
+            f"To leave them out, give '{source}@{splits.TRAIN}'."
+        )
     if matching:
         chosen = [name for split in matching for name in by_split[split]]
     elif wanted == splits.ALL or (wanted is None and _names_its_only_split(source, by_split)):
@@ -187,7 +193,7 @@ def _files_of_split(
 
     if wanted is None:
         left_out = sorted(set(among or every_file) - set(chosen))
-        splits.note_left_out(source, listing(chosen), left_out)
+        splits.note_left_out(source, "the training split", left_out)
     return chosen
 
 

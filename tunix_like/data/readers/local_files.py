@@ -1,31 +1,24 @@
 """Makes a user's file ready for a parser, by downloading and decompressing it where needed."""
 
-import bz2
 import contextlib
-import gzip
-import lzma
+import importlib
 import sys
 import tempfile
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
 
 from tunix_like.data.readers.storage import storage_of
 from tunix_like.errors import UserError, require
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
-    ".gz": gzip.open,
-    ".zst": zstd.open,
-    ".zstd": zstd.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
+ZSTD_MODULE = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+# Each module is imported only when it is needed, since some builds of Python lack bz2 or lzma.
+DECOMPRESSORS = {
+    ".gz": "gzip",
+    ".zst": ZSTD_MODULE,
+    ".zstd": ZSTD_MODULE,
+    ".bz2": "bz2",
+    ".xz": "lzma",
 }
 # A compressed file may grow to this many bytes, or by this factor if that is more.
 ALWAYS_UNPACKED_BYTES = 256 * 2**20
@@ -94,18 +87,19 @@ def local_file(location: str, name: str) -> Iterator[LocalFile]:
 def _unpacked_chunks(path: Path, name: str, compression: str) -> Iterator[bytes]:
     """Yields a compressed file's content, and refuses one that would fill the disk."""
     bytes_left = max(ALWAYS_UNPACKED_BYTES, MAX_EXPANSION * path.stat().st_size)
-    with path.open("rb") as packed, DECOMPRESSORS[compression](packed) as file:
-        try:
-            while chunk := file.read(CHUNK_BYTES):
-                bytes_left -= len(chunk)
-                if bytes_left < 0:
-                    raise UserError(
-                        f"{name} unpacks to more than the limit, which is "
-                        f"{ALWAYS_UNPACKED_BYTES // 2**20} MiB or {MAX_EXPANSION} times its own "
-                        "size. If it is meant to, unpack it yourself."
-                    )
-                yield chunk
-        except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-            raise UserError(
-                f"{name} can't be unpacked as {compression} ({error}). Is the file whole?"
-            ) from error
+    with importlib.import_module(DECOMPRESSORS[compression]).open(path) as file:
+        while bytes_left >= 0:
+            try:
+                chunk = file.read(CHUNK_BYTES)
+            except Exception as error:  # Each of the modules has errors of its own.
+                raise UserError(
+                    f"{name} can't be unpacked as {compression} ({error}). Is the file whole?"
+                ) from error
+            if not chunk:
+                return
+            bytes_left -= len(chunk)
+            yield chunk
+    raise UserError(
+        f"{name} unpacks to more than the limit, which is {ALWAYS_UNPACKED_BYTES // 2**20} MiB or "
+        f"{MAX_EXPANSION} times its own size. If it is meant to, unpack it yourself."
+    )

@@ -218,9 +218,7 @@ def _lacks_result(cell: Cell, has_placeholders: bool) -> bool:
 
 
 def _text(cell: Cell) -> str:
-    from openpyxl.utils.escape import unescape
-
     if isinstance(cell.value, str):
         # XML can't hold a carriage return, so Excel writes one as "_x000D_".
-        return unescape(cell.value) if "_x00" in cell.value else cell.value
+        return cell.value.replace("_x000D_", "\r")
     return cell_text(cell.value, cell.number_format)
