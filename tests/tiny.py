@@ -18,6 +18,7 @@ from tunix_like.diagnostics.random_model import stored_shapes
 from tunix_like.models.hf import tensors
 from tunix_like.models.hf.load import build
 from tunix_like.models.variables import ungroup
+from tunix_like.runs import defaults
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -107,7 +108,8 @@ def weights(model):
 
 
 def training(**options):
-    return tl.TrainingConfig(**{"progress": False} | options)
+    """Unless told otherwise, a run takes one epoch at a constant rate, whatever its data."""
+    return tl.TrainingConfig(**{"progress": False} | defaults.FIXED | options)
 
 
 def _keep_gradient(grads, state, params):

@@ -12,9 +12,7 @@ from tunix_like.config import inputs
 
 ONE_DEVICE = ["--mesh", '{"fsdp": 1}']
 RL_COMMANDS = [
-    name
-    for name, command in COMMANDS.items()
-    if inputs.RewardArguments in command.settings and command.action == "train"
+    name for name, command in COMMANDS.items() if inputs.ClusterArguments in command.settings
 ]
 
 

@@ -34,7 +34,7 @@ def test_the_rows_of_each_data_flag_are_trained_on(folder, tmp_path):
     (tmp_path / "b.jsonl").write_text('{"text": "three"}\n')
     data = ["--data", f"{tmp_path}/a.csv", "--data", f"{tmp_path}/b.jsonl", "--batch_size", "1"]
     model = ["--model", str(folder), "--mesh", '{"fsdp": 1}']
-    main(["sft", *model, *data, "--output_dir", f"{tmp_path}/out"])
+    main(["sft", *model, *data, "--num_epochs", "1", "--output_dir", f"{tmp_path}/out"])
     assert len(jobs.logged(tmp_path / "out")) == 3
 
 

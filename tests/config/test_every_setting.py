@@ -91,6 +91,8 @@ OTHER = {
     "chat_template_kwargs": {"mark": "!"},
     "divergence": "reverse_kl",
     "schedule": "cosine",
+    "warmup_ratio": 0.9,
+    "optimizer_options": {"b1": 0.1},
     "optimizer": optax.sgd(0.1),
     "micro_batch_tokens": 32,
     "stop_token_ids": list(range(100)),

@@ -13,6 +13,7 @@ from tunix_like.devices import arrays
 from tunix_like.models import _stages
 from tunix_like.models.variables import ungroup
 from tunix_like.objectives import reduce
+from tunix_like.runs.defaults import ResolvedSettings
 from tunix_like.shapes import pad
 from tunix_like.training import passes
 from tunix_like.training.objective import LossBatch, Objective
@@ -178,11 +179,9 @@ def test_the_default_optimizer_is_optax_adamw_after_clipping():
         ("cosine", [1, 2, 2, 1.5, 0.5]),
     ],
 )
-def test_schedules(loaded, schedule, rates):
-    trainer = Trainer(
-        loaded[0], tiny.training(schedule=schedule, warmup_steps=2, learning_rate=2), 0.0
-    )
-    found = [trainer.optimizer.learning_rate(step, 5) for step in range(5)]
+def test_schedules(schedule, rates):
+    settings = ResolvedSettings.of(tiny.training(schedule=schedule, warmup_steps=2), {})
+    found = [2 * settings.rate_factor(step, 5) for step in range(5)]
     assert found == pytest.approx(rates)
 
 

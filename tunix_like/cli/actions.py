@@ -88,8 +88,12 @@ def train(job: Job) -> None:
         )
     else:
         keywords = dict(other_models)
-        if tl.RolloutConfig in job:  # distillation may sample
+        if tl.RolloutConfig in job:  # SFT and distillation may sample.
             keywords["rollout_config"] = job[tl.RolloutConfig]
+        if reward_model := keywords.pop("reward", None):
+            reward_fns.append(tl.RewardModel(reward_model))
+        if reward_fns:
+            keywords["reward_fns"] = reward_fns
         learner = learner_class(model, tokenizer, algo_config, training_config, **keywords)
     learner.train(rows, eval_rows, recipe=job.yaml)
 

@@ -7,7 +7,7 @@ A training command's learner is the one that its config class names.
 from dataclasses import dataclass
 
 from tunix_like.config import inputs, rl, supervised
-from tunix_like.config.rollout import RolloutConfig
+from tunix_like.config.rollout import HeldOutAnswers, RolloutConfig
 from tunix_like.config.training import TrainingConfig
 
 
@@ -57,7 +57,12 @@ def _rl_command(summary: str, algo_config: type, *extra_settings: type) -> Comma
 
 
 COMMANDS = {
-    "sft": _training_command("Fine-tune on text, answers or conversations.", supervised.SFTConfig),
+    "sft": _training_command(
+        "Fine-tune on text, answers or conversations.",
+        supervised.SFTConfig,
+        inputs.RewardArguments,
+        HeldOutAnswers,
+    ),
     "dpo": _training_command(
         "Learn from pairs with DPO.", supervised.DPOConfig, inputs.ReferenceArguments
     ),

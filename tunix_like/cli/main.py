@@ -17,8 +17,6 @@ from tunix_like.cli.training_flags import take_training_flags, training_only_fla
 from tunix_like.errors import HostLost, UserError, printable
 
 PROGRAM = "tunix-like"
-# Settings whose values are Python objects, and which therefore have no flag.
-PYTHON_ONLY = {"optimizer"}
 ERROR_STATUS = 2
 CTRL_C_STATUS = 130
 
@@ -114,6 +112,6 @@ def _add_flags(parser: jsonargparse.ArgumentParser, command: Command) -> list[st
     for settings_class in command.settings:
         # An algorithm's config lists the inherited fields that it does not read as `unused`.
         # A field that an earlier class also has shares that class's flag.
-        skipped = {*PYTHON_ONLY, *getattr(settings_class, "unused", ()), *flag_names}
+        skipped = {*getattr(settings_class, "unused", ()), *flag_names}
         flag_names += parser.add_class_arguments(settings_class, skip=skipped)
     return flag_names

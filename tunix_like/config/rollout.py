@@ -1,7 +1,7 @@
 """The settings of sampling."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, ClassVar
 
 from tunix_like.config import checks
 from tunix_like.errors import require
@@ -51,3 +51,11 @@ class RolloutConfig:
         """Refuses any setting but `chat_template_kwargs`, for a job that samples nothing."""
         sampling_settings = {field.name for field in fields(self)} - {"chat_template_kwargs"}
         checks.unread(self, sampling_settings, reason)
+
+
+@dataclass(slots=True, kw_only=True)
+class HeldOutAnswers(RolloutConfig):
+    """With --reward, the model answers each held-out row greedily, and the answers are scored."""
+
+    # These fields get no flag.
+    unused: ClassVar[tuple[str, ...]] = ("temperature", "top_k", "top_p")

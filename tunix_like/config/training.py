@@ -1,20 +1,30 @@
 """Settings of the training loop, which every learner shares."""
 
-import dataclasses
+import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from tunix_like.config import checks
-from tunix_like.errors import require
+from tunix_like.errors import UserError, require
 
 Schedule = Literal["constant", "linear", "cosine"]
-ADAMW_SETTINGS = ("learning_rate", "schedule", "warmup_steps", "weight_decay", "max_grad_norm")
+# An Optax optimizer that the user has made reads none of these.
+OPTIMIZER_SETTINGS = (
+    "learning_rate",
+    "weight_decay",
+    "max_grad_norm",
+    "optimizer_options",
+)
 
 
 @dataclass(slots=True, kw_only=True)
 class TrainingConfig:
     """How long to train, with what optimizer, and where the results go.
+
+    SFT, the preference methods, reward models and distillation choose the batch size, the epochs,
+    the warm-up and the schedule from the size of the data, unless you give them. RL takes batches
+    of 32 for one epoch, at a constant rate.
 
     Args:
         output_dir: The run writes its metrics, samples and trained model to this folder. Without
@@ -28,17 +38,20 @@ class TrainingConfig:
         max_steps: Train for this many steps. Without it, `num_epochs` decides.
         num_epochs: Make this many passes over the data, if `max_steps` is not given.
         batch_size: One step takes this many rows of the data, over all devices.
-        learning_rate: AdamW's rate peaks at this value. The default suits the learner.
+        learning_rate: The rate peaks at this value. The default suits the learner.
         schedule: After the warm-up, the rate stays constant or falls to zero in this way.
         warmup_steps: The rate rises to its peak over this many steps.
-        weight_decay: AdamW decays the matrices, and no other weights, by this factor.
-        max_grad_norm: AdamW's gradient is scaled down to this norm. 0 turns that off.
+        warmup_ratio: The rate rises to its peak over this share of the steps.
+        weight_decay: The optimizer decays the matrices, and no other weights, by this factor.
+        max_grad_norm: The gradient is scaled down to this norm. 0 turns that off.
         trainable: Train only the weights whose names hold this pattern, or one of a list, such as
             mlp or 'layers.2[0-7]'. A leading ! freezes them instead. In Python it may be any NNX
             filter. The default is LoRA's adapters if there are any, and else all weights.
         expert_balance: Add this multiple of the loss that spreads tokens over experts. It costs a
             forward pass.
-        optimizer: Use this Optax optimizer, as it is, in place of AdamW and its settings.
+        optimizer: Name one of Optax's optimizers, such as muon, adafactor or lion, in place of
+            adamw. In Python it may also be an optimizer that you made, which is used as it is.
+        optimizer_options: Pass these keyword arguments to the named optimizer, as in {"b2": 0.95}.
         seed: This number decides the order of the data, and every sample.
         shuffle: Visit the rows in a new order in each epoch.
         eval_every: Evaluate on the held-out rows after this many steps. They are always evaluated
@@ -64,16 +77,18 @@ class TrainingConfig:
     checkpoint_every: int | None = None
     allow_changes: bool = False
     max_steps: int | None = None
-    num_epochs: int = 1
-    batch_size: int = 32
+    num_epochs: int | None = None
+    batch_size: int | None = None
     learning_rate: float | None = None
-    schedule: Schedule = "constant"
-    warmup_steps: int = 0
+    schedule: Schedule | None = None
+    warmup_steps: int | None = None
+    warmup_ratio: float | None = None
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
     trainable: str | list[str] | Any = None
     expert_balance: float = 0.0
-    optimizer: Any = None
+    optimizer: str | Any = None
+    optimizer_options: dict[str, Any] = field(default_factory=dict)
     seed: int = 0
     shuffle: bool = True
     eval_every: int | None = None
@@ -100,7 +115,14 @@ class TrainingConfig:
         checks.at_least(self, 1, "eval_every", "checkpoint_every", "patience", "max_skipped_steps")
         checks.at_least(self, 0, "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm")
         checks.at_least(self, 0, "seed", "expert_balance")
-        checks.one_of(self, "schedule", get_args(Schedule))
+        if self.schedule is not None:
+            checks.one_of(self, "schedule", get_args(Schedule))
+        if self.warmup_ratio is not None:
+            checks.share(self, "warmup_ratio")
+            require(
+                self.warmup_steps is None,
+                "Give warmup_steps or warmup_ratio, and not both. To unset one, give it as null.",
+            )
 
         for name in ("checkpoint_every", "allow_changes"):
             if getattr(self, name):
@@ -116,13 +138,29 @@ class TrainingConfig:
             "://" not in str(self.output_dir),
             "output_dir must be a folder. Checkpoints alone can go to gs://, with checkpoint_dir.",
         )
-        if self.optimizer is not None:
-            defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        self._check_optimizer()
+
+    def _check_optimizer(self) -> None:
+        if self.has_own_optimizer:
+            reason = "beside an optimizer that you made. Put it in the optimizer itself"
+            checks.unread(self, OPTIMIZER_SETTINGS, reason)
+            has_schedule = self.schedule not in (None, "constant")
             require(
-                all(getattr(self, name) == defaults[name] for name in ADAMW_SETTINGS),
-                "An `optimizer` replaces learning_rate, schedule, warmup_steps, weight_decay and "
-                "max_grad_norm. Put those in the optimizer itself.",
+                not (has_schedule or self.warmup_steps or self.warmup_ratio),
+                f"A schedule or a warm-up would have no effect {reason}.",
             )
+        try:
+            json.dumps(self.optimizer_options)
+        except TypeError as error:
+            raise UserError(
+                "optimizer_options takes only what JSON can hold, such as 'bfloat16' for a type. "
+                "For anything else, make the optimizer yourself."
+            ) from error
+
+    @property
+    def has_own_optimizer(self) -> bool:
+        """Whether `optimizer` is an object, which brings its own rate, and not a name."""
+        return not isinstance(self.optimizer, str | None)
 
     @property
     def saves(self) -> bool:

@@ -18,7 +18,8 @@ from tunix_like.config.rollout import RolloutConfig
 from tunix_like.config.supervised import SupervisedConfig
 from tunix_like.config.training import TrainingConfig
 from tunix_like.data import grain_datasets
-from tunix_like.data.order import Order, row_at
+from tunix_like.data.mixing import Mix
+from tunix_like.data.order import Order, row_at, stream_order
 from tunix_like.data.review import review
 from tunix_like.data.rows import LocatedRow, Row, Rows, as_rows
 from tunix_like.devices import hosts, sharding, simulation
@@ -31,8 +32,9 @@ from tunix_like.models.language_model import LanguageModel
 from tunix_like.models.own_model import OwnModel
 from tunix_like.models.split_module import for_evaluation
 from tunix_like.models.variables import dotted
-from tunix_like.runs import code_digests
+from tunix_like.runs import code_digests, defaults, run_folder
 from tunix_like.runs.callbacks import Callback
+from tunix_like.runs.defaults import ResolvedSettings
 from tunix_like.runs.drops import DropCounter
 from tunix_like.runs.endless_stream import EndlessStream, Stream
 from tunix_like.runs.feed import Feed, PendingStep
@@ -48,6 +50,8 @@ from tunix_like.training.trainer import Trainer
 # Checking a row costs as much as tokenizing it. Rows past this time are checked as they are used.
 SECONDS_TO_CHECK_AHEAD = 3
 ROWS_TO_CHECK_AT_ONCE = 64
+# An evaluation that samples takes at least this many rows at once, to keep the sampler busy.
+LEAST_SAMPLING_BATCH = 1024
 
 
 # A loss is compiled once for many steps, so within it the step must be an argument.
@@ -77,11 +81,14 @@ class Learner(abc.ABC):
 
     Attributes:
         model: The module that was given.
+        shown_metrics: The metrics in the progress line. "rewards/" stands for all under it.
         samples: Some completions of the latest step or evaluation.
     """
 
     config_class: ClassVar[Any]
     default_learning_rate: ClassVar[float]
+    shown_metrics: tuple[str, ...]
+    _defaults_follow_data: ClassVar[bool] = False
     algo_config: Any
     rollout_config: RolloutConfig | None = None
     reference: Reference | None = None
@@ -99,6 +106,7 @@ class Learner(abc.ABC):
         self.trainer = Trainer(language_model, self.training_config, self.default_learning_rate)
         self.train_state = TrainState(self.trainer)
         self.samples: list[dict[str, Any]] = []
+        self._chosen: defaults.Choices = {}
         self._watch = SettingsWatch(self._configs)
         self._starting_weights = fingerprint(language_model) if self.training_config.saves else None
 
@@ -117,6 +125,11 @@ class Learner(abc.ABC):
         return self.training_config.max_steps or self.train_state.total_steps
 
     @property
+    def resolved_settings(self) -> ResolvedSettings:
+        """The batch size, epochs and schedule in force. During `train`, some may be its choice."""
+        return ResolvedSettings.of(self.training_config, self._chosen)
+
+    @property
     def rows_done(self) -> int:
         """The number of rows that `train` has used, over all epochs."""
         stream = self.train_state.stream
@@ -124,6 +137,10 @@ class Learner(abc.ABC):
 
     def step(self, rows: Rows | Iterable[Row]) -> Metrics:
         """Takes one step on these rows, and returns its metrics."""
+        require(
+            self.resolved_settings.warmup_steps or not self.training_config.warmup_ratio,
+            "warmup_ratio needs max_steps when you call step() yourself.",
+        )
         indexed = as_rows(rows)
         began = time.perf_counter()
         step = PendingStep(self.steps_done, [row_at(indexed, i) for i in range(len(indexed))])
@@ -166,29 +183,26 @@ class Learner(abc.ABC):
             recipe: The YAML that reruns the job. It is kept in the folder as config.yaml.
         """
         self._follow_settings()
-        config = self.training_config
         sharding.require_present(self.trainer.mesh)
         stream = self._open_stream(rows)
         held_out = None if eval_rows is None else as_rows(eval_rows)
-        positions = self._check_before_training(stream, held_out)
-        remarks = review(stream.rows, held_out, self._data_format, self._columns_asked_for)
-        self.train_state.start_trainers()
-        if dry_run := simulation.current():
-            self._rehearse(dry_run, stream, positions, held_out)
-            return []
+        with self._choosing_defaults(stream):
+            positions = self._check_before_training(stream, held_out)
+            remarks = review(stream.rows, held_out, self._data_format, self._columns_asked_for)
+            self.train_state.start_trainers()
+            if dry_run := simulation.current():
+                self._rehearse(dry_run, stream, positions, held_out)
+                return []
 
-        settings = self._settings()
-        job = Job(self._fingerprints() | settings, self._digest_code) if config.saves else None
-        digest = None
-        if held_out and (config.keep_best or config.patience):
-            digest = self._evaluation_digest(held_out)
-        with self._using(stream), Run(self, job, settings, digest, recipe, callbacks) as run:
-            for remark in remarks:
-                run.warn(remark)
-            with self._watch.training(), self._feed() as feed:
-                history = list(self._steps(run, feed, held_out))
-            run.finish()
-        self.train_state.earlier_stages.append([config.max_steps, config.num_epochs])
+            with self._using(stream), self._open_run(held_out, recipe, callbacks) as run:
+                for remark in remarks:
+                    run.warn(remark)
+                self._introduce(run)
+                with self._watch.training(), self._feed() as feed:
+                    history = list(self._steps(run, feed, held_out))
+                run.finish()
+            settings = self.resolved_settings
+            self.train_state.earlier_stages.append([settings.max_steps, settings.num_epochs])
         return history
 
     # What a kind of learner must say.
@@ -224,7 +238,7 @@ class Learner(abc.ABC):
 
     @property
     def _eval_batch_size(self) -> int:
-        return self.training_config.batch_size
+        return self.training_config.batch_size or defaults.FIXED["batch_size"]
 
     @property
     def _data_format(self) -> str:
@@ -251,6 +265,14 @@ class Learner(abc.ABC):
         """Returns whether a step would use the row, and not drop it."""
         return True
 
+    def _check_held_out_rows(self, rows: Sequence[LocatedRow]) -> None:
+        """Raises what an evaluation would raise for these rows, without running the model."""
+        self._check_rows(rows)
+
+    def _preview(self, row: LocatedRow) -> list[str]:
+        """Returns the text of a row's sequences, as the model will see them."""
+        return []
+
     def _row_length(self, row: LocatedRow) -> int:
         return len(str(row))
 
@@ -266,7 +288,8 @@ class Learner(abc.ABC):
         return {
             "learner": type(self).__name__,
             "model": model.source.name,
-            **fields_of(*self._configs.values()),
+            **fields_of(*self._configs.values(), self.resolved_settings),
+            "chosen": list(self._chosen),
             **{f"lora.{name}": value for name, value in lora.items()},
             "compute_dtype": model.compute_dtype.name,
             "failed_kernels": list(model.source.failed_kernels),
@@ -305,19 +328,61 @@ class Learner(abc.ABC):
 
     # The loop itself.
 
+    @contextlib.contextmanager
+    def _choosing_defaults(self, stream: Stream) -> Iterator[None]:
+        config = self.training_config
+        earlier_job = hosts.on_first(lambda: run_folder.begun_job(config)) if config.saves else None
+        self._chosen = defaults.choose(
+            config, stream.rows_per_epoch, self._defaults_follow_data, earlier_job
+        )
+        try:
+            yield
+        finally:
+            self._chosen = {}  # A later call of `step` must not get the end of a decay.
+
+    def _open_run(
+        self, held_out: Rows | None, recipe: str | None, callbacks: Sequence[Callback]
+    ) -> Run:
+        config = self.training_config
+        settings = self._settings()
+        stream = self.train_state.stream
+        if stream and isinstance(stream.rows, Mix):
+            settings["data weights"] = list(map(float, stream.rows.weights))
+        job = Job(self._fingerprints() | settings, self._digest_code) if config.saves else None
+        digest = None
+        if held_out and (config.keep_best or config.patience):
+            digest = self._evaluation_digest(held_out)
+        shown_settings = settings | {"learning_rate": self._peak_rate}
+        return Run(self, job, shown_settings, digest, recipe, callbacks)
+
+    def _introduce(self, run: Run) -> None:
+        """Says how the run will train, and shows the next row."""
+        stream = self.train_state.stream
+        if not (stream and self.training_config.progress) or self.steps_done >= run.total_steps:
+            return
+        settings = self.resolved_settings
+        run.say(defaults.describe(settings, self._chosen, stream.rows_per_epoch, self._peak_rate))
+        positions = range(stream.used_count, stream.used_count + settings.batch_size)
+        with contextlib.suppress(UserError):  # The step that gets to a bad row will report it.
+            if row := next(filter(self._keeps, map(stream.row, positions)), None):
+                run.show_row(row.where, self._preview(row))
+
+    @property
+    def _peak_rate(self) -> float | None:
+        return None if self.training_config.has_own_optimizer else self.trainer.optimizer.peak_rate
+
     def _steps(self, run: Run, feed: Feed, held_out: Rows | None) -> Iterator[Metrics]:
         state = self.train_state
         assert state.stream
-        last_row = state.stream.end(self.training_config)
+        last_row = state.stream.end(self.resolved_settings)
 
         def is_over() -> bool:
             is_out_of_rows = last_row is not None and self.rows_done >= last_row
             return state.step >= run.total_steps or is_out_of_rows or run.is_stopped
 
         def evaluate_if_due() -> Metrics:
-            is_due = (
-                is_over() or state.step % (self.training_config.eval_every or run.total_steps) == 0
-            )
+            eval_every = self.resolved_settings.eval_every or run.total_steps
+            is_due = is_over() or state.step % eval_every == 0
             if not (held_out and is_due) or run.evaluated_at == state.step:
                 return {}
             results = run.interruptible(lambda: self.evaluate(held_out))
@@ -347,7 +412,7 @@ class Learner(abc.ABC):
         self.samples = step.metrics.samples
 
         metrics = {"step": float(self.steps_done)} | step.metrics.reduce()
-        if self.training_config.optimizer is None:
+        if not self.training_config.has_own_optimizer:
             metrics["learning_rate"] = learning_rate
         seconds = time.perf_counter() - began
         metrics["tokens_per_second"] = metrics.get("tokens", 0) / seconds
@@ -355,13 +420,16 @@ class Learner(abc.ABC):
         return metrics
 
     def _learning_rate(self, trainer: Trainer) -> float:
-        return trainer.optimizer.learning_rate(self.steps_done, self.total_steps)
+        # The rest of a finished decay would teach next to nothing, so one of our choice restarts.
+        restart = self.train_state.extended_at if "schedule" in self._chosen else 0
+        factor = self.resolved_settings.rate_factor(self.steps_done, self.total_steps, restart)
+        return trainer.optimizer.peak_rate * factor
 
     def _feed(self) -> Feed:
         assert self.train_state.stream
         return Feed(
             self.train_state.stream,
-            self.training_config,
+            self.resolved_settings,
             self._lookahead,
             self._begin_step,
             self._prepare_batch,
@@ -375,9 +443,10 @@ class Learner(abc.ABC):
         stream: Stream
         if config.max_steps and grain_datasets.may_be_endless(rows):
             require(
-                config.num_epochs == 1, "An endless data set has no epochs. Leave out num_epochs."
+                config.num_epochs in (None, 1),
+                "An endless data set has no epochs. Leave out num_epochs.",
             )
-            stream = EndlessStream(rows, earlier)
+            stream = EndlessStream(stream_order(rows, config.seed, config.shuffle), earlier)
         else:
             stream = RowStream(Order(as_rows(rows), config.seed, config.shuffle), earlier)
         # Without a checkpoint to answer to, other rows simply begin another pass.
@@ -385,36 +454,49 @@ class Learner(abc.ABC):
 
     def _check_before_training(self, stream: Stream, held_out: Rows | None) -> range:
         """Refuses settings and rows that would fail later. Returns the positions of coming rows."""
-        config = self.training_config
-        for name in ("keep_best", "patience", "eval_every"):
-            if getattr(config, name):
-                require(held_out, f"{name} needs held-out rows. Give eval_rows (--eval_data).")
-        steps_of_epochs = math.ceil(config.num_epochs * len(stream.rows) / config.batch_size)
+        settings = self.resolved_settings
+        steps_of_epochs = math.ceil(settings.num_epochs * len(stream.rows) / settings.batch_size)
         require(
-            config.num_epochs == 1 or (config.max_steps or 0) <= steps_of_epochs,
-            f"num_epochs={config.num_epochs} ends at step {steps_of_epochs}, "
-            f"but max_steps is {config.max_steps}. Give only one of them.",
+            settings.num_epochs == 1 or (settings.max_steps or 0) <= steps_of_epochs,
+            f"num_epochs={settings.num_epochs} ends at step {steps_of_epochs}, "
+            f"but max_steps is {settings.max_steps}. Give only one of them.",
         )
-        steps_left = stream.last_step(config, self.steps_done) - self.steps_done
+        steps_left = stream.last_step(settings, self.steps_done) - self.steps_done
         require(
-            steps_left > 0 or config.saves,  # A run with a folder says itself that it had ended.
+            # A run with a folder says itself that it had ended.
+            steps_left > 0 or self.training_config.saves,
             f"This learner has taken its {self.steps_done} steps. "
             "Raise max_steps or num_epochs, or make a new one.",
         )
-        count = min(max(steps_left, 0) * config.batch_size, len(stream.rows))
+        count = min(max(steps_left, 0) * settings.batch_size, len(stream.rows))
         positions = range(stream.used_count, stream.used_count + count)
-        self._check_ahead(stream.row, positions)
-        if held_out:
-            self._check_ahead(functools.partial(row_at, held_out), range(len(held_out)))
+        self._check_ahead(self._check_rows, stream.row, positions)
+        self._check_held_out(held_out)
         return positions
 
-    def _check_ahead(self, read: Callable[[int], LocatedRow], positions: range) -> None:
+    def _check_held_out(self, held_out: Rows | None) -> None:
+        for name in ("keep_best", "patience", "eval_every"):
+            if getattr(self.training_config, name):
+                require(
+                    held_out,
+                    f"{name} needs held-out rows. Give eval_rows (--eval_data or --eval_fraction).",
+                )
+        if held_out:
+            read = functools.partial(row_at, held_out)
+            self._check_ahead(self._check_held_out_rows, read, range(len(held_out)))
+
+    def _check_ahead(
+        self,
+        check_rows: Callable[[list[LocatedRow]], None],
+        read: Callable[[int], LocatedRow],
+        positions: range,
+    ) -> None:
         def check(share: Sequence[int]) -> None:
             deadline = time.monotonic() + SECONDS_TO_CHECK_AHEAD
             for start in range(0, len(share), ROWS_TO_CHECK_AT_ONCE):
                 if time.monotonic() >= deadline:
                     break
-                self._check_rows(list(map(read, share[start : start + ROWS_TO_CHECK_AT_ONCE])))
+                check_rows(list(map(read, share[start : start + ROWS_TO_CHECK_AT_ONCE])))
 
         hosts.in_shares(positions, check)
 
@@ -425,9 +507,9 @@ class Learner(abc.ABC):
         positions: range,
         held_out: Rows | None,
     ) -> None:
-        config = self.training_config
+        settings = self.resolved_settings
         # With max_steps, a batch is full even if that takes several epochs.
-        count = max(len(positions), config.batch_size) if config.max_steps else len(positions)
+        count = max(len(positions), settings.batch_size) if settings.max_steps else len(positions)
         rows = [stream.row(positions.start + i) for i in range(min(count, ROWS_SEARCHED))]
         if dry_run.planned:
             dry_run.forget_earlier_steps()

@@ -25,7 +25,8 @@ from tunix_like.devices import hosts
 from tunix_like.errors import require
 from tunix_like.generate.engine import Engine
 from tunix_like.generate.protocol import derive_seed
-from tunix_like.learners.base import Learner, learner_class_of, tracing_step
+from tunix_like.learners import reward_fns as rewards
+from tunix_like.learners.base import LEAST_SAMPLING_BATCH, Learner, learner_class_of, tracing_step
 from tunix_like.metrics import MetricsBuffer
 from tunix_like.models.fingerprint import fingerprint
 from tunix_like.models.language_model import LanguageModel
@@ -60,7 +61,6 @@ from tunix_like.training.reward_model import RewardModel
 HOOKS = ("collect_rollouts", "flatten", "collate_fn", "compute_advantages", "compute_loss")
 # Seeds for these three purposes come from separate series.
 TRAINING, EVALUATION, MINI_BATCHES = range(3)
-LEAST_EVAL_BATCH = 1024
 
 
 class RLLearner(Learner):
@@ -73,6 +73,16 @@ class RLLearner(Learner):
 
     config_class: ClassVar[type[AlgorithmConfig]] = AlgorithmConfig
     default_learning_rate = 1e-6
+    # A policy loss is near zero by construction, whatever is learned, so it is not shown.
+    shown_metrics = (
+        "reward",
+        "rewards/",
+        "completion_length",
+        "kl",
+        "entropy",
+        "margin",
+        "critic/explained_variance",
+    )
     rollout_config: RolloutConfig
 
     def __init__(
@@ -472,6 +482,14 @@ class RLLearner(Learner):
     def _check_rows(self, rows: Sequence[LocatedRow]) -> None:
         self.rollouts.check(rows)
 
+    def _preview(self, row: LocatedRow) -> list[str]:
+        if not isinstance(self.rollouts, SingleTurn):  # An environment makes the prompt.
+            return []
+        prompter = self.rollouts.prompter
+        return [
+            prompter.codec.decode(ids, keep_control=True) for ids in prompter.encode_rows([row])
+        ]
+
     def _begin_rehearsal(self) -> list[LanguageModel]:
         has_own_engine = not isinstance(self.rl_cluster.rollout_engine, Engine)
         require(
@@ -503,7 +521,7 @@ class RLLearner(Learner):
 
     @property
     def _eval_batch_size(self) -> int:
-        return max(self.training_config.batch_size * self._group_size, LEAST_EVAL_BATCH)
+        return max(self.resolved_settings.batch_size * self._group_size, LEAST_SAMPLING_BATCH)
 
     @property
     def _reward_models(self) -> list[RewardModel]:
@@ -521,12 +539,7 @@ class RLLearner(Learner):
             self.reward_manager
         ):
             return [ANY_COLUMN]
-        columns = []
-        for fn in self.reward_manager.reward_fns:
-            for name, parameter in functions.signature(fn).parameters.items():
-                if name != "_":  # By custom, that one is not read.
-                    columns.append(ANY_COLUMN if parameter.kind is parameter.VAR_KEYWORD else name)
-        return columns
+        return rewards.columns_read(self.reward_manager.reward_fns)
 
     # What identifies the job.
 
@@ -572,8 +585,8 @@ class RLLearner(Learner):
 
     def _evaluation_digest(self, held_out: Rows) -> int:
         rows = super()._evaluation_digest(held_out)
-        rewards = [[name_of(fn), functions.options_of(fn)] for fn in self.reward_manager.reward_fns]
-        return digests.of_data([rows, crc(rewards), self.algo_config.reward_weights])
+        reward_fns = rewards.digest(self.reward_manager.reward_fns)
+        return digests.of_data([rows, reward_fns, self.algo_config.reward_weights])
 
     @functools.cached_property
     def _rollout_settings(self) -> dict[str, Any]:

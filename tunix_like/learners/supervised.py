@@ -14,6 +14,7 @@ from tunix_like import registry
 from tunix_like.batching.sequences import Sequences
 from tunix_like.config.supervised import SupervisedConfig
 from tunix_like.config.training import TrainingConfig
+from tunix_like.data import preview
 from tunix_like.data.chat.codec import ChatCodec
 from tunix_like.data.chat.examples import Example, ExampleBuilder, RowDropped
 from tunix_like.data.rows import LocatedRow, blaming
@@ -34,6 +35,7 @@ from tunix_like.runs.feed import PendingStep
 from tunix_like.training.objective import LossBatch, LossResult, Objective
 from tunix_like.training.readouts import LogProbs, LogProbsAndEntropy, Outputs, PerChunk, Readout
 
+MOST_SEQUENCES_SHOWN = 2
 RL_HOOKS = ("collect_rollouts", "flatten", "collate_fn", "compute_advantages")
 
 
@@ -78,6 +80,8 @@ class SupervisedLearner(Learner):
     """Trains on rows as they are given. A subclass may replace `compute_loss`."""
 
     config_class: ClassVar[type[SupervisedConfig]]
+    shown_metrics = ("loss", "token_accuracy", "accuracy", "margin", "divergence", "reward")
+    _defaults_follow_data = True
 
     def __init__(
         self,
@@ -196,9 +200,12 @@ class SupervisedLearner(Learner):
         with tracing_step(inputs.step):
             result = self.compute_loss(main_output, batch)
         per_pair = per_pair_shapes(len(main_output))
-        return checked_loss(
+        loss, metrics = checked_loss(
             result, main_output.shape, f"{type(self).__name__}.compute_loss", per_pair
         )
+        if "is_likeliest" in outputs:
+            metrics = {"token_accuracy": outputs["is_likeliest"], **metrics}
+        return loss, metrics
 
     def _check_hooks(self) -> None:
         name = type(self).__name__
@@ -225,6 +232,10 @@ class SupervisedLearner(Learner):
 
     def _keeps(self, row: LocatedRow) -> bool:
         return isinstance(self._encode_or_drop(row), EncodedRow)
+
+    def _preview(self, row: LocatedRow) -> list[str]:
+        examples = self._encode(row).examples[:MOST_SEQUENCES_SHOWN]
+        return [preview.marked(example, self.examples) for example in examples]
 
     def _row_length(self, row: LocatedRow) -> int:
         return max(len(example.ids) for example in self._encode(row).examples)

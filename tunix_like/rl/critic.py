@@ -36,7 +36,10 @@ class Critic:
         self._averaging = averaging
         training_config = actor.config
         if rate := ppo_setting(self._config, "critic_learning_rate"):
-            training_config = dataclasses.replace(actor.config, optimizer=None, learning_rate=rate)
+            optimizer = None if actor.config.has_own_optimizer else actor.config.optimizer
+            training_config = dataclasses.replace(
+                actor.config, optimizer=optimizer, learning_rate=rate
+            )
         with blaming("The critic"):
             self.trainer = Trainer(model, training_config, actor.default_rate)
         self.trainer.default_rate = actor.default_rate  # It does not go by the critic's own LoRA.

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from tunix_like import digests
-from tunix_like.config.training import TrainingConfig
 from tunix_like.data import grain_datasets
 from tunix_like.data.order import locate
 from tunix_like.data.rows import LocatedRow
 from tunix_like.errors import UserError, require
+from tunix_like.runs.defaults import ResolvedSettings
 from tunix_like.runs.row_stream import RowStream, Visit
 
 # The data is judged, before training, by this many of its first rows.
@@ -32,6 +32,8 @@ class EndlessStream:
     Attributes:
         rows: The first rows.
     """
+
+    rows_per_epoch = None
 
     def __init__(
         self, dataset: grain_datasets.Dataset, earlier: Mapping[str, Any] | None = None
@@ -66,12 +68,12 @@ class EndlessStream:
         with self._lock:
             self._held = {p: read for p, read in self._held.items() if p >= self.used_count - 1}
 
-    def end(self, config: TrainingConfig) -> None:
+    def end(self, settings: ResolvedSettings) -> None:
         return None
 
-    def last_step(self, config: TrainingConfig, steps_done: int) -> int:
-        assert config.max_steps
-        return config.max_steps
+    def last_step(self, settings: ResolvedSettings, steps_done: int) -> int:
+        assert settings.max_steps
+        return settings.max_steps
 
     def state(self) -> dict[str, Any]:
         state: dict[str, Any] = {"count": self.used_count, "first_row": self._first_digest}

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from tunix_like.background import StoppableThreads
-from tunix_like.config.training import TrainingConfig
 from tunix_like.data.rows import LocatedRow
 from tunix_like.devices import hosts
 from tunix_like.metrics import MetricsBuffer
 from tunix_like.models.language_model import LanguageModel
+from tunix_like.runs.defaults import ResolvedSettings
 from tunix_like.runs.endless_stream import Stream
 from tunix_like.runs.row_stream import Visit
 
@@ -57,7 +57,7 @@ class Feed:
     def __init__(
         self,
         stream: Stream,
-        config: TrainingConfig,
+        settings: ResolvedSettings,
         lookahead: int,
         begin: Callable[[PendingStep], None],
         prepare: Callable[[PendingStep], Any],
@@ -65,8 +65,8 @@ class Feed:
     ) -> None:
         self._stream = stream
         self._position = stream.used_count
-        self._end = stream.end(config)
-        self._batch_size = config.batch_size
+        self._end = stream.end(settings)
+        self._batch_size = settings.batch_size
         # Hosts must launch their programs in one order, which threads would not keep.
         self._lookahead = 0 if hosts.is_multi_host() else lookahead
         self._begin = begin

@@ -21,7 +21,11 @@ FREE_TO_CHANGE = {
 # The checkpoint's arrays mean nothing once one of these, or a setting of LoRA, has changed.
 FIXED = ("learner", "starting weights", "trained weights", "critic", "trained tokens")
 # A checkpoint that does not record one of these was made with this value.
-IMPLIED = {"trained weights": None, "loss_fn": "cross_entropy"}
+IMPLIED: dict[str, Any] = {
+    "trained weights": None,
+    "optimizer_options": {},
+    "loss_fn": "cross_entropy",
+}
 # These are stored as digests, whose values would tell a reader nothing.
 DIGESTED = {
     "starting weights": "the starting weights are other ones",
@@ -99,11 +103,18 @@ class Job:
         return changes
 
     def has_decayed(self, steps: int) -> bool:
-        """Returns whether the rates of that many steps depend on the length of the run."""
+        """Returns whether that many steps had rates which tie the user to the run's length.
+
+        A decay that the user did not ask for follows a new length, so that a run can be extended.
+        """
+        if "schedule" in self.settings["chosen"]:
+            return False
         return self.settings["schedule"] != "constant" and steps > self.settings["warmup_steps"] + 1
 
     def _mattered(self, name: str, old: Any, new: Any, saved: Mapping[str, Any]) -> bool:
         """Returns whether the steps that were taken would have differed under the new value."""
+        if name == "chosen":  # It lists the settings that were unset. Their values count.
+            return False
         if name in LENGTH_SETTINGS:
             decides_length = name == "max_steps" or not self.settings["max_steps"]
             return decides_length and self.has_decayed(saved["step"])

@@ -15,6 +15,7 @@ from tunix_like.data.rows import LocatedRow, Rows
 from tunix_like.devices import dry_run
 from tunix_like.devices.simulation import Simulation
 from tunix_like.metrics import Metrics
+from tunix_like.runs.defaults import ResolvedSettings
 from tunix_like.runs.train_state import TrainState
 
 PLAN_FILE = "plan.json"
@@ -25,6 +26,9 @@ ROWS_SEARCHED = 20_000
 class RehearsedLearner(Protocol):
     training_config: TrainingConfig
     train_state: TrainState
+
+    @property
+    def resolved_settings(self) -> ResolvedSettings: ...
 
     def step(self, rows: Sequence[LocatedRow]) -> Metrics: ...
 
@@ -60,11 +64,12 @@ class Rehearsal:
                 f"Compiling for {simulation.target}, which may take a few minutes.", file=sys.stderr
             )
 
+        batch_size = self.learner.resolved_settings.batch_size
         steps_before = state.step
         first_launch = len(simulation.launches)
-        self.learner.step(self._first_kept(rows, config.batch_size))
+        self.learner.step(self._first_kept(rows, batch_size))
         ordinary_step = simulation.launches[first_launch:]
-        self.learner.step(self._first_kept(_longest_first(rows), config.batch_size))
+        self.learner.step(self._first_kept(_longest_first(rows), batch_size))
         if held_out:
             eval_rows = [row_at(held_out, i) for i in range(min(len(held_out), ROWS_SEARCHED))]
             longest = self._first_kept(_longest_first(eval_rows), self.eval_batch_size)

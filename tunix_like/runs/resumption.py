@@ -13,6 +13,7 @@ from tunix_like.config.training import TrainingConfig
 from tunix_like.devices import hosts
 from tunix_like.errors import require
 from tunix_like.runs import format_1, run_folder
+from tunix_like.runs.defaults import ResolvedSettings
 from tunix_like.runs.endless_stream import Stream
 from tunix_like.runs.job import Change, Job, refuse, summary
 from tunix_like.runs.train_state import TrainState
@@ -41,6 +42,7 @@ def resume(
     state: TrainState,
     job: Job,
     config: TrainingConfig,
+    settings: ResolvedSettings,
     recipe: str | None,
     stack: contextlib.ExitStack,
 ) -> Resumption:
@@ -66,12 +68,12 @@ def resume(
             saved, stream = format_1.upgraded(saved, output, folder, stream)
         else:
             stream = stream.reopened(saved["used_rows"])
-        changes = job.changes(saved) + _changes_of_data(job, config, saved, stream)
+        changes = job.changes(saved) + _changes_of_data(job, settings, saved, stream)
         refuse(changes, config)
         if output:
             hosts.on_first(lambda: run_folder.require_same_run(output, folder, job.settings))
         notes = [f"Going on although {summary(changes)}."] if changes else []
-    keeps_records = bool(changes) and latest.step >= stream.last_step(config, latest.step)
+    keeps_records = bool(changes) and latest.step >= stream.last_step(settings, latest.step)
 
     def take_over_folder() -> list[str]:
         if not keeps_records:
@@ -96,29 +98,29 @@ def resume(
 
 
 def _changes_of_data(
-    job: Job, config: TrainingConfig, saved: dict[str, Any], stream: Stream
+    job: Job, settings: ResolvedSettings, saved: dict[str, Any], stream: Stream
 ) -> list[Change]:
     """Returns how the rows, or the length of the run, differ from the checkpoint's."""
     changes = [Change("rows", stream.change)] if stream.change else []
-    if [config.max_steps, config.num_epochs] in saved.get("earlier_stages", []):
+    if [settings.max_steps, settings.num_epochs] in saved.get("earlier_stages", []):
         return changes  # The script calls `train` several times, and had got to a later call.
 
     step = saved["step"]
     lengths = []
-    if config.max_steps and step > config.max_steps:
-        lengths.append(f"it has taken {step} steps, and max_steps is {config.max_steps}")
-    end = stream.end(config)
+    if settings.max_steps and step > settings.max_steps:
+        lengths.append(f"it has taken {step} steps, and max_steps is {settings.max_steps}")
+    end = stream.end(settings)
     if end is not None and stream.used_count > end:
-        epochs = stream.used_count / end * config.num_epochs
+        epochs = stream.used_count / end * settings.num_epochs
         lengths.append(
-            f"it has trained for {epochs:.3g} epochs, and num_epochs is {config.num_epochs}"
+            f"it has trained for {epochs:.3g} epochs, and num_epochs is {settings.num_epochs}"
         )
     old_end = saved.get("total_steps")
-    new_end = stream.last_step(config, step)
+    new_end = stream.last_step(settings, step)
     # Deleting a few bad rows may move the end by a step.
     if old_end and job.has_decayed(step) and abs(new_end - old_end) > max(1, old_end // 100):
         lengths.append(
-            f"the {config.schedule} schedule ended at step {old_end}, and ends at {new_end}"
+            f"the {settings.schedule} schedule ended at step {old_end}, and ends at {new_end}"
         )
     return changes + [Change("length", text) for text in lengths]
 

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tunix_like import digests
-from tunix_like.config.training import TrainingConfig
 from tunix_like.data.order import Order
 from tunix_like.data.rows import LocatedRow
 from tunix_like.devices import hosts
 from tunix_like.errors import UserError
+from tunix_like.runs.defaults import ResolvedSettings
 
 # The search for used rows reads between these numbers of rows at once.
 FEWEST_ROWS_AT_ONCE = 256
@@ -91,16 +91,16 @@ class RowStream:
         while len(epochs) > 1 and self._is_finished(epochs[0]) and self._is_finished(epochs[1]):
             del self._used_digests[epochs.pop(0)]
 
-    def end(self, config: TrainingConfig) -> int | None:
+    def end(self, settings: ResolvedSettings) -> int | None:
         """Returns the number of rows after which training stops, unless `max_steps` decides."""
-        return None if config.max_steps else config.num_epochs * self.rows_per_epoch
+        return None if settings.max_steps else settings.num_epochs * self.rows_per_epoch
 
-    def last_step(self, config: TrainingConfig, steps_done: int) -> int:
+    def last_step(self, settings: ResolvedSettings, steps_done: int) -> int:
         """Returns the step at which a run that has come this far will stop."""
-        if config.max_steps:
-            return config.max_steps
-        rows_left = max(config.num_epochs * self.rows_per_epoch - self.used_count, 0)
-        return steps_done + math.ceil(rows_left / config.batch_size)
+        if settings.max_steps:
+            return settings.max_steps
+        rows_left = max(settings.num_epochs * self.rows_per_epoch - self.used_count, 0)
+        return steps_done + math.ceil(rows_left / settings.batch_size)
 
     def state(self) -> dict[str, Any]:
         epochs = {

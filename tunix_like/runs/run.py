@@ -17,8 +17,9 @@ from tunix_like.models.hf.export import export, is_adapter_alone
 from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.report.page import write_report
 from tunix_like.runs import run_folder
-from tunix_like.runs.advice import Advisor
+from tunix_like.runs.advice import Advisor, LossTrend
 from tunix_like.runs.callbacks import Best, Callback, Profiler, WeightsAndBiases
+from tunix_like.runs.defaults import ResolvedSettings
 from tunix_like.runs.drops import DropCounter
 from tunix_like.runs.job import Job
 from tunix_like.runs.progress import Progress
@@ -38,6 +39,10 @@ class RunningLearner(Protocol):
     tokenizer: Tokenizer
     training_config: TrainingConfig
     train_state: TrainState
+    shown_metrics: tuple[str, ...]
+
+    @property
+    def resolved_settings(self) -> ResolvedSettings: ...
 
     @property
     def name(self) -> str: ...
@@ -92,21 +97,30 @@ class Run:
 
     def __enter__(self) -> Self:
         state = self._state
+        settings = self._learner.resolved_settings
         with self._stack:  # If anything here fails, what was opened before it is closed.
             resumption = Resumption()
             if self._job:
-                resumption = resume(state, self._job, self._config, self._recipe, self._stack)
+                resumption = resume(
+                    state, self._job, self._config, settings, self._recipe, self._stack
+                )
                 self._stack.enter_context(self._interrupts)
             assert state.stream
             self._checkpoints = resumption.checkpoints
             self._first_step = state.step
             self._drops = DropCounter(used=state.step > 0)
             self.evaluated_at: int = resumption.saved.get("evaluated_at", state.step or -1)
-            self.total_steps = state.stream.last_step(self._config, state.step)
-            state.total_steps = self.total_steps
+            self.total_steps = state.stream.last_step(settings, state.step)
+            state.set_total_steps(self.total_steps)
 
             is_visible = self._config.progress and hosts.is_first()
-            self._progress = Progress(self._learner.name, state.step, self.total_steps, is_visible)
+            self._progress = Progress(
+                self._learner.name,
+                self._learner.shown_metrics,
+                state.step,
+                self.total_steps,
+                is_visible,
+            )
             self._stack.callback(self._progress.close)
             for note in resumption.notes:
                 self.warn(note)
@@ -118,6 +132,12 @@ class Run:
 
     def __exit__(self, *error: Any) -> None:
         self._stack.__exit__(*error)
+
+    def say(self, text: str) -> None:
+        self._progress.say(text)
+
+    def show_row(self, where: str, sequences: Sequence[str]) -> None:
+        self._progress.row(where, sequences)
 
     def warn(self, text: str) -> None:
         self._progress.warn(text)
@@ -241,6 +261,8 @@ class Run:
         step = self._state.step
         say = self._progress.say
         callbacks: list[Callback] = [Advisor(say)]
+        if "loss" in self._learner.shown_metrics:
+            callbacks.append(LossTrend(say, self._log))
         if config.keep_best or config.patience:
             self._best = Best(config, self._folder, say, saved.get("best"), self._evaluation_digest)
             if self._best.was_reset:

@@ -92,6 +92,15 @@ def stored_job(config: TrainingConfig) -> JsonObject | None:
     return {}
 
 
+def begun_job(config: TrainingConfig) -> JsonObject | None:
+    """Returns the record of the job that has taken steps in these folders, saved or not."""
+    job = stored_job(config)
+    output = output_folder(config)
+    if job is None and output and (output / "metrics.jsonl").exists():
+        return read_record(output / JOB_FILE)
+    return job
+
+
 def read_record(file: Path | epath.Path) -> JsonObject:
     """Returns the JSON object in a file, or an empty one if the file is missing or damaged."""
     try:

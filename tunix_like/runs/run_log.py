@@ -89,6 +89,16 @@ class RunLog:
         ):
             log.writelines(lines)
 
+    def values(self, file: str, name: str) -> dict[int, float]:
+        """Returns a metric's logged values by step. Damaged lines are passed over."""
+        values = {}
+        with contextlib.suppress(FileNotFoundError), (self.folder / file).open("rb") as log:
+            for line in log:
+                with contextlib.suppress(ValueError, LookupError, TypeError):
+                    record = json.loads(line)
+                    values[int(record["step"])] = float(record[name])
+        return values
+
     def close(self) -> None:
         # A failure here must not hide why the run stopped, and metrics.jsonl has the same values.
         with contextlib.suppress(OSError):

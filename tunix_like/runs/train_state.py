@@ -27,6 +27,7 @@ class TrainState:
         trainers: Each model that is trained, with its optimizer, by its name in a checkpoint.
         stream: The rows of the latest call of `train`.
         total_steps: The step at which that call ends.
+        extended_at: The step at which a finished run was last made longer, or 0.
         earlier_stages: The `max_steps` and `num_epochs` of each finished call of `train`.
     """
 
@@ -36,6 +37,7 @@ class TrainState:
         self.step = 0
         self.stream: Stream | None = None
         self.total_steps: int | None = None
+        self.extended_at = 0
         self.earlier_stages: list[list[int | None]] = []
         # These tell whether another max_length would have given the same steps. They stay empty
         # in a run from format 1, which did not record them.
@@ -49,6 +51,11 @@ class TrainState:
     def start_trainers(self) -> None:
         for trainer in self.trainers.values():
             trainer.start()
+
+    def set_total_steps(self, total_steps: int) -> None:
+        if self.total_steps and self.total_steps <= self.step < total_steps:
+            self.extended_at = self.step
+        self.total_steps = total_steps
 
     def count_step(self, step: PendingStep) -> None:
         """Records a finished step, and its rows."""
@@ -68,6 +75,7 @@ class TrainState:
         state = {
             "step": self.step,
             "total_steps": self.total_steps,
+            "extended_at": self.extended_at,
             "earlier_stages": self.earlier_stages,
             "trainers": {name: trainer.state() for name, trainer in self.trainers.items()},
             "used_rows": self.stream.state(),
@@ -79,6 +87,8 @@ class TrainState:
 
     def restore(self, arrays: dict[str, PyTree], state: Mapping[str, Any], stream: Stream) -> None:
         self.step = state["step"]
+        self.total_steps = state.get("total_steps")
+        self.extended_at = state.get("extended_at", 0)
         self.stream = stream
         self._lengths_seen = {name: state[name] for name in self._lengths_seen if name in state}
         for name, trainer in self.trainers.items():

@@ -1,7 +1,8 @@
-"""AdamW with clipping and a schedule, or the user's Optax optimizer, on sharded float32 weights."""
+"""Applies an Optax optimizer to sharded float32 weights."""
 
-import functools
+import dataclasses
 import math
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from tunix_like.config.training import TrainingConfig
 from tunix_like.devices import arrays, sharding, simulation
 from tunix_like.devices.programs import program
 from tunix_like.errors import require
+from tunix_like.training.named_optimizers import NamedOptimizer
 
 Weights = dict[str, jax.Array]
 # Weights, or their gradients, as `group_by_layer` arranges them.
@@ -21,14 +23,53 @@ GroupedWeights = dict[str, Weights]
 Shardings = tuple[NamedSharding, ...]
 
 
+@dataclass(frozen=True)
+class _OwnOptimizer:
+    """An optimizer that the user made. It has its own rate, and may couple any weights."""
+
+    transformation: optax.GradientTransformation
+    is_per_weight = False
+
+    def __call__(self, learning_rate: jax.Array | float) -> optax.GradientTransformation:
+        return self.transformation
+
+
+# The rate is an argument of the compiled update, so that a new one compiles nothing.
+OptimizerAtRate = NamedOptimizer | _OwnOptimizer
+
+
+def optimizer_of(config: TrainingConfig) -> OptimizerAtRate:
+    """Returns the optimizer that the config holds or names."""
+    if not config.has_own_optimizer:
+        return NamedOptimizer.of(config)
+    require(
+        isinstance(config.optimizer, optax.GradientTransformation),
+        "optimizer must be an Optax optimizer, or the name of one.",
+    )
+    return _OwnOptimizer(config.optimizer)
+
+
+def state_per_weight(config: TrainingConfig, weights: GroupedWeights) -> float:
+    """Returns the size of the optimizer's state, as a multiple of that of float32 weights."""
+    if config.optimizer is None and not config.optimizer_options:
+        return 2.0  # AdamW has two moments.
+    shapes = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, jnp.float32), weights)
+    state = jax.eval_shape(optimizer_of(config)(1.0).init, shapes)
+
+    def byte_count(tree: PyTree) -> int:
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+    return byte_count(state) / byte_count(shapes)
+
+
 class Optimizer:
     """Updates the trained weights.
 
-    AdamW treats each weight apart, so it runs on a layer at a time, and is compiled once for all
-    layers. The user's optimizer may couple weights, and so gets the whole tree at once.
+    An optimizer that treats each weight apart, as AdamW does, runs on a layer at a time, and is
+    compiled once for all layers. Any other gets the whole tree at once.
 
     Attributes:
-        state: One Optax state for each layer or, for the user's optimizer, a single one.
+        state: One Optax state for each layer, or a single one.
     """
 
     def __init__(
@@ -36,30 +77,14 @@ class Optimizer:
     ) -> None:
         self._config = config
         self._default_rate = default_rate
-        self._is_adamw = config.optimizer is None
-        require(
-            isinstance(self._transformation, optax.GradientTransformation),
-            "optimizer must be an Optax optimizer.",
-        )
+        self._optimizer = optimizer_of(config)
         self.state = [self._initial_state(piece, mesh) for piece in self._pieces(weights)]
 
-    def learning_rate(self, step: int, total_steps: int | None) -> float:
-        """Returns AdamW's rate for the step that follows `step` finished ones. It is never 0."""
-        config = self._config
-        peak = self._default_rate if config.learning_rate is None else config.learning_rate
-        if step < config.warmup_steps:
-            return peak * (step + 1) / config.warmup_steps
-        if config.schedule == "constant":
-            return peak
-        require(
-            total_steps,
-            f"The {config.schedule} schedule needs max_steps when you call step() yourself.",
-        )
-        decay_steps = max((total_steps or 0) - config.warmup_steps, 1)
-        progress = min((step - config.warmup_steps) / decay_steps, 1)
-        if config.schedule == "linear":
-            return peak * (1 - progress)
-        return peak * ((1 + math.cos(math.pi * progress)) / 2)
+    @property
+    def peak_rate(self) -> float:
+        """The learning rate, before any warm-up or decay."""
+        given = self._config.learning_rate
+        return self._default_rate if given is None else given
 
     def update(
         self,
@@ -76,33 +101,34 @@ class Optimizer:
             grad_norm: The norm of the true gradient.
         """
         scale = 1.0
-        if self._is_adamw and 0 < self._config.max_grad_norm < grad_norm:
+        if not self._config.has_own_optimizer and 0 < self._config.max_grad_norm < grad_norm:
             scale = self._config.max_grad_norm / grad_norm
         gradient_scale = np.float32(scale / loss_scale)
-        update_scale = np.float32(learning_rate if self._is_adamw else 1)
+
+        optimizer = self._optimizer
+        if isinstance(optimizer, NamedOptimizer):  # The decay may be changed between steps.
+            optimizer = dataclasses.replace(optimizer, weight_decay=self._config.weight_decay)
 
         updated = []
         pieces = zip(self._pieces(weights), self._pieces(gradients), strict=True)
         for i, (piece, gradient) in enumerate(pieces):
             shardings = arrays.shardings_of((piece, self.state[i]))
             piece, self.state[i] = _update(
-                self._transformation,
+                optimizer,
                 shardings,
                 piece,
                 self.state[i],
                 gradient,
                 gradient_scale,
-                update_scale,
+                np.float32(learning_rate),
             )
             updated.append(piece)
-        return dict(zip(weights, updated, strict=True)) if self._is_adamw else updated[0]
-
-    @property
-    def _transformation(self) -> optax.GradientTransformation:
-        return _adamw(self._config.weight_decay) if self._is_adamw else self._config.optimizer
+        if self._optimizer.is_per_weight:
+            return dict(zip(weights, updated, strict=True))
+        return updated[0]
 
     def _pieces(self, tree: GroupedWeights) -> list[PyTree]:
-        return list(tree.values()) if self._is_adamw else [tree]
+        return list(tree.values()) if self._optimizer.is_per_weight else [tree]
 
     def _initial_state(self, weights: PyTree, mesh: Mesh) -> optax.OptState:
         """What mirrors a weight is sharded as that weight is. `jit` alone would replicate it."""
@@ -115,42 +141,31 @@ class Optimizer:
                     return weight.sharding
             return sharding.named(mesh)
 
-        state = jax.eval_shape(self._transformation.init, simulation.shapes_of(weights))
+        state = jax.eval_shape(self._optimizer(1.0).init, simulation.shapes_of(weights))
         shardings = tuple(sharding_of(*item) for item in jax.tree.leaves_with_path(state))
-        return _init(self._transformation, shardings, weights)
+        return _init(self._optimizer, shardings, weights, np.float32(self.peak_rate))
 
 
-@functools.cache
-def _adamw(weight_decay: float) -> optax.GradientTransformation:
-    """Returns AdamW at a rate of 1. The real rate is an argument, so a new one compiles nothing."""
-
-    def is_matrix(weights: Weights) -> dict[str, bool]:
-        return jax.tree.map(lambda weight: weight.ndim > 1, weights)
-
-    return optax.adamw(1.0, weight_decay=weight_decay, mask=is_matrix)
-
-
-@program(static=("transformation", "shardings"), holds="optimizer state")
+@program(static=("optimizer", "shardings"), holds="optimizer state")
 def _init(
-    transformation: optax.GradientTransformation, shardings: Shardings, weights: PyTree
+    optimizer: OptimizerAtRate, shardings: Shardings, weights: PyTree, learning_rate: jax.Array
 ) -> optax.OptState:
-    return arrays.constrain_all(transformation.init(weights), shardings)
+    return arrays.constrain_all(optimizer(learning_rate).init(weights), shardings)
 
 
-@program(static=("transformation", "shardings"), donate=("weights", "state"))
+@program(static=("optimizer", "shardings"), donate=("weights", "state"))
 def _update(
-    transformation: optax.GradientTransformation,
+    optimizer: OptimizerAtRate,
     shardings: Shardings,
     weights: PyTree,
     state: optax.OptState,
     gradients: PyTree,
     gradient_scale: jax.Array,
-    update_scale: jax.Array,
+    learning_rate: jax.Array,
 ) -> tuple[PyTree, optax.OptState]:
     gradients = optax.tree.scale(gradient_scale, gradients)
-    updates, state = transformation.update(gradients, state, weights)
-    weights = optax.apply_updates(weights, optax.tree.scale(update_scale, updates))
-    return arrays.constrain_all((weights, state), shardings)
+    updates, state = optimizer(learning_rate).update(gradients, state, weights)
+    return arrays.constrain_all((optax.apply_updates(weights, updates), state), shardings)
 
 
 def zeros_like(weights: GroupedWeights) -> GroupedWeights:

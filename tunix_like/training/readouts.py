@@ -3,10 +3,12 @@
 A readout is a pytree. Its type is compiled in, and its fields are not.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tunix_like.batching.packing import MicroBatch
@@ -51,6 +53,26 @@ class LogProbsAndEntropy(NamedTuple):
     def __call__(self, head: Head, x: Hidden, targets: Targets) -> Outputs:
         log_probs, entropy = token_log_probs(head(x), targets, self.temperature, True)
         return {"log_probs": log_probs, "entropy": entropy}
+
+
+class WithAccuracy(NamedTuple):
+    """Adds "is_likeliest" to a readout of log-probs: 1 where greedy decoding gives the target."""
+
+    readout: Readout
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*self.readout.names, "is_likeliest")
+
+    def __call__(self, head: Head, x: Hidden, targets: Targets) -> Outputs:
+        logits = head(x)
+        outputs = self.readout(lambda _: logits, x, targets)
+        # The softmax has found the largest logit already, while an argmax would take another pass.
+        target_logits = jnp.take_along_axis(logits, targets[:, None], 1, mode="promise_in_bounds")
+        is_largest = target_logits[:, 0] >= logits.max(-1)
+        # Under a head that starts at zero, all tokens tie.
+        beats_chance = outputs["log_probs"] > math.log(1.001 / logits.shape[1])
+        return outputs | {"is_likeliest": (is_largest & beats_chance).astype(jnp.float32)}
 
 
 class Scores(NamedTuple):

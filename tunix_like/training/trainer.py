@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import PyTree
 
 from tunix_like import digests, interrupts
@@ -17,7 +16,7 @@ from tunix_like.batching.packing import MicroBatch, Plan
 from tunix_like.batching.planner import Planner
 from tunix_like.batching.sequences import Sequences
 from tunix_like.config.training import TrainingConfig
-from tunix_like.devices import arrays, memory, sharding, simulation
+from tunix_like.devices import arrays, memory, sharding
 from tunix_like.errors import require
 from tunix_like.generate.protocol import derive_seed
 from tunix_like.metrics import Metrics
@@ -36,6 +35,7 @@ from tunix_like.training.optimizer import (
     Optimizer,
     float32_copy,
     global_norm,
+    state_per_weight,
     zeros_like,
 )
 from tunix_like.training.readouts import Readout
@@ -331,15 +331,11 @@ class Trainer:
         groups = self._weights()
         weights = jax.tree.leaves(groups)
         count = sum(memory.device_bytes(weight) // weight.dtype.itemsize for weight in weights)
-        state_per_weight = 2.0  # AdamW has two moments.
-        if isinstance(self.config.optimizer, optax.GradientTransformation):
-            state = jax.eval_shape(self.config.optimizer.init, simulation.shapes_of(groups))
-            state_per_weight = _size(state) / _size(groups)
         dtype = self.model.compute_dtype
         cast_bytes = 0 if dtype == jnp.float32 else dtype.itemsize * count
         needs = {
             "float32 weights": FLOAT32_BYTES * count - memory.device_bytes(weights),
-            "optimizer state": FLOAT32_BYTES * count * state_per_weight,
+            "optimizer state": FLOAT32_BYTES * count * state_per_weight(self.config, groups),
             "gradients": FLOAT32_BYTES * count,
             "weights in the compute type": cast_bytes,
         }
@@ -347,7 +343,3 @@ class Trainer:
             "Use LoRA (--lora.rank 16), a quantised base (--lora.base_bits 4), or more devices."
         )
         memory.require_room(self.mesh, needs, advice)
-
-
-def _size(tree: PyTree) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(tree))
