@@ -64,6 +64,7 @@ def test_a_logged_gold_is_short_and_valid_json():
     assert summary.gold_of({"answer": np.array([1.5, np.nan])}) == [1.5, None]
     assert summary.gold_of({"solution": {"on": datetime.date(2020, 1, 2)}}) == {"on": "2020-01-02"}
     assert summary.gold_of({"prompt": "?"}) is None
+    assert summary.gold_of({"answer": 10**5000}) == "<int>"
 
     completion = tl.Completion([1], [0.0], "stop", "7")
     step = tl.Node(context="?", context_ids=[0], completion=completion, version=0, group=0, tree=0)

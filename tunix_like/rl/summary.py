@@ -101,7 +101,10 @@ def as_json_value(value: object) -> Any:
     def stand_in(unknown: object) -> object:
         return as_plain(unknown) if hasattr(unknown, "tolist") else str(unknown)
 
-    text = json.dumps(value, skipkeys=True, default=stand_in)
+    try:
+        text = json.dumps(value, skipkeys=True, default=stand_in)
+    except ValueError:  # It holds itself, or an integer of thousands of digits.
+        return f"<{type(value).__name__}>"
     return json.loads(text, parse_constant=lambda _: None)
 
 

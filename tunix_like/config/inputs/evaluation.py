@@ -27,10 +27,9 @@ class RewardArguments:
 
 @dataclass(slots=True, kw_only=True)
 class EvalArguments:
-    """With a reward, samples are scored. Without one, the loss on the rows' answers is measured.
+    """Choose what to measure. A training command's flags work too, as in --config out/config.yaml.
 
-    The flags of any training command are taken too, as in --config out/config.yaml --model
-    out/model. What is measured is then what that run measured on its held-out rows.
+    With a reward, answers are sampled and scored. Without one, the loss on the rows is measured.
 
     Args:
         output: Name a new file for each row's prompt, answer, gold and scores, or its loss. It is
