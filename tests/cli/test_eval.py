@@ -69,7 +69,7 @@ def lines_of(path):
 def assert_agrees(metrics, logged):
     """Every metric that the run logged, but for its timings, has the same value."""
     names = [name.removeprefix("eval/") for name in logged if name.startswith("eval/")]
-    names = [name for name in names if not name.startswith("seconds/") and name != "tokens"]
+    names = [name for name in names if not name.startswith("seconds/")]
     assert {"loss", "reward"} & set(names)
     expected = {name: logged[f"eval/{name}"] for name in names}
     assert {name: metrics[name] for name in names} == pytest.approx(expected, rel=1e-3, abs=1e-4)
@@ -117,7 +117,7 @@ def test_an_rl_runs_flags_give_its_held_out_figures_and_each_rows_scores(evaluat
 @pytest.mark.parametrize(
     ("command", "flags"),
     [
-        ("sft", ["--max_length", "12"]),
+        ("sft", ["--max_length", "12", "--reward", "mine.py:gold_size"]),
         ("dpo", ["--beta", "0.3"]),
         ("orpo", []),
         ("kto", []),
@@ -128,6 +128,8 @@ def test_an_rl_runs_flags_give_its_held_out_figures_and_each_rows_scores(evaluat
 def test_a_supervised_runs_flags_give_its_held_out_figures(evaluate, command, flags):
     if command == "distill":
         flags = [*flags, "--teacher", str(tiny.folder(seed=1))]
+    if command == "sft":
+        flags = [*flags, "--max_tokens_to_generate", "4"]
     main([command, *training(*flags)])
     _, after = lines_of("out/eval.jsonl")
     metrics, said = evaluate("--config", "out/config.yaml", "--model", "out/model")
@@ -143,11 +145,18 @@ def test_a_supervised_runs_flags_give_its_held_out_figures(evaluate, command, fl
     assert all(("loss" in record) != ("dropped" in record) for record in records)
 
     if command == "sft":  # Answers are scored on the rows that the loss is measured on.
-        scoring = ["--reward", "mine.py:gold_size", "--max_tokens_to_generate", "4"]
-        metrics, _ = evaluate("--config", "out/config.yaml", *scoring, "--output", "both.jsonl")
-        assert "loss" in metrics and metrics["reward"] == pytest.approx((5 + 4 + 2) / 3)
-        golds = [(record["row"], record.get("gold")) for record in lines_of("both.jsonl")]
+        assert metrics["reward"] == pytest.approx((5 + 4 + 2) / 3)
+        golds = [(record["row"], record.get("gold")) for record in records]
         assert golds == [(1, "eight"), (2, "same"), (3, None), (4, "14")]
+
+
+def test_the_base_of_a_starting_adapter_is_not_forced_on_the_trained_model(evaluate):
+    model, tokenizer = tiny.load(lora=tl.LoRAConfig(rank=2))
+    tl.export(model, tokenizer, "start", merge=False)
+    main(["dpo", *training("--model", "start", "--base_model", str(tiny.folder(seed=1)))])
+    metrics, said = evaluate("--config", "out/config.yaml", "--model", "out/model")
+    assert_agrees(metrics, lines_of("out/eval.jsonl")[-1])
+    assert "against start" in said
 
 
 def test_a_rows_loss_is_what_the_model_gives_it_alone(loaded):
@@ -202,11 +211,7 @@ def test_the_config_of_every_training_command_is_taken_and_recognised(command):
     Path("config.yaml").write_text(parse([command, *flags]).yaml)
     job = parse(["eval", "--config", "config.yaml", "--model", "trained"])
     assert job[inputs.ModelArguments] == inputs.ModelArguments(model="trained")
-    (found,) = job.training_flags.commands
-    if issubclass(training_flags.algo_config_class(command), tl.AlgorithmConfig):
-        assert issubclass(training_flags.algo_config_class(found), tl.AlgorithmConfig)
-    else:
-        assert found == command
+    assert job.training_flags.commands == [command]
     assert job.training_flags.starting_model == "start"
 
 

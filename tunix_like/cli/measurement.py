@@ -183,15 +183,18 @@ class Measurement:
     # Loading and measuring.
 
     def _load(self, name: str, lora: tl.LoRAConfig | None = None) -> tuple[Decoder, Tokenizer]:
-        """Loads a model as if `--model` had named it."""
+        """Loads a model, with those of the flags for `--model` that were meant for it."""
         given = self._job[inputs.ModelArguments]
         arguments = dataclasses.replace(given, model=name, lora=lora)
-        is_only_compared = self._training and name not in (
-            given.model,
-            self._training.starting_model,
-        )
-        if is_only_compared:  # It has its own template and tokens, and not those of the run.
-            arguments = dataclasses.replace(arguments, chat_template=None, added_tokens=[])
+        training = self._training
+        started_from = training.starting_model if training else given.model
+        if training and name not in (given.model, started_from):
+            # A model from elsewhere has its own template and tokens, and not those of the run.
+            arguments.chat_template = None
+            arguments.added_tokens = []
+        is_base_for_eval = training and "base_model" in training.overrides
+        if name != (given.model if is_base_for_eval else started_from):
+            arguments.base_model = None
         return loading.load_model(self._job.replacing(arguments))
 
     def _answers(self, model: Decoder, tokenizer: Tokenizer, rows: Rows) -> Evaluation:

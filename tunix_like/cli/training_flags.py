@@ -170,15 +170,13 @@ def _drop_what_was_the_runs_own(
 
 
 def _commands_that_take(values: Mapping[str, Any]) -> list[str]:
-    """Returns the training commands that have all these flags, and whose own loss they name."""
+    """Returns the training commands that have all these flags, and whose algorithm they name."""
     given = values.keys() & training_only_flags().keys()
     commands = [name for name in training_commands() if given <= flags_of(name).keys()]
-    with_that_loss = [
-        name
-        for name in commands
-        if "loss_fn" in given and flags_of(name)["loss_fn"].default == values["loss_fn"]
-    ]
-    return with_that_loss or commands
+    for flag in sorted(given & {"algo_variant", "loss_fn"}):
+        named = [name for name in commands if flags_of(name)[flag].default == values[flag]]
+        commands = named or commands
+    return commands
 
 
 def _command_of_run(config: Values) -> str | None:

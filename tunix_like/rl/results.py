@@ -97,6 +97,7 @@ def with_losses(answers: Evaluation, losses: Evaluation) -> Evaluation:
         by_row[name].values[kept] = of_kept.values
         by_row[name].weights[kept] = of_kept.weights
     metrics = losses.metrics | answers.metrics
+    metrics["tokens"] += losses.metrics["tokens"]
     return Evaluation(metrics, records, by_row | losses.by_row, losses.rows_digest)
 
 
