@@ -50,15 +50,15 @@ def jinja(tmp_path):
     return tmp_path / "new.jinja"
 
 
-def test_the_default_template_comes_only_with_conversations_and_is_announced(tmp_path, caplog):
+def test_the_default_template_comes_only_with_conversations_and_is_announced(tmp_path, capsys):
     tokenizer = plain_tokenizer(tmp_path)
     codec = ChatCodec(tokenizer)
     texts = [{"text": "a"}, {"prompt": "a", "completion": "b"}] * 500
     default_template.set_if_needed(tokenizer, texts, None)
-    assert tokenizer.chat_template is None and not caplog.text
+    assert tokenizer.chat_template is None and not capsys.readouterr().err
 
     default_template.set_if_needed(tokenizer, [*texts, {"messages": CHAT}])
-    assert "gets the default one" in caplog.text and len(tokenizer) == tiny.TOKENS
+    assert "gets the default one" in capsys.readouterr().err and len(tokenizer) == tiny.TOKENS
     assert shown(codec) == "### User:\nHi\n\n### Assistant:\n⟦Yes<|endoftext|>⟧"
 
 
@@ -107,7 +107,7 @@ def test_what_is_no_template_is_refused(tmp_path, monkeypatch, name, content, me
         template_choice.customize(plain_tokenizer(tmp_path / "base"), name)
 
 
-def test_new_rows_are_the_mean_on_any_mesh_and_reach_the_export(tmp_path, jinja):
+def test_new_rows_are_the_mean_or_the_end_of_text_on_any_mesh_and_reach_the_export(tmp_path, jinja):
     base = full_base(tmp_path / "base", tied=False)
     before = tiny.weights(tiny.load(base)[0])
     options = {"chat_template": jinja, "added_tokens": ["<plan>"]}
@@ -116,6 +116,7 @@ def test_new_rows_are_the_mean_on_any_mesh_and_reach_the_export(tmp_path, jinja)
     tiny.assert_close(tiny.weights(tiny.load(base, **options)[0]), after, 0)
     for name in ("embed_tokens.weight", "lm_head.weight"):
         expected = np.concatenate([before[name], np.tile(before[name].mean(0), (5, 1))])
+        expected[tiny.TOKENS] = before[name][tiny.END_OF_TEXT]  # This one ends a turn.
         np.testing.assert_allclose(after[name], expected, atol=1e-7)
     assert load_without_weights(base, **options)[1].get_vocab() == tokenizer.get_vocab()
     assert model.lm_head.weight.get_value().sharding.shard_shape((264, 32)) == (132, 16)
@@ -132,7 +133,7 @@ def test_lora_learns_a_new_end_token_and_both_exports_keep_it(tmp_path, jinja):
     loaded = tiny.load(
         full_base(tmp_path / "base"), lora=tl.LoRAConfig(rank=2), chat_template=jinja, mesh=mesh
     )
-    config = tiny.training(learning_rate=3e-2, batch_size=1, max_steps=40)
+    config = tiny.training(learning_rate=3e-2, batch_size=1, max_steps=25)
     tl.SFTLearner(*loaded, training_config=config).train([{"messages": CHAT}])
     ids = [loaded[1].apply_chat_template(CHAT)["input_ids"]]
     trained = tl.log_probs(loaded[0], ids)[0]
@@ -142,6 +143,25 @@ def test_lora_learns_a_new_end_token_and_both_exports_keep_it(tmp_path, jinja):
         np.testing.assert_allclose(tl.log_probs(again, ids)[0], trained, atol=1e-4)
     written = json.loads((tmp_path / "False/adapter_config.json").read_text())
     assert written["trainable_token_indices"]["model.embed_tokens"][:4] == [259, 260, 261, 262]
+
+
+@pytest.mark.parametrize("lora", [None, tl.LoRAConfig(rank=2, targets=["lm_head"], use_dora=True)])
+def test_an_untrained_end_token_starts_as_the_end_of_text_but_only_once(tmp_path, lora):
+    def end_logits(model):
+        return np.asarray(model.logits(np.ones((1, 32), np.float32)))[
+            0, [tiny.END_OF_TEXT, tiny.END]
+        ]
+
+    base = shutil.copytree(tiny.base_folder(), tmp_path / "base")
+    plain_tokenizer(base)
+    model, tokenizer = tiny.load(base, lora=lora, chat_template=tiny.folder())
+    assert end_logits(model)[1] == pytest.approx(end_logits(model)[0], abs=1e-5)
+
+    trained = model.embedding_rows.update if lora else model.embed_tokens.weight
+    trained.set_value(trained.get_value().at[0 if lora else tiny.END].add(1e-3))
+    folder = tl.export(model, tokenizer, tmp_path / "out", merge=not lora)
+    again, _ = tiny.load(folder, chat_template=tiny.folder())
+    np.testing.assert_allclose(end_logits(again), end_logits(model), atol=1e-5)
 
 
 def test_a_given_reference_gets_the_same_new_rows(tmp_path, jinja):

@@ -70,14 +70,14 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(tmp_path):
     assert tiny.load(tmp_path / "adapter")[0].source.lora.dropout == 0.5
 
 
-def test_a_run_from_before_dropout_goes_on_without_it(caplog):
+def test_a_run_from_before_dropout_goes_on_without_it(capsys):
     learner = sft(load(0.5), optimizer=tiny.RECORDER)
     state = learner.trainer.state()
     del state["attempts"]
     learner.trainer.restore(learner.trainer.arrays(), state)
     learner.step(ROWS)
     tiny.assert_close(tiny.recorded_gradient(learner), gradient(load(0)), 0)
-    assert "goes on without" in caplog.text
+    assert "goes on without" in capsys.readouterr().err
 
 
 def test_in_rl_only_the_gradient_has_dropout():

@@ -17,15 +17,15 @@ def load_model(
 ) -> tuple[Decoder, Tokenizer]:
     """Loads the model of `--model`, or else `other_model`, straight onto the mesh of its role.
 
-    Only the model of `--model` gets LoRA adapters. The critic reads that model's tokens, so it
-    gets the same new ones. A reference gets them from the learner.
+    Only the model of `--model` gets LoRA adapters. The reference and the critic read that model's
+    tokens, so they get the same new ones.
     """
     arguments = job[inputs.ModelArguments]
     role_to_mesh = {}
     if inputs.ClusterArguments in job:
         role_to_mesh = job[inputs.ClusterArguments].role_to_mesh
     name = other_model or arguments.model
-    has_new_tokens = not other_model or role == "critic"
+    has_new_tokens = not other_model or role in ("reference", "critic")
     return tl.load(
         name,
         mesh=role_to_mesh.get(role) or role_to_mesh.get("actor") or arguments.mesh,

@@ -126,6 +126,16 @@ def set_values(model: Decoder, table: str, ids: Sequence[int], values: RowValues
     _set_updates(model, table, ids, values.astype(np.float32) - _frozen_rows(model, table, ids))
 
 
+def start_as(model: Decoder, ids: Sequence[int], source_id: int) -> None:
+    """Makes these tokens' rows trainable, starting from the frozen row of another token."""
+    attach(model, ids)
+    for table, rows in trained_rows(model).items():
+        updates = arrays.fetch(rows.update.get_value()).copy()
+        differences = _frozen_rows(model, table, [source_id]) - _frozen_rows(model, table, ids)
+        updates[[rows.ids.index(i) for i in ids]] = differences
+        _set_updates(model, table, rows.ids, updates)
+
+
 def _set_updates(model: Decoder, table: str, ids: Sequence[int], updates: RowValues) -> None:
     rows = TokenRows(ids, adapter_param(model, updates, (None, None)))
     if table == "embed_tokens":

@@ -1,14 +1,20 @@
 """Changes the number of rows in a model's embedding and head, so that new tokens have their own."""
 
 import dataclasses
+from collections.abc import Collection
 
+import jax
 import numpy as np
 from flax import nnx
+from jax.sharding import Sharding
+from jaxtyping import Int
 
 from tunix_like.devices import arrays, sharding, simulation
+from tunix_like.devices.programs import program
 from tunix_like.models import token_rows
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.fingerprint import base_checksums
+from tunix_like.models.hf.chat_template import turn_end_ids
 from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.models.lora import adapter_param
 from tunix_like.models.low_rank import host_norms
@@ -29,10 +35,10 @@ def fit(model: nnx.Module, tokenizer: Tokenizer) -> None:
     added = tokenizer.added_tokens_decoder
     new_ids = set(range(first_new, len(tokenizer))) - {tokenizer.pad_token_id}
     if new_ids and new_ids <= added.keys():  # Otherwise this is another model's tokenizer.
-        grow(model, max(new_ids) + 1)
+        grow(model, tokenizer, max(new_ids) + 1)
 
 
-def grow(model: Decoder, size: int) -> None:
+def grow(model: Decoder, tokenizer: Tokenizer, size: int) -> None:
     """Gives the model at least `size` tokens. Under LoRA, the new rows are trained."""
     old_size = model.vocab_size
     if size <= old_size:
@@ -51,6 +57,40 @@ def grow(model: Decoder, size: int) -> None:
         model.source = dataclasses.replace(model.source, base_checksums=checksums)
     if model.source.lora:
         token_rows.attach(model, range(old_size, size))
+    new_ends = [i for i in turn_end_ids(tokenizer) if old_size <= i < size]
+    start_as_end_of_text(model, tokenizer, new_ends)
+
+
+def start_as_end_of_text(model: Decoder, tokenizer: Tokenizer, end_ids: Collection[int]) -> None:
+    """Gives a new template's end tokens the rows of the EOS token, if theirs were never trained.
+
+    An untrained row has a very low logit everywhere, which a short run can't raise, so the model
+    would not learn to stop. The EOS token's row already means that a text is over.
+    """
+    eos_id = tokenizer.eos_token_id
+    if eos_id is None or eos_id >= model.vocab_size or not end_ids:
+        return
+    untrained = token_rows.never_trained(model, tokenizer)
+    ids = [i for i in end_ids if i in untrained]
+    if not ids or eos_id in untrained:
+        return
+    if model.source.lora:
+        token_rows.start_as(model, ids, eos_id)
+    for variable in model.variables().values():
+        is_frozen = model.source.lora and not isinstance(variable, nnx.LoRAParam)
+        if variable.logical_axes[:1] == ("vocab",) and not is_frozen:
+            table = variable.get_value()
+            with sharding.using(model.mesh):
+                variable.set_value(
+                    _copy_row(table, eos_id, np.array(ids, np.int32), table.sharding)
+                )
+
+
+@program(static=("placement",), holds=arrays.WEIGHTS)
+def _copy_row(
+    table: jax.Array, source: int, targets: Int[np.ndarray, " n"], placement: Sharding
+) -> jax.Array:
+    return jax.lax.with_sharding_constraint(table.at[targets].set(table[source]), placement)
 
 
 def resize(model: Decoder, size: int) -> None:

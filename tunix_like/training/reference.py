@@ -42,7 +42,7 @@ def reference_model(trainer: Trainer, given: LanguageModel | None) -> LanguageMo
         return trainer.frozen_copy()
     if isinstance(given, Decoder) and given.vocab_size != trainer.model.vocab_size:
         given = given.shallow_copy()
-        vocabulary.resize(given, trainer.model.vocab_size)
+        vocabulary.grow(given, trainer.model.source.tokenizer, trainer.model.vocab_size)
     return copies.frozen(given)
 
 

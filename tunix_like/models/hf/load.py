@@ -22,6 +22,7 @@ from tunix_like.models.decoder import Decoder
 from tunix_like.models.fingerprint import base_checksums
 from tunix_like.models.hf import adapter_config, load_weights, peft, template_choice, tensors
 from tunix_like.models.hf import folder as files
+from tunix_like.models.hf.chat_template import turn_end_ids
 from tunix_like.models.source import Source
 from tunix_like.models.spec import ModelSpec
 
@@ -85,6 +86,7 @@ def load(
     model = build(base_folder, given_mesh, compute_dtype, base_name, attention)
     tokenizer = files.load_tokenizer(folder, base=model.source.folder)
     model.source = _with_tokenizer(model.source, tokenizer, folder)
+    known_ends = turn_end_ids(tokenizer) if chat_template else []
     wanted_tokens = template_choice.customize(tokenizer, chat_template, added_tokens)
 
     load_weights.fill(model, base_name, lora)
@@ -95,6 +97,11 @@ def load(
     if lora and not simulation.current():
         model.source = dataclasses.replace(model.source, base_checksums=base_checksums(model))
     _embed_tokens(model, tokenizer, wanted_tokens)
+    if chat_template:
+        new_ends = [i for i in turn_end_ids(tokenizer) if i not in known_ends]
+        if adapter:  # It may have trained any token that it knows, in ways that no row shows.
+            new_ends = [i for i in new_ends if i >= model.source.token_count]
+        vocabulary.start_as_end_of_text(model, tokenizer, new_ends)
     return model, tokenizer
 
 
@@ -218,7 +225,7 @@ def _with_tokenizer(source: Source, tokenizer: files.Tokenizer, folder: Path) ->
 def _embed_tokens(model: Decoder, tokenizer: files.Tokenizer, wanted: list[str]) -> None:
     """Makes sure that the wanted tokens and any others just added have rows, and names the new."""
     ids = tokenizer.convert_tokens_to_ids(wanted)
-    vocabulary.grow(model, max(ids, default=-1) + 1)
+    vocabulary.grow(model, tokenizer, max(ids, default=-1) + 1)
     vocabulary.fit(model, tokenizer)
     if new_ids := range(model.source.token_count, len(tokenizer)):
         notices.say(f"New tokens: {' '.join(tokenizer.convert_ids_to_tokens(list(new_ids)))}")
