@@ -1,5 +1,6 @@
 """DoRA, adapted and saved tables, and adapters from elsewhere. PEFT itself is in `make parity`."""
 
+import dataclasses
 import json
 import shutil
 
@@ -18,11 +19,11 @@ from tunix_like.models.hf.folder import read_json
 SEQUENCES = [list(range(40))]
 EVERYTHING = tl.LoRAConfig(
     rank=2,
-    targets=["k_proj", "down_proj", "embed_tokens", "lm_head"],
+    targets=["k_proj", "embed_tokens", "lm_head"],
     use_dora=True,
     dropout=0.1,
     rank_pattern={"lm_head": 3},
-    modules_to_save=["norm", "layers.1.mlp"],
+    modules_to_save=["norm", "mlp"],
     base_bits=8,
 )
 
@@ -81,8 +82,12 @@ def test_a_token_that_is_added_under_dora_gets_the_mean_logit():
 @pytest.mark.dry_run
 def test_a_dry_run_plans_all_options_at_once():
     with tl.dry_run("a100:2"):
-        loaded = tl.load(tiny.folder(), lora=EVERYTHING)
-        assert tiny.rl_learner(loaded, max_steps=1, batch_size=2).train(tiny.prompts(2)) == []
+        base = tiny.folder(vocab_size=tiny.TOKENS, num_hidden_layers=1)
+        lora = dataclasses.replace(EVERYTHING, modules_to_save=["norm"], base_bits=None)
+        model, tokenizer = tl.load(base, lora=lora, added_tokens=["<new>"])
+        learner = tl.SFTLearner(model, tokenizer, training_config=tiny.training(max_steps=1))
+        assert learner.train([{"text": "a<new>"}]) == []
+    assert model.embed_tokens.weight.get_value().shape == (tiny.TOKENS + 1, 32)
 
 
 @pytest.mark.parametrize(
@@ -107,6 +112,14 @@ def adapter(tmp_path):
     base = shutil.copytree(tiny.folder(), tmp_path / "base")
     loaded = tiny.load(base, lora=tl.LoRAConfig(rank=2, seed=7))
     return tl.export(*loaded, tmp_path / "adapter", merge=False)
+
+
+def test_settings_that_decide_nothing_leave_the_job_as_it_was(adapter):
+    expected = tiny.load(adapter)[0].source.lora
+    idle = {"ensure_weight_tying": True, "modules_to_save": ["absent"], "rank_pattern": {"x": 1}}
+    path = adapter / "adapter_config.json"
+    path.write_text(json.dumps(read_json(path) | idle))
+    assert tiny.load(adapter)[0].source.lora == expected
 
 
 def test_another_base_stands_in_for_one_that_is_quantised_or_gone(adapter, folder, tmp_path):

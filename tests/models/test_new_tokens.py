@@ -171,13 +171,3 @@ def test_a_given_reference_gets_the_same_new_rows(tmp_path, jinja):
     pair = [{"prompt": CHAT[:1], "chosen": "Yes", "rejected": "No"}]
     assert learner.evaluate(pair)["loss"] == pytest.approx(np.log(2), abs=1e-5)
     assert reference.vocab_size == tiny.TOKENS
-
-
-@pytest.mark.dry_run
-def test_a_dry_run_plans_for_the_new_rows(tmp_path, jinja):
-    base = full_base(tmp_path / "base")
-    with tl.dry_run("a100:2"):
-        model, tokenizer = tl.load(base, lora=tl.LoRAConfig(rank=2), chat_template=jinja)
-        learner = tl.SFTLearner(model, tokenizer, training_config=tiny.training(max_steps=1))
-        assert learner.train([{"messages": CHAT}]) == []
-    assert model.embed_tokens.weight.get_value().shape == (tiny.TOKENS + 4, 32)

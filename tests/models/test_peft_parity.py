@@ -1,7 +1,10 @@
 """Each of PEFT's options gives PEFT's log-probs: on load, and after training and either export.
 
-`-s` prints the greatest differences.
+By default the options are tried in a few combinations. With TUNIX_LIKE_THOROUGH=1 each is also
+tried alone, which takes minutes. `-s` prints the greatest differences.
 """
+
+import os
 
 import numpy as np
 import pytest
@@ -14,6 +17,10 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("ignore::UserWarning")]
+
+thorough = pytest.mark.skipif(
+    not os.environ.get("TUNIX_LIKE_THOROUGH"), reason="TUNIX_LIKE_THOROUGH is not set"
+)
 
 TOLERANCE = 1e-4
 TEXT = "<|im_start|>Hello there, <a> and <b>!<|im_end|>"
@@ -114,6 +121,22 @@ def check(base, options, folder):
     assert max(found.values()) < TOLERANCE, found
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["patterns", "tables_dora", "grown"],
+        ["grown_tokens", "saved_inner"],
+        ["saved_head"],
+        ["tables_tied"],
+    ],
+    ids="+".join,
+)
+def test_options_together(names, tmp_path):
+    options = {key: value for name in names for key, value in OPTIONS[name].items()}
+    check(tiny.folder(vocab_size=tiny.TOKENS), options, tmp_path)
+
+
+@thorough
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_an_adapter_that_peft_wrote(name, tied, tmp_path):
@@ -121,6 +144,7 @@ def test_an_adapter_that_peft_wrote(name, tied, tmp_path):
     check(tiny.folder(tie_word_embeddings=tied, **sizes), OPTIONS[name], tmp_path)
 
 
+@thorough
 @pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5_text", "llama"])
 def test_scaled_embeddings_recurrent_layers_and_biases(family, tmp_path):
     options = {"use_dora": True, "target_modules": ["o_proj", *TABLES]}
@@ -131,6 +155,7 @@ def test_scaled_embeddings_recurrent_layers_and_biases(family, tmp_path):
     check(families.folder(family), options, tmp_path)
 
 
+@thorough
 @pytest.mark.parametrize(
     "fields",
     [
@@ -149,6 +174,7 @@ def test_our_own_adapters_with_new_tokens(fields, tmp_path):
     assert max(found.values()) < TOLERANCE, found
 
 
+@thorough
 def test_the_gradient_of_dora_is_pefts(tmp_path):
     theirs = write_adapter(tiny.folder(), OPTIONS["tables_dora"], tmp_path, is_trainable=True)
     loaded = tiny.load(tmp_path)
@@ -161,3 +187,15 @@ def test_the_gradient_of_dora_is_pefts(tmp_path):
     learner.step([{"text": TEXT}])
     norms = sorted(map(np.linalg.norm, tiny.recorded_gradient(learner).values()))
     np.testing.assert_allclose(norms, expected, rtol=1e-4)
+
+
+@thorough
+def test_gemma_4_with_new_tokens(tmp_path):
+    sizes = {"vocab_size": tiny.TOKENS, "vocab_size_per_layer_input": tiny.TOKENS}
+    base = tiny.folder(model_type="gemma4_text", **families.CONFIGS["gemma4_text"] | sizes)
+    loaded = tiny.load(base, lora=tl.LoRAConfig(rank=2), added_tokens=["<a>", "<b>"])
+    tl.SFTLearner(*loaded, training_config=tiny.training(learning_rate=1e-2)).step([{"text": TEXT}])
+    adapter = tl.export(*loaded, tmp_path / "adapter", merge=False)
+    merged = tl.export(*loaded, tmp_path / "merged")
+    for theirs in (peft.AutoPeftModelForCausalLM.from_pretrained(adapter), their_model(merged)):
+        assert difference(loaded[0], theirs, loaded[1].encode(TEXT)) < 1e-3

@@ -158,7 +158,8 @@ def _is_tied(peft: Config, stored: tensors.StoredTensors, modules: list[str]) ->
         return False
     embedding = next((module for module in modules if module.endswith("embed_tokens")), None)
     if embedding is None or "lm_head" not in modules:
-        return True
+        changed = [*modules, *_saved_modules(peft, stored)]
+        return any(module.endswith(("embed_tokens", "lm_head")) for module in changed)
     for key in ("rank_pattern", "alpha_pattern"):
         patterns = _used_patterns(peft, key, modules)
         if first_match(patterns, embedding) != first_match(patterns, "lm_head"):
