@@ -47,11 +47,11 @@ def sample():
 def checkpoint():
     from etils import epath
 
-    from tunix_like.runs.checkpoints import Checkpoints
+    from tunix_like.runs.checkpoint_writer import CheckpointWriter
 
     arrays = tl.SFTLearner(model, tokenizer).trainer.arrays()
-    saved = Checkpoints(epath.Path(scratch))
-    clock.time(lambda step: (saved.save(step + 1, arrays, {}), saved.wait()), range(work.steps))
+    saved = CheckpointWriter(epath.Path(scratch), keep=2)
+    clock.time(lambda step: (saved.save(step + 1, arrays, {}, {}), saved.wait()), range(work.steps))
 
 
 def read():

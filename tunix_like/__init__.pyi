@@ -61,7 +61,7 @@ from .learners.row_losses import evaluate_loss as evaluate_loss
 from .learners.sft import SFTLearner as SFTLearner
 from .learners.supervised import SupervisedBatch as SupervisedBatch
 from .models.hf.export import export as export
-from .models.hf.load import load as load
+from .models.hf.upload import push_to_hub as push_to_hub
 from .models.own_model import shard as shard
 from .objectives.pairs import PairLoss as PairLoss
 from .profiling import profile as profile
@@ -83,5 +83,6 @@ from .rl.graph import Node as Node
 from .rl.results import Evaluation as Evaluation
 from .runs.callbacks import Callback as Callback
 from .runs.feed import PendingStep as PendingStep
+from .runs.loading import load as load
 from .training.reward_model import RewardModel as RewardModel
 from .training.scoring import log_probs as log_probs

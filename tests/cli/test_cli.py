@@ -61,7 +61,7 @@ def test_grpo_trains_and_its_config_reruns_the_job(folder, tmp_path, capsys):
             ["--data", "rows.jsonl", "--columns", '{"prompt": "qeury"}'],
             "no column 'qeury'. There are: query, answer",
         ),
-        (["--model", "untemplated"], "no chat template"),
+        (["--chat_template", "untemplated"], "untemplated has no chat template"),
         (["--keep_best"], "--eval_data"),
     ],
 )

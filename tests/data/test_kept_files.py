@@ -384,7 +384,9 @@ class FakeBucket(MemoryFileSystem):
 def bucket(monkeypatch):
     monkeypatch.setattr(FakeBucket, "store", {})
     monkeypatch.setattr(FakeBucket, "pseudo_dirs", [""])
-    monkeypatch.setattr(fsspec, "url_to_fs", lambda url: (FakeBucket(), url.removeprefix("gs://")))
+    monkeypatch.setattr(
+        fsspec, "url_to_fs", lambda url, **_: (FakeBucket(), url.removeprefix("gs://"))
+    )
     return FakeBucket()
 
 

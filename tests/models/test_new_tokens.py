@@ -14,7 +14,7 @@ from tunix_like.data.chat.examples import ExampleBuilder
 from tunix_like.data.preview import marked
 from tunix_like.models.hf import template_choice
 from tunix_like.models.hf.folder import load_tokenizer, read_json
-from tunix_like.models.hf.load import load_without_weights
+from tunix_like.runs.loading import load_without_weights
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
 NEW_TEMPLATE = (

@@ -27,7 +27,7 @@ def sft(output=None, **options):
 
 @pytest.mark.parametrize(
     ("row_count", "batch_size", "num_epochs", "warmup_steps"),
-    [(20, 8, 4, 0), (340, 8, 4, 8), (1_000, 8, 2, 12), (3_000, 16, 1, 9), (10**6, 32, 1, 100)],
+    [(20, 8, 5, 1), (340, 8, 5, 11), (1_000, 8, 2, 12), (4_000, 16, 1, 12), (10**6, 32, 1, 100)],
 )
 def test_less_data_gets_smaller_batches_and_more_epochs(
     row_count, batch_size, num_epochs, warmup_steps
@@ -57,19 +57,19 @@ def test_a_job_from_before_these_choices_keeps_the_settings_that_it_had():
 
 
 def test_a_run_says_what_it_chose_and_does_that(tmp_path, capsys):
-    learner = sft(tmp_path, progress=True, learning_rate=8e-3)
+    learner = sft(tmp_path, progress=True, learning_rate=1e-2)
     history = learner.train(ROWS, ROWS[:1])
-    assert [line["learning_rate"] * 1e3 for line in history] == pytest.approx(range(8, 0, -1))
-    assert [line["step"] for line in history if "eval/loss" in line] == [2, 4, 6, 8]
+    assert [line["learning_rate"] * 1e3 for line in history] == pytest.approx(range(10, 0, -1))
+    assert [line["step"] for line in history if "eval/loss" in line] == [2, 4, 6, 8, 10]
     said = capsys.readouterr().err
-    assert "Training on 16 rows for 4 epochs, in batches of 8. The learning rate is 0.008" in said
+    assert "Training on 16 rows for 5 epochs, in batches of 8. The learning rate is 0.01" in said
     assert "⟦yes<|im_end|>⟧" in said and "token_accuracy" in said
     # Outside `train`, the rate does not stay at the end of the decay.
-    assert learner.step(ROWS)["learning_rate"] == 8e-3
+    assert learner.step(ROWS)["learning_rate"] == 1e-2
 
 
 def test_a_rerun_keeps_its_choices_and_may_be_extended(tmp_path):
-    rows = [row | {"completion": "yes"} for row in tiny.prompts(2_400, longest=8)]
+    rows = [row | {"completion": "yes"} for row in tiny.prompts(3_200, longest=8)]
     sft(tmp_path, max_steps=2).train(rows)
     sft(tmp_path, max_steps=4).train(rows + rows)  # So many rows would get batches of 32.
     settings = json.loads((tmp_path / "settings.json").read_text())

@@ -9,9 +9,10 @@ import json
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tests import jobs
+from tests import jobs, tiny
 from tunix_like.cli.main import main
 
 COMMON = ["--model", "base", "--data", "rows.jsonl", "--batch_size", "4", "--learning_rate", "1e-3"]
@@ -79,3 +80,19 @@ def test_its_stored_recipe_still_runs_and_its_job_is_still_compared(capsys):
     assert "the data had 20 rows and has 19" in capsys.readouterr().err
     run("sft", 3, "--allow_changes")
     assert len(jobs.logged(Path("sft"))) == 3
+
+
+@pytest.mark.parametrize("name", ["sft", "ppo"])
+def test_its_checkpoint_loads_as_the_model_that_it_exported(name):
+    main([name, "--config", f"{name}/config.yaml"])  # This exports the checkpoint's model.
+    token_ids = np.arange(3, 40)[None]
+    logits = [tiny.load(f"{name}/{path}")[0](token_ids) for path in ("checkpoints/2", "model")]
+    np.testing.assert_allclose(*logits, atol=1e-5)
+    assert np.abs(logits[0] - tiny.load("base")[0](token_ids)).max() > 1e-3
+
+
+def test_a_branch_from_its_checkpoint_goes_on_as_the_run_would_have():
+    main(["sft", "--branch_from", "sft/checkpoints/2", "--max_steps", "4", "--output_dir", "b"])
+    expected = json.loads(Path("expected.json").read_text())["sft"]
+    losses = [line["loss"] for line in jobs.logged(Path("b"))]
+    assert losses == pytest.approx([line["loss"] for line in expected], rel=1e-4)

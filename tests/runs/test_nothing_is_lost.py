@@ -24,7 +24,7 @@ from tests.runs.test_reruns import ROWS, sft
 from tests.runs.test_resume import contents, saved_steps
 from tunix_like import background, interrupts
 from tunix_like.devices import sharding
-from tunix_like.runs import checkpoints
+from tunix_like.runs import checkpoint
 from tunix_like.runs.run_log import RunLog
 from tunix_like.training import optimizer
 
@@ -201,17 +201,17 @@ def saved_twice(saved_twice_once, tmp_path):
 def test_a_flipped_bit_a_cut_or_a_loss_in_any_file_of_a_checkpoint_is_caught(saved_twice):
     folder, rng = epath.Path(saved_twice / "checkpoints"), random.Random(0)
     files = contents(saved_twice / "checkpoints/2")
-    assert len(files) > 10 and checkpoints.find_latest(folder).step == 2
+    assert len(files) > 10 and checkpoint.find_latest(folder)[0].step == 2
     for file, whole in files.items():
         for place in rng.sample(range(len(whole)), 10):
             file.write_bytes(
                 whole[:place] + bytes([whole[place] ^ 1 << rng.randrange(8)]) + whole[place + 1 :]
             )
-            assert checkpoints.find_latest(folder).step == 1, (file, place)
+            assert checkpoint.find_latest(folder)[0].step == 1, (file, place)
         file.write_bytes(whole[:-1])
-        assert checkpoints.find_latest(folder).step == 1, file
+        assert checkpoint.find_latest(folder)[0].step == 1, file
         file.unlink()
-        assert checkpoints.find_latest(folder).step == (
+        assert checkpoint.find_latest(folder)[0].step == (
             2 if file.name == "checksums.json" else 1
         ), file
         file.write_bytes(whole)

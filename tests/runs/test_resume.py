@@ -21,7 +21,7 @@ from tests import jobs, tiny
 from tests.learners.test_rl_family import ROWS
 from tests.learners.test_supervised import PAIRS
 from tunix_like.runs import checksums
-from tunix_like.runs.checkpoints import Checkpoints
+from tunix_like.runs.checkpoint_writer import CheckpointWriter
 
 
 def sft(output, mesh=tiny.ONE_DEVICE, rows=PAIRS, model=None, **options):
@@ -300,8 +300,8 @@ def test_a_save_may_take_far_longer_than_orbax_allows_by_default(tmp_path, monke
         return wait(self, timeout)
 
     monkeypatch.setattr(future.ChainedFuture, "result", recording)
-    with contextlib.closing(Checkpoints(epath.Path(tmp_path))) as checkpoints:
-        checkpoints.save(1, {"weight": jnp.ones(3)}, {})
+    with contextlib.closing(CheckpointWriter(epath.Path(tmp_path), keep=2)) as checkpoints:
+        checkpoints.save(1, {"weight": jnp.ones(3)}, {}, {})
     assert min(limit for limit in limits if limit) > 12 * 60 * 60
 
 
@@ -337,10 +337,10 @@ def test_a_failed_save_names_its_cause_and_asks_for_room_only_on_a_full_disk(
     def fail(*_, **__):
         raise RuntimeError("The commit failed.") from failure
 
-    with contextlib.closing(Checkpoints(epath.Path(tmp_path))) as checkpoints:
+    with contextlib.closing(CheckpointWriter(epath.Path(tmp_path), keep=2)) as checkpoints:
         monkeypatch.setattr(ocp.CheckpointManager, "save", fail)
         with pytest.raises(tl.UserError) as raised:
-            checkpoints.save(1, {"weight": jnp.ones(3)}, {})
+            checkpoints.save(1, {"weight": jnp.ones(3)}, {}, {})
     message = str(raised.value)
     assert cause in message
     assert ("Make room" in message) == is_full

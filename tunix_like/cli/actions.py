@@ -3,24 +3,25 @@
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
 
 import tunix_like as tl
+from tunix_like import buckets
 from tunix_like.cli import evaluation, loading
 from tunix_like.cli.data import load_rows, load_training_rows
 from tunix_like.cli.job import Job
-from tunix_like.config import inputs
+from tunix_like.config import checks, inputs
 from tunix_like.config.supervised import SupervisedConfig
 from tunix_like.data import preview
+from tunix_like.data.chat import default_template
 from tunix_like.data.chat.codec import ChatCodec
 from tunix_like.data.chat.examples import ExampleBuilder
-from tunix_like.devices import sharding, simulation
+from tunix_like.devices import hosts, simulation
 from tunix_like.errors import require
-from tunix_like.models.hf import folder as files
-from tunix_like.models.hf.load import build
+from tunix_like.models.hf.upload import prepare_repository
+from tunix_like.runs.loading import load_without_weights
 
 Action = Callable[[Job], None]
 
@@ -101,11 +102,17 @@ def train(job: Job) -> None:
 def export(job: Job) -> None:
     """Writes the model in Hugging Face's format, and prints the folder."""
     arguments = job[inputs.ExportArguments]
+    if arguments.push_to_hub:
+        prepare_repository(arguments.push_to_hub, arguments.hub_public)
+    else:
+        checks.unread(arguments, ["hub_public"], "without push_to_hub")
     model, tokenizer = loading.load_model(job)
     folder = tl.export(
         model, tokenizer, arguments.output_dir, dtype=arguments.dtype, merge=arguments.merge
     )
     print(folder)
+    if arguments.push_to_hub and hosts.is_first():
+        print(tl.push_to_hub(folder, arguments.push_to_hub, public=arguments.hub_public))
 
 
 def check(job: Job) -> None:
@@ -121,7 +128,7 @@ def report(job: Job) -> None:
     """Writes the report of one run or several, and prints its path."""
     arguments = job[inputs.ReportArguments]
     default_folder = arguments.runs[0] if len(arguments.runs) == 1 else "."
-    path = arguments.output or Path(default_folder, "report.html")
+    path = arguments.output or buckets.as_path(default_folder) / "report.html"
     print(tl.write_report(arguments.runs, path))
 
 
@@ -132,12 +139,15 @@ def inspect(job: Job) -> None:
     data = job[inputs.DataArguments]
     config = job[SupervisedConfig]
     rows = load_rows(data.data, data)
-    folder = files.locate(arguments.model, files.SMALL_FILES)
-    context_length = build(folder, sharding.make_mesh()).max_positions
-    codec = ChatCodec(files.load_tokenizer(folder)).with_template_kwargs(
-        config.chat_template_kwargs
+    model, tokenizer = load_without_weights(
+        arguments.model,
+        base_model=arguments.base_model,
+        chat_template=arguments.chat_template,
+        added_tokens=arguments.added_tokens,
     )
-    examples = ExampleBuilder(codec, context_length, config.max_length)
+    default_template.set_if_needed(tokenizer, rows)
+    codec = ChatCodec(tokenizer).with_template_kwargs(config.chat_template_kwargs)
+    examples = ExampleBuilder(codec, model.max_positions, config.max_length)
     for line in preview.lines(rows, examples, arguments.method, arguments.show):
         print(line)
 

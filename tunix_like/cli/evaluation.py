@@ -20,8 +20,8 @@ from tunix_like.data.rows import Rows
 from tunix_like.devices import hosts
 from tunix_like.errors import printable, require
 from tunix_like.metrics import Metrics
-from tunix_like.models.hf import folder as files
 from tunix_like.rl.results import Evaluation, prepare_new_file, prepare_results_file
+from tunix_like.runs.loading import load_without_weights
 
 
 def evaluate(job: Job) -> None:
@@ -34,7 +34,7 @@ def evaluate(job: Job) -> None:
     rows, which_rows = _rows_to_measure(job[inputs.TrainingData])
     measurement = Measurement(job, rows)
     if arguments.compare_to:  # A mistake in its name must not wait for the first model's results.
-        files.locate(arguments.compare_to, files.SMALL_FILES)
+        load_without_weights(arguments.compare_to)
 
     evaluation = measurement.of(model_name)
     baseline = None
@@ -120,7 +120,7 @@ def generate(job: Job) -> None:
     has_data = arguments.data is not None
     require(has_prompt != has_data, "Give either --prompt or --data.")
     if has_prompt:
-        checks.unread(arguments, ["columns", "prompt_template"], "on --prompt")
+        checks.unread(arguments, ["columns", "prompt_template", "streaming"], "on --prompt")
     output = prepare_new_file(arguments.output) if arguments.output else None
 
     data = load_rows(arguments.data, arguments) if arguments.data else []
@@ -130,7 +130,10 @@ def generate(job: Job) -> None:
     model, tokenizer = loading.load_model(job)
     if not rows:
         conversation = [{"role": "user", "content": arguments.prompt}]
-        prompts = [conversation if tokenizer.chat_template else arguments.prompt]
+        if arguments.system_prompt:
+            conversation.insert(0, {"role": "system", "content": arguments.system_prompt})
+        is_chat = tokenizer.chat_template or arguments.system_prompt
+        prompts = [conversation if is_chat else arguments.prompt]
 
     sampler = tl.Sampler(model, tokenizer, seed=arguments.seed)
     completions = sampler.generate(prompts, job[tl.RolloutConfig], tools=tools)

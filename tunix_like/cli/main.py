@@ -5,11 +5,13 @@ import dataclasses
 import io
 import os
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import jsonargparse
 
+from tunix_like.cli import config_files
 from tunix_like.cli.commands import COMMANDS, Command
 from tunix_like.cli.flags import first_values, parse_flags
 from tunix_like.cli.job import Job
@@ -52,8 +54,13 @@ def parse(arguments: list[str]) -> Job:
     name, *flags = arguments
     if name not in COMMANDS:
         raise UserError(f"Unknown command {name!r}. Commands: {', '.join(COMMANDS)}.")
-    command = COMMANDS[name]
+    with tempfile.TemporaryDirectory() as scratch:
+        flags = config_files.with_parents_flags(flags)
+        return _parse_command(name, config_files.with_local_configs(flags, Path(scratch)))
 
+
+def _parse_command(name: str, flags: list[str]) -> Job:
+    command = COMMANDS[name]
     parser = _new_parser(name, command)
     flag_names = _add_flags(parser, command)
     hidden_flags = training_only_flags() if name == "eval" else {}

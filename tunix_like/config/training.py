@@ -9,6 +9,7 @@ from tunix_like.config import checks
 from tunix_like.errors import UserError, require
 
 Schedule = Literal["constant", "linear", "cosine"]
+PATHS = ("output_dir", "checkpoint_dir", "branch_from")
 # An Optax optimizer that the user has made reads none of these.
 OPTIMIZER_SETTINGS = (
     "learning_rate",
@@ -27,12 +28,16 @@ class TrainingConfig:
     of 32 for one epoch, at a constant rate.
 
     Args:
-        output_dir: The run writes its metrics, samples and trained model to this folder. Without
-            one, nothing is written.
+        output_dir: The run writes its metrics, samples and trained model to this folder, which
+            may be a gs:// path. Without one, nothing is written.
         checkpoint_dir: Checkpoints go to this folder or gs:// path. The default is `checkpoints`
             in the run's folder.
         checkpoint_every: A checkpoint is saved after this many steps. By default there is one
             every five minutes, and one at the end.
+        keep_checkpoints: This many of the latest checkpoints stay, and 0 keeps all. The default
+            is 2, or what the run had before.
+        branch_from: Begin this run at a checkpoint of another one, such as out/checkpoints/300,
+            with its step, its optimizer's state and its place in the data. Settings may differ.
         allow_changes: Go on from a checkpoint although the settings, code or rows that it learned
             from have changed.
         max_steps: Train for this many steps. Without it, `num_epochs` decides.
@@ -70,11 +75,16 @@ class TrainingConfig:
         profile: Profile a few steps. The summary is printed, and the trace goes to the run's
             folder.
         wandb_project: Also log the metrics to this Weights & Biases project.
+        push_to_hub: Upload the trained model to this repository on the Hugging Face Hub, such as
+            you/my-model. It is private.
+        hub_public: Upload to a public repository.
     """
 
     output_dir: str | None = None
     checkpoint_dir: str | None = None
     checkpoint_every: int | None = None
+    keep_checkpoints: int | None = None
+    branch_from: str | None = None
     allow_changes: bool = False
     max_steps: int | None = None
     num_epochs: int | None = None
@@ -101,12 +111,13 @@ class TrainingConfig:
     progress: bool = True
     profile: bool = False
     wandb_project: str | None = None
+    push_to_hub: str | None = None
+    hub_public: bool = False
 
     def __post_init__(self) -> None:
-        if self.output_dir:
-            self.output_dir = os.fspath(self.output_dir)
-        if self.checkpoint_dir:
-            self.checkpoint_dir = os.fspath(self.checkpoint_dir)
+        for name in PATHS:
+            if path := getattr(self, name):
+                setattr(self, name, os.fspath(path))
         self.check()
 
     def check(self) -> None:
@@ -114,7 +125,7 @@ class TrainingConfig:
         checks.at_least(self, 1, "max_steps", "num_epochs", "batch_size", "micro_batch_tokens")
         checks.at_least(self, 1, "eval_every", "checkpoint_every", "patience", "max_skipped_steps")
         checks.at_least(self, 0, "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm")
-        checks.at_least(self, 0, "seed", "expert_balance")
+        checks.at_least(self, 0, "seed", "expert_balance", "keep_checkpoints")
         if self.schedule is not None:
             checks.one_of(self, "schedule", get_args(Schedule))
         if self.warmup_ratio is not None:
@@ -124,20 +135,28 @@ class TrainingConfig:
                 "Give warmup_steps or warmup_ratio, and not both. To unset one, give it as null.",
             )
 
-        for name in ("checkpoint_every", "allow_changes"):
-            if getattr(self, name):
-                require(self.saves, f"{name} needs an output_dir or a checkpoint_dir.")
-        for name in ("keep_best", "profile"):
+        if not self.saves:
+            names = ["checkpoint_every", "keep_checkpoints", "branch_from", "allow_changes"]
+            for name in names:
+                require(
+                    getattr(self, name) is None or getattr(self, name) is False,
+                    f"{name} needs an output_dir or a checkpoint_dir.",
+                )
+        if self.hub_public:
+            require(self.push_to_hub, "hub_public needs push_to_hub.")
+        for name in ("keep_best", "profile", "push_to_hub"):
             if getattr(self, name):
                 require(self.output_dir, f"{name} needs an output_dir to write to.")
         if self.patience:
             require(self.eval_every, "patience counts evaluations, so it needs eval_every.")
         if self.best_metric:
             require(self.keep_best or self.patience, "best_metric needs keep_best or patience.")
-        require(
-            "://" not in str(self.output_dir),
-            "output_dir must be a folder. Checkpoints alone can go to gs://, with checkpoint_dir.",
-        )
+        for name in PATHS:
+            path = str(getattr(self, name))
+            require(
+                "://" not in path or path.startswith("gs://"),
+                f"{name} must be a folder or a gs:// path, but is {path}.",
+            )
         self._check_optimizer()
 
     def _check_optimizer(self) -> None:

@@ -25,9 +25,9 @@ from tunix_like.generate.protocol import Request, Sample
 from tunix_like.learners.by_config import GRPOLearner
 from tunix_like.learners.sft import SFTLearner
 from tunix_like.metrics import Metrics
-from tunix_like.models.hf.load import load
 from tunix_like.models.language_model import LanguageModel
 from tunix_like.rl.cluster import RLCluster
+from tunix_like.runs.loading import load
 
 STEPS = 3
 NUM_GENERATIONS = 8

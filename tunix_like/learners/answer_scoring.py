@@ -32,6 +32,7 @@ class AnswerScorer:
             checks.unread(config, ["temperature"], "on held-out answers, which are greedy")
         manager = SequenceRewardManager(list(reward_fns), AlgorithmConfig())
         self.reward_fns = manager.reward_fns
+        self.max_tokens_to_generate = config.max_tokens_to_generate
         self._trainer = trainer
         self._cluster = RLCluster(trainer.model, tokenizer)
         self._source = SingleTurn().attached(self._cluster, config, manager)

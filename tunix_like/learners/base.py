@@ -18,6 +18,7 @@ from tunix_like.config.rollout import RolloutConfig
 from tunix_like.config.supervised import SupervisedConfig
 from tunix_like.config.training import TrainingConfig
 from tunix_like.data import grain_datasets
+from tunix_like.data.chat import default_template
 from tunix_like.data.mixing import Mix
 from tunix_like.data.order import Order, row_at, stream_order
 from tunix_like.data.review import review
@@ -25,7 +26,8 @@ from tunix_like.data.rows import LocatedRow, Row, Rows, as_rows
 from tunix_like.devices import hosts, sharding, simulation
 from tunix_like.errors import OutOfMemory, SequenceTooLong, UserError, require
 from tunix_like.metrics import Metrics, MetricsBuffer
-from tunix_like.models import trainable
+from tunix_like.models import token_rows, trainable, vocabulary
+from tunix_like.models.decoder import Decoder
 from tunix_like.models.fingerprint import config_fingerprint, fingerprint, tokenizer_fingerprint
 from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.models.language_model import LanguageModel
@@ -73,6 +75,15 @@ def learner_class_of(config: AlgorithmConfig | SupervisedConfig) -> Any:
     return pkgutil.resolve_name(f"tunix_like:{config.learner}")
 
 
+def _tokens_to_train(model: Decoder, tokenizer: Tokenizer, config: TrainingConfig) -> list[int]:
+    """Returns the tokens whose rows LoRA trains too. A resumed run keeps those that it had."""
+    stored = run_folder.stored_job(config)
+    if stored is None:
+        return token_rows.never_trained(model, tokenizer)
+    # The folder may hold another model's job, which is refused only later.
+    return [i for i in stored.get("trained tokens", []) if i < model.vocab_size]
+
+
 class Learner(abc.ABC):
     """Trains a model in place. `RLLearner` and `SupervisedLearner` fill in its abstract methods.
 
@@ -103,6 +114,11 @@ class Learner(abc.ABC):
         self.model = model
         self.tokenizer = tokenizer
         self.training_config = training_config or TrainingConfig()
+        vocabulary.fit(language_model, tokenizer)
+        self._trained_tokens: list[int] = []
+        if isinstance(language_model, Decoder) and language_model.source.lora:
+            self._trained_tokens = _tokens_to_train(language_model, tokenizer, self.training_config)
+            token_rows.attach(language_model, self._trained_tokens)
         self.trainer = Trainer(language_model, self.training_config, self.default_learning_rate)
         self.train_state = TrainState(self.trainer)
         self.samples: list[dict[str, Any]] = []
@@ -142,6 +158,7 @@ class Learner(abc.ABC):
             "warmup_ratio needs max_steps when you call step() yourself.",
         )
         indexed = as_rows(rows)
+        default_template.set_if_needed(self.tokenizer, indexed)
         began = time.perf_counter()
         step = PendingStep(self.steps_done, [row_at(indexed, i) for i in range(len(indexed))])
         self._begin_step(step)
@@ -153,6 +170,7 @@ class Learner(abc.ABC):
         """Returns metrics over held-out rows, each counted once. The model does not change."""
         self._follow_settings()
         indexed = as_rows(rows)
+        default_template.set_if_needed(self.tokenizer, indexed)
         metrics = MetricsBuffer()
         for start in range(0, len(indexed), self._eval_batch_size):
             interrupts.poll()
@@ -186,6 +204,7 @@ class Learner(abc.ABC):
         sharding.require_present(self.trainer.mesh)
         stream = self._open_stream(rows)
         held_out = None if eval_rows is None else as_rows(eval_rows)
+        default_template.set_if_needed(self.tokenizer, stream.rows, held_out)
         with self._choosing_defaults(stream):
             positions = self._check_before_training(stream, held_out)
             remarks = review(stream.rows, held_out, self._data_format, self._columns_asked_for)
@@ -287,13 +306,17 @@ class Learner(abc.ABC):
         lora = fields_of(model.source.lora)
         return {
             "learner": type(self).__name__,
-            "model": model.source.name,
+            "model": model.source.origin or model.source.name,
             **fields_of(*self._configs.values(), self.resolved_settings),
             "chosen": list(self._chosen),
             **{f"lora.{name}": value for name, value in lora.items()},
             "compute_dtype": model.compute_dtype.name,
             "failed_kernels": list(model.source.failed_kernels),
         }
+
+    def _shown_settings(self) -> dict[str, Any]:
+        """Returns further settings for the report, which change nothing that is learned."""
+        return {}
 
     def _fingerprints(self) -> dict[str, Any]:
         model = self.trainer.model
@@ -303,6 +326,7 @@ class Learner(abc.ABC):
         return {
             "starting weights": self._starting_weights,
             "trained weights": None if is_default else digests.of_data(trained),
+            "trained tokens": self._trained_tokens,
             "reference": fingerprint(self.reference.model) if self.reference else None,
             "chat template": digests.of_data(self.tokenizer.chat_template),
             "tokenizer": tokenizer_fingerprint(self.tokenizer),
@@ -352,7 +376,7 @@ class Learner(abc.ABC):
         digest = None
         if held_out and (config.keep_best or config.patience):
             digest = self._evaluation_digest(held_out)
-        shown_settings = settings | {"learning_rate": self._peak_rate}
+        shown_settings = settings | {"learning_rate": self._peak_rate} | self._shown_settings()
         return Run(self, job, shown_settings, digest, recipe, callbacks)
 
     def _introduce(self, run: Run) -> None:

@@ -110,6 +110,12 @@ class SFTLearner(SupervisedLearner):
     def _columns_asked_for(self) -> Collection[str]:
         return rewards.columns_read(self._scorer.reward_fns) if self._scorer else ()
 
+    def _shown_settings(self) -> dict[str, Any]:
+        if not self._scorer:
+            return {}
+        names = [name_of(fn) for fn in self._scorer.reward_fns]
+        return {"rewards": names, "max_tokens_to_generate": self._scorer.max_tokens_to_generate}
+
     def _evaluation_digest(self, held_out: Rows) -> int:
         rows = super()._evaluation_digest(held_out)
         if not self._scorer:

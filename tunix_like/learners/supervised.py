@@ -22,15 +22,12 @@ from tunix_like.devices import hosts
 from tunix_like.errors import UserError, require
 from tunix_like.learners.base import Learner, tracing_step
 from tunix_like.metrics import MetricsBuffer
-from tunix_like.models import token_rows
-from tunix_like.models.decoder import Decoder
 from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.models.own_model import as_language_model
 from tunix_like.objectives import reduce
 from tunix_like.objectives.results import checked_loss, per_pair_shapes
 from tunix_like.rl.batch import BatchArray, BatchTree, batch_fields
 from tunix_like.rl.losses import LossInputs
-from tunix_like.runs import run_folder
 from tunix_like.runs.feed import PendingStep
 from tunix_like.training.objective import LossBatch, LossResult, Objective
 from tunix_like.training.readouts import LogProbs, LogProbsAndEntropy, Outputs, PerChunk, Readout
@@ -104,12 +101,8 @@ class SupervisedLearner(Learner):
         self.examples = ExampleBuilder(
             codec, language_model.max_positions, self.algo_config.max_length
         )
-        self._trained_tokens: list[int] = []
         if self.algo_config.data_format != "reward":
             language_model.require_language_head()
-            if isinstance(model, Decoder) and model.source.lora:
-                self._trained_tokens = _tokens_to_train(model, tokenizer, training_config)
-                token_rows.attach(model, self._trained_tokens)
         super().__init__(model, language_model, tokenizer, training_config)
         self._objective: Objective | None = None
 
@@ -186,6 +179,7 @@ class SupervisedLearner(Learner):
                 weights=_weights,
                 known_separable=not (has_users_hook or has_users_function),
                 exact_width=users_code_gets_tokens,
+                compares_outputs=self.reference is not None,
             )
         return self._objective
 
@@ -223,9 +217,6 @@ class SupervisedLearner(Learner):
                 "A supervised learner has no advantages."
             ) from error
 
-    def _fingerprints(self) -> dict[str, Any]:
-        return super()._fingerprints() | {"trained tokens": self._trained_tokens}
-
     def _check_rows(self, rows: Sequence[LocatedRow]) -> None:
         for row in rows:
             self._encode_or_drop(row)
@@ -249,8 +240,8 @@ class SupervisedLearner(Learner):
                 if highest >= self.trainer.model.vocab_size:
                     raise UserError(
                         f"The model has no embedding for token {highest}, "
-                        f"{self.tokenizer.decode([highest])!r}. Leave it out of the tokenizer, "
-                        "or add one with resize_token_embeddings in transformers."
+                        f"{self.tokenizer.decode([highest])!r}. "
+                        "Name it in added_tokens (--added_tokens) to give it one."
                     )
         except RowDropped as reason:
             return str(reason)
@@ -287,14 +278,3 @@ def _weights(shape: tuple[int, ...], inputs: LossInputs) -> np.ndarray:
         return reduce.mean_weights(shape)
     mask = inputs.batch.unflatten().response_mask
     return mask * reduce.token_weights(mask)[:, None]
-
-
-def _tokens_to_train(
-    model: Decoder, tokenizer: Tokenizer, config: TrainingConfig | None
-) -> list[int]:
-    """Returns the tokens whose rows LoRA trains too. A resumed run keeps those that it had."""
-    stored = run_folder.stored_job(config) if config else None
-    if stored is None:
-        return token_rows.never_trained(model, tokenizer)
-    # The folder may hold another model's job, which is refused only later.
-    return [i for i in stored.get("trained tokens", []) if i < model.vocab_size]

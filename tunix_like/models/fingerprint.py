@@ -1,6 +1,6 @@
 """Tells one model from another, by its weights, its config and its tokenizer."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -27,16 +27,26 @@ def fingerprint(model: LanguageModel) -> int:
 
 def base_checksums(model: LanguageModel) -> dict[str, int]:
     """Returns such a sum for each `nnx.Param` that is no adapter."""
-    base = {
+    return ungroup(_checksums_by_layer(model, base_weights(model)))
+
+
+def frozen_checksum(model: LanguageModel, trained: Collection[str]) -> int:
+    """Returns a sum over the untrained weights, which is the same in float32 and in bfloat16."""
+    frozen = {name: weight for name, weight in base_weights(model).items() if name not in trained}
+    return sum(ungroup(_checksums_by_layer(model, frozen, rounded=True)).values())
+
+
+def base_weights(model: LanguageModel) -> dict[str, nnx.Variable]:
+    """Returns each `nnx.Param` that is no adapter."""
+    return {
         name: variable
         for name, variable in model.variables().items()
         if isinstance(variable, nnx.Param) and not isinstance(variable, nnx.LoRAParam)
     }
-    return ungroup(_checksums_by_layer(model, base))
 
 
 def _checksums_by_layer(
-    model: LanguageModel, variables: Mapping[str, nnx.Variable]
+    model: LanguageModel, variables: Mapping[str, nnx.Variable], rounded: bool = False
 ) -> dict[str, dict[str, int]]:
     values = {
         name: variable.get_value()
@@ -44,14 +54,19 @@ def _checksums_by_layer(
         if jnp.issubdtype(variable.get_value().dtype, jnp.number)
     }
     with sharding.using(model.mesh):
-        groups = {name: _checksums(group) for name, group in group_by_layer(values).items()}
+        groups = {
+            name: _checksums(group, rounded) for name, group in group_by_layer(values).items()
+        }
         return jax.tree.map(int, arrays.fetch(groups))
 
 
-@program()
-def _checksums(weights: dict[str, jax.Array]) -> dict[str, jax.Array]:
+@program(static=("rounded",))
+def _checksums(weights: dict[str, jax.Array], rounded: bool) -> dict[str, jax.Array]:
     def checksum(weight: jax.Array) -> jax.Array:
-        bits = jax.lax.bitcast_convert_type(weight.astype(jnp.float32), jnp.uint32)
+        weight = weight.astype(jnp.float32)
+        if rounded:  # This is bfloat16's precision. XLA would drop a cast there and back.
+            weight = jax.lax.reduce_precision(weight, exponent_bits=8, mantissa_bits=7)
+        bits = jax.lax.bitcast_convert_type(weight, jnp.uint32)
         return (bits ^ (bits >> 16)).sum()  # The low bits of a widened bfloat16 are all zero.
 
     return jax.tree.map(checksum, weights)

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from tunix_like.config.lora import LoRAConfig
 from tunix_like.models.hf.folder import Tokenizer
+from tunix_like.models.history import History
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -18,6 +19,8 @@ class Source:
     """The origin of a model. For a user's own module, it has only a name and a tokenizer."""
 
     name: str  # The hub id, the folder's absolute path, or the name of the user's class.
+    origin: str = ""  # What was loaded. For an adapter or a checkpoint, `name` is its base.
+    history: History = field(default=History(), repr=False)
     folder: Path = field(default=Path(), repr=False)
     config: dict[str, Any] = field(default_factory=dict, repr=False)
     generation_config: dict[str, Any] = field(default_factory=dict, repr=False)

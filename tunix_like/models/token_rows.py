@@ -104,7 +104,7 @@ def attach(model: Decoder, ids: Iterable[int]) -> None:
         updates = np.zeros((len(earlier_ids) + len(new_ids), model.spec.dim), np.float32)
         if earlier:
             updates[: len(earlier_ids)] = arrays.fetch(earlier.update.get_value())
-        _set_updates(model, table, [*earlier_ids, *new_ids], updates)
+        set_updates(model, table, [*earlier_ids, *new_ids], updates)
 
 
 def values(model: Decoder, table: str) -> RowValues:
@@ -123,7 +123,7 @@ def with_trained_rows(model: Decoder, table: str, weight: np.ndarray) -> np.ndar
 
 def set_values(model: Decoder, table: str, ids: Sequence[int], values: RowValues) -> None:
     """Makes a table's rows trainable, starting from `values`."""
-    _set_updates(model, table, ids, values.astype(np.float32) - _frozen_rows(model, table, ids))
+    set_updates(model, table, ids, values.astype(np.float32) - _frozen_rows(model, table, ids))
 
 
 def start_as(model: Decoder, ids: Sequence[int], source_id: int) -> None:
@@ -133,10 +133,11 @@ def start_as(model: Decoder, ids: Sequence[int], source_id: int) -> None:
         updates = arrays.fetch(rows.update.get_value()).copy()
         differences = _frozen_rows(model, table, [source_id]) - _frozen_rows(model, table, ids)
         updates[[rows.ids.index(i) for i in ids]] = differences
-        _set_updates(model, table, rows.ids, updates)
+        set_updates(model, table, rows.ids, updates)
 
 
-def _set_updates(model: Decoder, table: str, ids: Sequence[int], updates: RowValues) -> None:
+def set_updates(model: Decoder, table: str, ids: Sequence[int], updates: RowValues) -> None:
+    """Makes exactly these rows of a table trainable, at their frozen values plus `updates`."""
     rows = TokenRows(ids, adapter_param(model, updates, (None, None)))
     if table == "embed_tokens":
         model.embedding_rows = rows

@@ -1,5 +1,6 @@
 """Reads the logs in a run's folder. The run may still be going, or may have been killed."""
 
+import io
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,8 @@ from typing import Any, Self
 
 import yaml
 
+from tunix_like import buckets
+from tunix_like.buckets import AnyPath
 from tunix_like.config.checks import listed
 from tunix_like.errors import UserError, require
 
@@ -30,14 +33,15 @@ class Logs:
         settings: The content of settings.json, with the rate and the model that the run had.
     """
 
-    folder: Path
+    folder: AnyPath
     steps: list[Record]
     evaluations: list[Record]
     settings: Record
 
     @classmethod
     def read(cls, folder: Folder) -> Self:
-        path = Path(folder).expanduser().resolve()
+        path = buckets.absolute(folder)
+        buckets.check(path)
         settings_file = path / "settings.json"
         require(
             settings_file.is_file(), f"{folder} is not a run's folder: it has no settings.json."
@@ -89,7 +93,7 @@ def _peak_rate(steps: list[Record], warmup_steps: object) -> float | None:
     return highest["learning_rate"]
 
 
-def _starting_model(folder: Path, in_settings: str | None) -> str | None:
+def _starting_model(folder: AnyPath, in_settings: str | None) -> str | None:
     """Returns the model that the run began with. Old settings name an adapter's base instead."""
     try:
         in_command = yaml.safe_load((folder / "config.yaml").read_bytes())["model"]
@@ -109,17 +113,18 @@ def read_all(folders: Folders) -> list[Logs]:
 
 def short_names(runs: list[Logs]) -> list[str]:
     """Returns the runs' paths without the parent folder that they all share."""
-    shared_parent = os.path.commonpath([run.folder.parent for run in runs])
-    return [str(run.folder.relative_to(shared_parent)) for run in runs]
+    paths = [Path("/", str(run.folder).removeprefix(buckets.PREFIX)) for run in runs]
+    shared_parent = os.path.commonpath([path.parent for path in paths])
+    return [str(path.relative_to(shared_parent)) for path in paths]
 
 
-def _read_records(path: Path, only_numbers: bool = False) -> Iterator[Record]:
+def _read_records(path: AnyPath, only_numbers: bool = False) -> Iterator[Record]:
     """Yields the lines of a JSON Lines file, but for a last one that is still being written."""
     if not path.is_file():
         return
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.read(4))
-    with path.open(encoding=encoding, errors="replace") as lines:
+    with io.TextIOWrapper(path.open("rb"), encoding, errors="replace") as lines:
         for number, line in enumerate(lines, start=1):
             if not line.strip():
                 continue

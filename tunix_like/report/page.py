@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jinja2
 
+from tunix_like import buckets
 from tunix_like.errors import require
 from tunix_like.report import logs, plots, samples
 from tunix_like.report.logs import Logs
@@ -19,7 +20,7 @@ SIGNATURE = b'<meta name="generator" content="tunix_like">'
 HEADLINE_METRICS = ("reward", "loss", "token_accuracy", "accuracy", "margin")
 
 
-def write_report(folders: logs.Folders, path: str | os.PathLike[str]) -> Path:
+def write_report(folders: logs.Folders, path: str | os.PathLike[str]) -> buckets.AnyPath:
     """Writes an HTML page with the runs' curves, timings, samples and settings.
 
     Args:
@@ -30,12 +31,15 @@ def write_report(folders: logs.Folders, path: str | os.PathLike[str]) -> Path:
         The path of the page.
     """
     runs = logs.read_all(folders)
-    target = Path(path).expanduser()
+    target = buckets.as_path(path)
     require(
         not target.exists() or SIGNATURE in target.read_bytes(),
         f"{target} exists, and is not a report.",
     )
     html = _render(runs)
+    if not isinstance(target, Path):
+        buckets.write(target, html.encode(errors="backslashreplace"))
+        return target
     target.parent.mkdir(parents=True, exist_ok=True)
     # A half-written page might lack the signature, and could then never be replaced.
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:

@@ -12,7 +12,7 @@ from tunix_like.devices import hosts, sharding
 from tunix_like.errors import require
 from tunix_like.generate.engine import Engine
 from tunix_like.generate.protocol import RolloutEngine
-from tunix_like.models import copies, placement, score_head
+from tunix_like.models import copies, placement, score_head, vocabulary
 from tunix_like.models.decoding_mesh import decoding_mesh
 from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.models.language_model import LanguageModel
@@ -65,6 +65,7 @@ class RLCluster:
         self.reference = reference
         self.critic = critic
         self.tokenizer = tokenizer
+        vocabulary.fit(actor, tokenizer)
         self.codec = ChatCodec(tokenizer)
         self.rollout_engine = rollout_engine or Engine(self.codec)
         self._copies: dict[Mesh, copies.CopyCache] = collections.defaultdict(copies.CopyCache)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from tunix_like import profiling
+from tunix_like.buckets import AnyPath
 from tunix_like.config.training import TrainingConfig
 from tunix_like.devices import hosts
 from tunix_like.errors import UserError, require
@@ -92,7 +93,7 @@ class Best(Callback):
     def __init__(
         self,
         config: TrainingConfig,
-        folder: Path | None,
+        folder: AnyPath | None,
         say: Say,
         saved: JsonObject | None,
         yardstick: int | None,
@@ -152,9 +153,11 @@ class Best(Callback):
         if not self._best_folder:
             return
         has_adapter = learner.trainer.trains_only_adapters and is_adapter_alone(learner.model)
-        export(learner.model, learner.tokenizer, self._best_folder, merge=not has_adapter)
+        export(learner.trainer.model, learner.tokenizer, self._best_folder, merge=not has_adapter)
         record_file = self._best_folder / BEST_RECORD
-        hosts.on_first(lambda: record_file.write_text(json.dumps({"found": description})))
+        hosts.on_first(
+            lambda: run_folder.write_atomically(record_file, json.dumps({"found": description}))
+        )
 
     def _where_it_is(self) -> str:
         """Returns a sentence on where the best model is.

@@ -3,9 +3,11 @@
 import json
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from etils import epath
 
+from tunix_like import buckets
 from tunix_like.devices import hosts
 from tunix_like.runs import run_folder
 
@@ -18,13 +20,14 @@ READ_BLOCK_BYTES = 2**22
 
 def write(folder: epath.Path) -> None:
     """Writes the checksums of all files under `folder` to a file in it."""
-    files = []
-    for parent, _, names in folder.walk():
-        files += [parent / name for name in names if name != CHECKSUM_FILE]
-    with ThreadPoolExecutor() as readers:
-        checksums = readers.map(_checksum, files)
-    relative_paths = [str(file.relative_to(folder)) for file in files]
-    listing = dict(zip(relative_paths, checksums, strict=True))
+    if buckets.is_remote(folder):  # A bucket checks its objects itself, so none is downloaded.
+        listing = {name: {"bytes": file["size"]} for name, file in buckets.files(folder).items()}
+    else:
+        names = buckets.local_files(Path(folder))
+        with ThreadPoolExecutor() as readers:
+            checksums = readers.map(_checksum, [folder / name for name in names])
+        listing = dict(zip(names, checksums, strict=True))
+    listing.pop(CHECKSUM_FILE, None)
     run_folder.write_atomically(folder / CHECKSUM_FILE, json.dumps(listing, separators=(",", ":")))
 
 
@@ -60,8 +63,8 @@ def damaged_files(folder: epath.Path) -> list[str]:
 
 def _checksum(file: epath.Path) -> Checksum:
     size = file.stat().length
-    if run_folder.is_remote(file):
-        return {"bytes": size}  # a bucket checks its objects itself, so we don't download them
+    if buckets.is_remote(file):
+        return {"bytes": size}
     crc = 0
     with file.open("rb") as content:
         while block := content.read(READ_BLOCK_BYTES):

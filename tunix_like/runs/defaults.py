@@ -19,9 +19,10 @@ Choices = dict[str, Any]
 FIXED: Choices = {"batch_size": 32, "num_epochs": 1, "schedule": "constant", "warmup_steps": 0}
 
 # The batch is the largest of these sizes at which an epoch has enough steps, or else the smallest.
+# The epochs are as many as come nearest to that number of steps.
 BATCH_SIZES = (8, 16, 32)
-ENOUGH_STEPS = 150
-MOST_EPOCHS = 4
+ENOUGH_STEPS = 200
+MOST_EPOCHS = 5
 WARMUP_RATIO = 0.05
 LONGEST_WARMUP = 100
 
@@ -93,7 +94,7 @@ def choose(
         settings = offer("batch_size", max(fitting, default=BATCH_SIZES[0]))
         if not config.max_steps:
             steps_per_epoch = row_count / settings.batch_size
-            epochs = min(math.ceil(ENOUGH_STEPS / steps_per_epoch), MOST_EPOCHS)
+            epochs = min(max(round(ENOUGH_STEPS / steps_per_epoch), 1), MOST_EPOCHS)
             settings = offer("num_epochs", epochs)
             if chosen.get("num_epochs", 1) > 1:  # This shows whether the later epochs overfit.
                 offer("eval_every", math.ceil(steps_per_epoch))
@@ -132,7 +133,7 @@ def describe(
     if peak_rate is not None:
         text += f" The learning rate is {peak_rate:.3g}"
         if settings.warmup_steps:
-            text += f" after {settings.warmup_steps} steps of warm-up"
+            text += f" after a warm-up to step {settings.warmup_steps}"
         if settings.schedule != "constant":
             text += f", with a {settings.schedule} decay"
         text += "."

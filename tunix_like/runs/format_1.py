@@ -4,11 +4,11 @@ Format 1 keeps the job in job.json alone, and knows the data only by the number 
 digest of the first few.
 """
 
-from pathlib import Path
 from typing import Any
 
 from etils import epath
 
+from tunix_like.buckets import AnyPath
 from tunix_like.data.order import row_at
 from tunix_like.devices import hosts
 from tunix_like.errors import require
@@ -20,7 +20,7 @@ ROWS_DIGESTED = 8
 
 
 def upgraded(
-    state: dict[str, Any], output: Path | None, folder: epath.Path, stream: Stream
+    state: dict[str, Any], output: AnyPath | None, folder: epath.Path, stream: Stream
 ) -> tuple[dict[str, Any], Stream]:
     """Returns the checkpoint's state with its job, and the stream of the rows that are left."""
 
@@ -42,7 +42,7 @@ def upgraded(
     return state | {"job": job}, stream
 
 
-def read_job(output: Path | None, folder: epath.Path) -> dict[str, Any]:
+def read_job(output: AnyPath | None, folder: epath.Path) -> dict[str, Any]:
     """Returns job.json from beside the checkpoints, or else from the run's folder."""
     job = run_folder.read_record(folder / run_folder.JOB_FILE)
     if not job and output:

@@ -14,17 +14,31 @@ FREE_TO_CHANGE = {
     *("output_dir", "checkpoint_dir", "checkpoint_every", "eval_every", "allow_changes"),
     *("keep_best", "patience", "best_metric", "max_skipped_steps", "max_prompt_length"),
     *("micro_batch_tokens", "recompute", "decode_batch_size", "compute_dtype", "failed_kernels"),
+    *("keep_checkpoints", "push_to_hub", "hub_public"),
     *("progress", "profile", "wandb_project", "algo_variant"),
     "model",  # It is known by its weights, wherever they lie.
     "trainable",  # It is known by the "trained weights" that it picks.
 }
 # The checkpoint's arrays mean nothing once one of these, or a setting of LoRA, has changed.
-FIXED = ("learner", "starting weights", "trained weights", "critic", "trained tokens")
+FIXED = (
+    "learner",
+    "starting weights",
+    "trained weights",
+    "critic",
+    "trained tokens",
+    "branch_from",
+)
 # A checkpoint that does not record one of these was made with this value.
 IMPLIED: dict[str, Any] = {
     "trained weights": None,
     "optimizer_options": {},
+    "branch_from": None,
     "loss_fn": "cross_entropy",
+    "lora.use_dora": False,
+    "lora.rank_pattern": {},
+    "lora.alpha_pattern": {},
+    "lora.modules_to_save": [],
+    "lora.ensure_weight_tying": False,
 }
 # These are stored as digests, whose values would tell a reader nothing.
 DIGESTED = {

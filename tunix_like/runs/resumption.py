@@ -1,14 +1,17 @@
-"""Opens a run's folder, and restores the state that its latest checkpoint holds."""
+"""Opens a run's folder, and restores the state that its latest checkpoint holds.
+
+A run that has none yet may begin from a checkpoint of another run, which is called branching.
+"""
 
 import contextlib
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from etils import epath
 from jaxtyping import PyTree
 
-from tunix_like import interrupts
+from tunix_like import buckets, interrupts
+from tunix_like.buckets import AnyPath
 from tunix_like.config.training import TrainingConfig
 from tunix_like.devices import hosts
 from tunix_like.errors import require
@@ -19,7 +22,10 @@ from tunix_like.runs.job import Change, Job, refuse, summary
 from tunix_like.runs.train_state import TrainState
 
 if TYPE_CHECKING:
-    from tunix_like.runs.checkpoints import Checkpoints
+    from tunix_like.runs.checkpoint import Checkpoint
+    from tunix_like.runs.checkpoint_writer import CheckpointWriter
+
+CHECKPOINTS_KEPT = 2
 
 
 @dataclass
@@ -30,12 +36,16 @@ class Resumption:
         saved: The JSON state of the checkpoint that the run goes on from.
         notes: What to tell the user.
         keeps_records: Changed settings go unrecorded, because no step will be taken with them.
+        keep_checkpoints: The number of checkpoints that stay, or 0 for all.
+        parent_folder: If the run has just branched, the folder with the logs of its past.
     """
 
-    checkpoints: "Checkpoints | None" = None
+    checkpoints: "CheckpointWriter | None" = None
     saved: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     keeps_records: bool = False
+    keep_checkpoints: int = CHECKPOINTS_KEPT
+    parent_folder: epath.Path | None = None
 
 
 def resume(
@@ -47,54 +57,105 @@ def resume(
     stack: contextlib.ExitStack,
 ) -> Resumption:
     """A refused folder stays as it was. One that is taken is locked until `stack` closes."""
-    from tunix_like.runs import checkpoints  # Orbax takes a second to import.
+    from tunix_like.runs import checkpoint  # Orbax takes a second to import.
+    from tunix_like.runs.checkpoint_writer import CheckpointWriter
 
     output = run_folder.output_folder(config)
     folder = run_folder.checkpoint_folder(config)
     assert folder and state.stream
+    _require_folder_of_its_own(config, folder)
     hosts.on_first(lambda: bool(stack.enter_context(run_folder.lock(output, folder, recipe))))
-    not_shared = f"Every host must see {folder}. Give a shared or gs:// checkpoint_dir."
-    hosts.gather(lambda: require(folder.exists(), not_shared))
+    not_shared = f"Every host must see {folder}. Give a shared folder, or one at gs://."
+    hosts.gather(lambda: require(buckets.is_remote(folder) or folder.exists(), not_shared))
 
-    latest = checkpoints.find_latest(folder)
-    is_format_1 = latest.state.get("format_version") == 1
-    saved = latest.state
-    stream = state.stream
-    changes: list[Change] = []
-    if not latest.step:
-        notes = hosts.on_first(lambda: _start_afresh(state.step, job, config, output, folder))
-    else:
-        if is_format_1:
-            saved, stream = format_1.upgraded(saved, output, folder, stream)
-        else:
-            stream = stream.reopened(saved["used_rows"])
-        changes = job.changes(saved) + _changes_of_data(job, settings, saved, stream)
+    latest, damaged = checkpoint.find_latest(folder)
+    parent = None
+    if config.branch_from and not latest:
+        parent = checkpoint.Checkpoint.open(config.branch_from)
+        require(not state.step, "branch_from needs a learner that has taken no step.")
+    origin = latest or parent
+    saved, stream = _state_and_stream(origin, output if latest else None, state.stream)
+    step = saved.get("step", 0)
+    changes = job.changes(saved) + _changes_of_data(job, settings, saved, stream) if origin else []
+    if latest:
         refuse(changes, config)
         if output:
             hosts.on_first(lambda: run_folder.require_same_run(output, folder, job.settings))
         notes = [f"Going on although {summary(changes)}."] if changes else []
-    keeps_records = bool(changes) and latest.step >= stream.last_step(settings, latest.step)
+    else:
+        notes = hosts.on_first(lambda: _start_afresh(state.step, job, config, output, folder))
+    if parent:
+        notes = [_check_branch(parent, changes, stream.last_step(settings, step))]
+    keeps_records = bool(latest and changes) and step >= stream.last_step(settings, step)
 
     def take_over_folder() -> list[str]:
         if not keeps_records:
             # A checkpoint in format 1 does not hold its job, so job.json must go on describing it.
+            is_format_1 = latest and latest.state["format_version"] == 1
             described = format_1.read_job(output, folder) if is_format_1 else job.settings
             run_folder.record(output, folder, described, recipe)
         return [
-            f"Checkpoint {step} is damaged ({file}), so the run goes back to step {latest.step}. "
-            f"It was moved to {checkpoints.set_aside(folder, step)}"
-            for step, file in latest.damaged.items()
+            f"Checkpoint {later} is damaged ({file}), so the run goes back to step {step}. "
+            f"It was moved to {checkpoint.set_aside(folder, later)}"
+            for later, file in damaged.items()
         ]
 
     notes += hosts.on_first(take_over_folder)
-    manager = stack.enter_context(checkpoints.Checkpoints(folder))
-    if latest.step > state.step:
+    keep = config.keep_checkpoints
+    if keep is None:  # A rerun without the setting must not delete what the run was told to keep.
+        keep = saved.get("keep_checkpoints", CHECKPOINTS_KEPT)
+    writer = stack.enter_context(CheckpointWriter(folder, keep))
+    if origin and step > state.step:
         arrays = state.arrays()
-        if any(change.name == "optimizer" for change in changes):
+        if any(change.name.startswith("optimizer") for change in changes):
             notes += _leave_out_other_optimizers(state, arrays, saved)
         with interrupts.deferred():
-            state.restore(manager.restore(arrays), saved, stream)
-    return Resumption(manager, latest.state, notes, keeps_records)
+            state.restore(origin.restore(arrays), saved, stream)
+    if not parent:
+        return Resumption(writer, saved, notes, keeps_records, keep)
+    own_past = {name: value for name, value in saved.items() if name not in ("best", "wandb_id")}
+    if config.keep_best or config.patience:  # The branch's best is sought from its first model on.
+        own_past["evaluated_at"] = -1
+    parent_folder = run_folder.output_beside(parent.path.parent)
+    return Resumption(writer, own_past, notes, False, keep, parent_folder)
+
+
+def _state_and_stream(
+    origin: "Checkpoint | None", output: AnyPath | None, stream: Stream
+) -> tuple[dict[str, Any], Stream]:
+    """Returns a checkpoint's state in the current format, and the rows that it has not used."""
+    if origin is None:
+        return {}, stream
+    if origin.state["format_version"] == 1:
+        return format_1.upgraded(origin.state, output, origin.path.parent, stream)
+    return origin.state, stream.reopened(origin.state["used_rows"])
+
+
+def _require_folder_of_its_own(config: TrainingConfig, folder: epath.Path) -> None:
+    if config.branch_from:
+        setting = "checkpoint_dir" if config.checkpoint_dir else "output_dir"
+        require(
+            str(buckets.absolute(config.branch_from).parent) != str(folder),
+            f"A branch is a new run, and leaves the old one as it is. Give another {setting}.",
+        )
+
+
+def _check_branch(parent: "Checkpoint", changes: list[Change], last_step: int) -> str:
+    """Refuses a branch that the checkpoint's arrays don't fit. Returns what to tell the user."""
+    changes = [change for change in changes if change.name != "branch_from"]
+    fixed = [change for change in changes if not change.can_be_allowed]
+    require(
+        not fixed,
+        f"This job can't branch from {parent.path}: {summary(fixed)}. Give the model and the "
+        "settings that its run had. To start anew from its weights alone, give it as the model.",
+    )
+    require(
+        last_step > parent.step,
+        f"{parent.path} is at step {parent.step}, where this job has ended. "
+        "Raise max_steps or num_epochs.",
+    )
+    differences = f" Here, {summary(changes)}." if changes else ""
+    return f"Branching from {parent.path}.{differences}"
 
 
 def _changes_of_data(
@@ -126,7 +187,7 @@ def _changes_of_data(
 
 
 def _start_afresh(
-    step: int, job: Job, config: TrainingConfig, output: Path | None, folder: epath.Path
+    step: int, job: Job, config: TrainingConfig, output: AnyPath | None, folder: epath.Path
 ) -> list[str]:
     """Checks the folder of a run that has no checkpoint. Returns what to tell the user."""
     if not output:

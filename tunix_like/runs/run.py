@@ -1,18 +1,21 @@
 """What a training run shows and leaves behind: progress, logs, checkpoints and the export."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
 from flax import nnx
 
-from tunix_like import interrupts
+from tunix_like import buckets, interrupts
 from tunix_like.config.checks import listed
 from tunix_like.config.training import TrainingConfig
 from tunix_like.devices import hosts
 from tunix_like.errors import HostLost, UserError, require
 from tunix_like.metrics import Metrics, MetricsBuffer
+from tunix_like.models.decoder import Decoder
+from tunix_like.models.hf import upload
 from tunix_like.models.hf.export import export, is_adapter_alone
 from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.report.page import write_report
@@ -22,9 +25,12 @@ from tunix_like.runs.callbacks import Best, Callback, Profiler, WeightsAndBiases
 from tunix_like.runs.defaults import ResolvedSettings
 from tunix_like.runs.drops import DropCounter
 from tunix_like.runs.job import Job
+from tunix_like.runs.local_copy import LocalCopy
+from tunix_like.runs.model_record import ModelRecord, tokenizer_to_json
 from tunix_like.runs.progress import Progress
 from tunix_like.runs.resumption import Resumption, resume
-from tunix_like.runs.run_log import RunLog
+from tunix_like.runs.run_log import RunLog, copy_logs
+from tunix_like.runs.stage_record import StageRecord
 from tunix_like.runs.train_state import TrainState
 
 Result = TypeVar("Result")
@@ -88,6 +94,7 @@ class Run:
         self._folder = run_folder.output_folder(self._config)
         self._stack = contextlib.ExitStack()
         self._interrupts = interrupts.Interrupts(self._save_now)
+        self._local: LocalCopy | None = None
         self._log: RunLog | None = None
         self._unlogged: Metrics = {}
         self._best: Best | None = None
@@ -99,6 +106,9 @@ class Run:
         state = self._state
         settings = self._learner.resolved_settings
         with self._stack:  # If anything here fails, what was opened before it is closed.
+            if repository := self._config.push_to_hub:  # A refusal should come before training.
+                public = self._config.hub_public
+                hosts.on_first(lambda: upload.prepare_repository(repository, public))
             resumption = Resumption()
             if self._job:
                 resumption = resume(
@@ -107,6 +117,15 @@ class Run:
                 self._stack.enter_context(self._interrupts)
             assert state.stream
             self._checkpoints = resumption.checkpoints
+            self._keep_checkpoints = resumption.keep_checkpoints
+            self._stage = StageRecord(
+                state.trainers["model"].model,
+                state.earlier_history,
+                self._learner.name,
+                self._settings,
+                resumption.saved.get("held_out", {}),
+            )
+            self._stage.set_step(state.step)
             self._first_step = state.step
             self._drops = DropCounter(used=state.step > 0)
             self.evaluated_at: int = resumption.saved.get("evaluated_at", state.step or -1)
@@ -170,6 +189,7 @@ class Run:
     def report_step(self, metrics: Metrics, metrics_buffer: MetricsBuffer) -> None:
         """Shows a finished step, logs its samples, and tells the callbacks."""
         step = self._state.step
+        self._stage.set_step(step)
         self._drops.add(metrics_buffer, self._progress.say)
         self._progress.step(step, metrics)
         self._unlogged = metrics
@@ -185,6 +205,7 @@ class Run:
         """Shows and logs an evaluation. Returns its metrics, with "eval/" before their names."""
         step = self._state.step
         metrics = {f"eval/{name}": value for name, value in results.items()}
+        self._stage.add_evaluation(step, results)
         self._progress.evaluation(step, metrics)
         if self._unlogged:
             self._unlogged = self._unlogged | metrics
@@ -243,15 +264,23 @@ class Run:
             exported = export(model, tokenizer, self._folder / "model")
             subject = "The trained model" if has_trained else "Its model"
             self._progress.say(f"{subject} is in {exported}")
+            if repository := self._config.push_to_hub:
+                public = self._config.hub_public
+                url = hosts.on_first(
+                    lambda: upload.push_to_hub(exported, repository, public=public)
+                )
+                self._progress.say(f"It was uploaded to {url}")
         for callback in self._callbacks:
             callback.on_end(self._learner)
 
     def _open_outputs(self, resumption: Resumption) -> None:
         if self._folder and hosts.is_first():
             keeps_file = resumption.keeps_records and (self._folder / "settings.json").exists()
-            self._log = RunLog(
-                self._folder, self._state.step, None if keeps_file else self._settings
-            )
+            self._local = local = LocalCopy(self._folder)
+            self._stack.callback(local.close)
+            if resumption.parent_folder:
+                copy_logs(resumption.parent_folder, local.path)
+            self._log = RunLog(local.path, self._state.step, None if keeps_file else self._settings)
             self._stack.push(self._write_report)
             self._stack.callback(self._log.close)
         self._callbacks = self._built_in_callbacks(resumption.saved) + self._callbacks
@@ -260,6 +289,7 @@ class Run:
         config = self._config
         step = self._state.step
         say = self._progress.say
+        local_folder = self._local.path if self._local else None
         callbacks: list[Callback] = [Advisor(say)]
         if "loss" in self._learner.shown_metrics:
             callbacks.append(LossTrend(say, self._log))
@@ -272,12 +302,12 @@ class Run:
             callbacks.append(self._best)
         if config.wandb_project and hosts.is_first():
             run_id = saved.get("wandb_id")
-            logger = WeightsAndBiases(config.wandb_project, run_id, self._folder, self._settings)
+            logger = WeightsAndBiases(config.wandb_project, run_id, local_folder, self._settings)
             self._wandb_id = logger.run_id
             self._stack.push(logger.close)
             callbacks.append(logger)
-        if config.profile and self._folder and hosts.is_first():
-            profiler = Profiler(step, self.total_steps, self._folder, say)
+        if config.profile and local_folder:
+            profiler = Profiler(step, self.total_steps, local_folder, say)
             self._stack.callback(profiler.close)
             callbacks.append(profiler)
         return callbacks
@@ -325,16 +355,41 @@ class Run:
             "best": self._best.state if self._best else None,
             "wandb_id": self._wandb_id,
             "evaluated_at": self.evaluated_at,
+            "keep_checkpoints": self._keep_checkpoints,
+            "held_out": self._stage.held_out,
+            "history": self._state.trainers["model"].model.source.history.to_json(),
+            "model": self._model_record,
         }
+        self._upload_logs()
         state = self._state.to_json() | self._job.state() | own_state
-        self._checkpoints.save(self._state.step, self._state.arrays(), state)
+        self._checkpoints.save(self._state.step, self._state.arrays(), state, self._tokenizer_files)
         self._saved_at = time.monotonic()
+
+    def _upload_logs(self) -> None:
+        """Logs go to a bucket ahead of each checkpoint, but their failure does not hold it up."""
+        if self._log and self._local and buckets.is_remote(self._folder):
+            try:
+                self._log.flush()
+                self._local.upload()
+            except UserError as error:
+                self.warn(f"The logs will be sent again with the next checkpoint. {error}")
+
+    @functools.cached_property
+    def _model_record(self) -> dict[str, Any] | None:
+        trainer = self._state.trainers["model"]
+        if not isinstance(trainer.model, Decoder):
+            return None
+        return ModelRecord.of(trainer.model, trainer.trained).to_json()
+
+    @functools.cached_property
+    def _tokenizer_files(self) -> dict[str, str]:
+        return tokenizer_to_json(self._learner.tokenizer) if self._model_record else {}
 
     def _write_report(self, failure: type[BaseException] | None, *_: object) -> None:
         """A run that stops early gets a report too. One that fails must not hide why it stopped."""
-        assert self._folder
+        assert self._local
         try:
-            write_report([self._folder], self._folder / "report.html")
+            write_report([self._local.path], self._local.path / "report.html")
         except (OSError, UserError) as error:
             if not failure:
                 self._progress.say(f"The report was not written: {error}")

@@ -15,6 +15,8 @@ from typing import Any
 
 from etils import epath
 
+from tunix_like import buckets
+from tunix_like.buckets import AnyPath
 from tunix_like.config.training import TrainingConfig
 from tunix_like.errors import UserError, require
 
@@ -23,6 +25,7 @@ JsonObject = dict[str, Any]
 JOB_FILE = "job.json"
 RECIPE_FILE = "config.yaml"
 STATE_FILE = "state/metadata"  # within a checkpoint
+STEPS_LISTED = 10
 EXPORTS = ("model", "adapter")
 # What a run may overwrite in its output folder.
 OUTPUTS = (
@@ -40,35 +43,59 @@ OUTPUTS = (
 )
 
 
-def is_remote(path: str | epath.Path) -> bool:
-    """Returns whether the path is a URL, such as gs://bucket/run."""
-    return "://" in str(path)
-
-
-def output_folder(config: TrainingConfig) -> Path | None:
+def output_folder(config: TrainingConfig) -> AnyPath | None:
     """Returns the absolute path of the run's output folder, or None if it has none."""
-    if not config.output_dir:
-        return None
-    return Path(config.output_dir).expanduser().resolve()
+    return buckets.absolute(config.output_dir) if config.output_dir else None
 
 
 def checkpoint_folder(config: TrainingConfig) -> epath.Path | None:
     """Returns the absolute path of the run's checkpoints, or None if it saves none."""
     if config.checkpoint_dir:
-        path = config.checkpoint_dir
-    elif config.output_dir:
-        path = f"{config.output_dir}/checkpoints"
-    else:
-        return None
-    if is_remote(path):
-        return epath.Path(path)
-    return epath.Path(Path(path).expanduser().resolve())
+        return epath.Path(buckets.absolute(config.checkpoint_dir))
+    output = output_folder(config)
+    return epath.Path(buckets.absolute(output / "checkpoints")) if output else None
+
+
+def output_beside(checkpoints: epath.Path) -> epath.Path | None:
+    """Returns the run's output folder, if that is the one which holds these checkpoints."""
+    job = read_record(checkpoints / JOB_FILE)
+    return checkpoints.parent if job and job == read_record(checkpoints.parent / JOB_FILE) else None
 
 
 def step_folders(checkpoints: epath.Path) -> list[epath.Path]:
     """Returns the folder of each checkpoint, the latest first."""
+    if not checkpoints.is_dir():
+        return []
     folders = [path for path in checkpoints.iterdir() if path.name.isdigit()]
     return sorted(folders, key=lambda path: int(path.name), reverse=True)
+
+
+def is_checkpoint(path: epath.Path) -> bool:
+    buckets.check(path)
+    return (path / "_CHECKPOINT_METADATA").exists() and (path / "state").is_dir()
+
+
+def names_a_checkpoint(name: str | os.PathLike[str]) -> bool:
+    """Returns whether a model's name is that of a checkpoint, or a near miss of one."""
+    path = epath.Path(buckets.absolute(name))
+    if is_checkpoint(path):
+        return True
+    if (path / "config.json").exists() or (path / "adapter_config.json").exists():
+        return False
+    nearby = [path, path.parent] if path.name.isdigit() else [path]
+    return any("learner" in read_record(folder / JOB_FILE) for folder in nearby)
+
+
+def checkpoints_near(path: epath.Path) -> str:
+    """Returns a sentence that lists the checkpoints which a wrong path may have meant."""
+    for folder in (path / "checkpoints", path, path.parent):
+        if steps := [step.name for step in step_folders(folder)]:
+            more = " and earlier ones" if len(steps) > STEPS_LISTED else ""
+            return (
+                f"Name one such as {folder / steps[0]}. The steps there are "
+                f"{', '.join(steps[:STEPS_LISTED])}{more}; --keep_checkpoints says how many stay."
+            )
+    return "Name a step's folder, such as out/checkpoints/300."
 
 
 def stored_job(config: TrainingConfig) -> JsonObject | None:
@@ -77,9 +104,15 @@ def stored_job(config: TrainingConfig) -> JsonObject | None:
     The result is None if there are no checkpoints, and empty if they don't record their job.
     """
     checkpoints = checkpoint_folder(config)
-    if checkpoints is None or not checkpoints.exists():
+    if checkpoints is None:
         return None
+    buckets.check(checkpoints)
     steps = step_folders(checkpoints)
+    if not steps and config.branch_from:
+        parent = epath.Path(buckets.absolute(config.branch_from))
+        buckets.check(parent)
+        job = read_record(parent / STATE_FILE).get("job")
+        return job or read_record(parent.parent / JOB_FILE) or None
     if not steps:
         return None
     job = read_record(checkpoints / JOB_FILE)
@@ -101,23 +134,28 @@ def begun_job(config: TrainingConfig) -> JsonObject | None:
     return job
 
 
-def read_record(file: Path | epath.Path) -> JsonObject:
+def read_record(file: AnyPath) -> JsonObject:
     """Returns the JSON object in a file, or an empty one if the file is missing or damaged."""
     try:
         content = json.loads(file.read_bytes())
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, ValueError):
         return {}
     return content if isinstance(content, dict) else {}
 
 
-def write_atomically(file: Path | epath.Path, text: str) -> None:
+def write_atomically(file: AnyPath, text: str) -> None:
     """Writes under another name and then renames, so a full disk or a kill leaves the old file."""
+    if buckets.is_remote(file):
+        buckets.write(file, text.encode())
+        return
     partial = file.with_name(f"{file.name}.partial")
     partial.write_bytes(text.encode())
     partial.replace(file)
 
 
-def lock(output: Path | None, checkpoints: epath.Path, recipe: str | None) -> contextlib.ExitStack:
+def lock(
+    output: AnyPath | None, checkpoints: epath.Path, recipe: str | None
+) -> contextlib.ExitStack:
     """Creates the run's folders and locks them, until the returned stack or the process ends.
 
     Raises:
@@ -125,12 +163,9 @@ def lock(output: Path | None, checkpoints: epath.Path, recipe: str | None) -> co
             ours wrote.
     """
     _require_nothing_foreign(output, checkpoints, recipe)
-    checkpoints.mkdir(parents=True, exist_ok=True)
-    local_folders = set()  # a set, because the two may be the same folder
-    if output:
-        local_folders.add(output)
-    if not is_remote(checkpoints):
-        local_folders.add(Path(checkpoints))
+    # The two may be the same folder. One in a bucket needs no making, and has no lock.
+    folders = [checkpoints, output] if output else [checkpoints]
+    local_folders = {Path(folder) for folder in folders if not buckets.is_remote(folder)}
 
     with contextlib.ExitStack() as stack:
         for folder in local_folders:
@@ -147,7 +182,7 @@ def lock(output: Path | None, checkpoints: epath.Path, recipe: str | None) -> co
 
 
 def _require_nothing_foreign(
-    output: Path | None, checkpoints: epath.Path, recipe: str | None
+    output: AnyPath | None, checkpoints: epath.Path, recipe: str | None
 ) -> None:
     """Refuses folders in which the run would overwrite files that no run of ours wrote."""
     foreign = []
@@ -180,7 +215,7 @@ def _is_unused(checkpoints: epath.Path) -> bool:
     return all(path.name.startswith(JOB_FILE) for path in checkpoints.iterdir())
 
 
-def _names_in_the_way(output: Path, recipe: str | None) -> list[str]:
+def _names_in_the_way(output: AnyPath, recipe: str | None) -> list[str]:
     """Returns the names of the files and folders in `output` that a run would overwrite."""
     names = [name for name in OUTPUTS if (output / name).exists()]
     recipe_file = output / RECIPE_FILE
@@ -189,7 +224,7 @@ def _names_in_the_way(output: Path, recipe: str | None) -> list[str]:
     return names
 
 
-def require_same_run(output: Path, checkpoints: epath.Path, job: Mapping[str, object]) -> None:
+def require_same_run(output: AnyPath, checkpoints: epath.Path, job: Mapping[str, object]) -> None:
     """Refuses to write the logs and the export of these checkpoints over those of another run."""
     job_of_output = read_record(output / JOB_FILE)
     job_of_checkpoints = read_record(checkpoints / JOB_FILE)
@@ -202,7 +237,7 @@ def require_same_run(output: Path, checkpoints: epath.Path, job: Mapping[str, ob
         )
 
 
-def require_no_model(output: Path, checkpoints: epath.Path) -> None:
+def require_no_model(output: AnyPath, checkpoints: epath.Path) -> None:
     """Refuses to let a run that starts from step 0 overwrite a trained model."""
     exports = [name for name in EXPORTS if (output / name).exists()]
     require(
@@ -214,7 +249,7 @@ def require_no_model(output: Path, checkpoints: epath.Path) -> None:
 
 
 def record(
-    output: Path | None, checkpoints: epath.Path, job: Mapping[str, object], recipe: str | None
+    output: AnyPath | None, checkpoints: epath.Path, job: Mapping[str, object], recipe: str | None
 ) -> None:
     """Writes job.json to both folders, and the recipe to the output folder."""
     job_text = json.dumps(job, indent=2)
@@ -225,7 +260,7 @@ def record(
         _write_or_explain(output / RECIPE_FILE, recipe)
 
 
-def _write_or_explain(file: Path | epath.Path, text: str) -> None:
+def _write_or_explain(file: AnyPath, text: str) -> None:
     try:
         write_atomically(file, text)
     except OSError as error:
@@ -235,7 +270,7 @@ def _write_or_explain(file: Path | epath.Path, text: str) -> None:
         ) from error
 
 
-def set_best_aside(output: Path, step: int) -> Path:
+def set_best_aside(output: AnyPath, step: int) -> AnyPath:
     """Renames `best/` to a name that is not taken, such as `best-until-300/`, and returns that."""
     target = output / f"best-until-{step}"
     attempt = 0

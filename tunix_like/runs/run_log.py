@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from etils import epath
+
 from tunix_like.errors import UserError
 from tunix_like.metrics import Metrics
 from tunix_like.runs.run_folder import JsonObject
@@ -89,6 +91,10 @@ class RunLog:
         ):
             log.writelines(lines)
 
+    def flush(self) -> None:
+        with self._explaining_failed_write():
+            self._events.flush()
+
     def values(self, file: str, name: str) -> dict[int, float]:
         """Returns a metric's logged values by step. Damaged lines are passed over."""
         values = {}
@@ -116,6 +122,13 @@ class RunLog:
                 f"The logs in {self.folder} can't be written: {error.strerror}. "
                 "Put that right, and run the same command again."
             ) from error
+
+
+def copy_logs(source: epath.Path, folder: Path) -> None:
+    """Gives a branch the logs of the run that it comes from, so that its curves start at 0."""
+    for name in LOG_FILES:
+        if (source / name).exists():
+            (source / name).copy(folder / name, overwrite=True)
 
 
 def _truncate_after(path: Path, step: int) -> int | None:

@@ -15,7 +15,7 @@ from tunix_like.errors import require
 READ_BY_CONSTRUCTOR = frozenset(
     """
     output_dir checkpoint_dir optimizer optimizer_options trainable
-    expert_balance max_length chat_template_kwargs
+    branch_from expert_balance max_length chat_template_kwargs
     num_generations max_staleness critic_learning_rate algo_variant advantage_estimator
     policy_loss_fn value_loss_fn loss_fn reward_manager reward_weights
     """.split()
@@ -23,7 +23,7 @@ READ_BY_CONSTRUCTOR = frozenset(
 READ_AS_TRAINING_BEGINS = frozenset(
     """
     max_steps num_epochs batch_size seed shuffle allow_changes keep_best patience best_metric
-    progress profile wandb_project warmup_ratio
+    progress profile wandb_project warmup_ratio keep_checkpoints push_to_hub hub_public
     """.split()
 )
 OPAQUE = ("optimizer", "trainable")

@@ -28,11 +28,13 @@ class TrainState:
         stream: The rows of the latest call of `train`.
         total_steps: The step at which that call ends.
         extended_at: The step at which a finished run was last made longer, or 0.
+        earlier_history: How the model came to be, before this learner.
         earlier_stages: The `max_steps` and `num_epochs` of each finished call of `train`.
     """
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainers = {"model": trainer}
+        self.earlier_history = trainer.model.source.history
         self.stateful: list[Stateful] = []
         self.step = 0
         self.stream: Stream | None = None

@@ -1,6 +1,6 @@
 """The flags of single commands, and of other ways to run a command."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from tunix_like.config.inputs.data import DataArguments, Source
@@ -11,15 +11,20 @@ class ExportArguments:
     """Choose where and how the model is written.
 
     Args:
-        output_dir: Give the folder to write the model to.
+        output_dir: Give the folder to write the model to, which may be a gs:// path.
         dtype: Convert every weight to this type. By default no weight is rounded.
         merge: Set this to false to write a LoRA adapter by itself, and not merged into its base
             model.
+        push_to_hub: Also upload it to this repository on the Hugging Face Hub, such as
+            you/my-model. It is private.
+        hub_public: Upload to a public repository.
     """
 
     output_dir: str
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     merge: bool = True
+    push_to_hub: str | None = None
+    hub_public: bool = False
 
 
 @dataclass(slots=True, kw_only=True)
@@ -29,12 +34,18 @@ class InspectArguments:
     Args:
         model: Give the hub id or folder of the model whose tokenizer and chat template to use. Its
             weights are not read.
+        base_model: If the model is an adapter, give its base in place of the one that it names.
+        chat_template: Give the chat template that training will be given.
+        added_tokens: List the new tokens that training will be given.
         method: Show the rows as this training method would see them. By default the method is
             inferred from the columns.
         show: Set how many rows are printed.
     """
 
     model: str
+    base_model: str | None = None
+    chat_template: str | None = None
+    added_tokens: list[str] = field(default_factory=list)
     method: Literal["sft", "dpo", "kto", "rl"] | None = None
     show: int = 3
 

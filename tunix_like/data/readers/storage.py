@@ -6,11 +6,10 @@ import os
 import tempfile
 from collections.abc import Hashable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
+from tunix_like import buckets
 from tunix_like.errors import UserError
-
-BUCKET_PREFIX = "gs://"
 
 
 class FileVersion(NamedTuple):
@@ -78,46 +77,31 @@ class Bucket:
         return self._kind(location) == "directory"
 
     def matches(self, folder: str, pattern: str) -> list[str]:
-        with _opened_bucket(folder) as (bucket, path):
+        with buckets.opened(folder) as (bucket, path):
             found = bucket.glob(f"{path}/{pattern}", detail=True)
         files = [name for name, details in found.items() if details["type"] == "file"]
         # The cloud console stands for a folder by an empty object whose name ends in a slash.
         return [name.removeprefix(f"{path}/") for name in files if not name.endswith("/")]
 
     def version(self, location: str) -> Hashable:
-        with _opened_bucket(location) as (bucket, path):
+        with buckets.opened(location) as (bucket, path):
             return bucket.ukey(path)
 
     @contextlib.contextmanager
     def fetched(self, location: str) -> Iterator[Path]:
         with tempfile.NamedTemporaryFile() as copy:
-            with _opened_bucket(location) as (bucket, path):
+            with buckets.opened(location) as (bucket, path):
                 bucket.get_file(path, copy.name)
             yield Path(copy.name)
 
     def _kind(self, location: str) -> str | None:
         # `isfile` and `isdir` would answer False to a user who only lacks permission.
-        with _opened_bucket(location) as (bucket, path):
+        with buckets.opened(location) as (bucket, path):
             try:
                 return bucket.info(path)["type"]
             except FileNotFoundError:
                 return None
 
 
-@contextlib.contextmanager
-def _opened_bucket(location: str) -> Iterator[tuple[Any, str]]:
-    """Gives fsspec's file system, and the location's path in it."""
-    import fsspec
-
-    try:
-        bucket, path = fsspec.url_to_fs(location)
-        bucket.invalidate_cache()  # An earlier listing may lack shards that were added since.
-        yield bucket, path
-    except OSError:
-        raise
-    except Exception as error:  # gcsfs, aiohttp and google-auth each have errors of their own.
-        raise UserError(f"{location} can't be read: {error}") from error
-
-
 def storage_of(location: str) -> Disk | Bucket:
-    return Bucket() if location.startswith(BUCKET_PREFIX) else Disk()
+    return Bucket() if buckets.is_remote(location) else Disk()

@@ -13,7 +13,8 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from tunix_like import profiling
+from tunix_like import buckets, profiling
+from tunix_like.buckets import AnyPath
 from tunix_like.devices import arrays, hosts, sharding, simulation
 from tunix_like.errors import UserError, require
 from tunix_like.models import vocabulary
@@ -21,7 +22,9 @@ from tunix_like.models.decoder import Decoder
 from tunix_like.models.fingerprint import base_checksums
 from tunix_like.models.hf import (
     adapter_config,
+    bucket_models,
     export_config,
+    model_card,
     peft,
     staging,
     tensors,
@@ -41,13 +44,14 @@ def export(
     *,
     dtype: DTypeLike | None = None,
     merge: bool = True,
-) -> Path:
-    """Writes the weights, config, tokenizer and chat template, and returns the folder.
+) -> AnyPath:
+    """Writes the weights, config, tokenizer, chat template and model card, and returns the folder.
 
     An earlier model in the folder is replaced, once the new one is whole. Other files stay. Of
     your own module, each `nnx.Param` is written under its path, such as "blocks.0.mlp.kernel".
 
     Args:
+        folder: It may be a gs:// path.
         dtype: One type for every weight, such as "bfloat16". By default nothing is rounded: a
             weight that training changed is float32, and any other keeps its stored type.
         merge: If false, a LoRA model's adapter alone is written, in float32 and in PEFT's format.
@@ -72,18 +76,21 @@ def export(
 
     # Every host takes part in fetching the weights, and the first one writes them. If one fails,
     # all do.
-    target = Path(folder).expanduser()
+    target = buckets.as_path(folder)
     with _explaining_write_failures(target), contextlib.ExitStack() as stack:
 
         def open_scratch_folder() -> Path:
             if hosts.is_first():
-                return Path(stack.enter_context(staging.replacing(target)))
+                if isinstance(target, Path):
+                    return stack.enter_context(staging.replacing(target))
+                return stack.enter_context(bucket_models.replacing(target))
             return Path(stack.enter_context(tempfile.TemporaryDirectory()))
 
         hosts.on_first(lambda: _check_target(model, target, merge))
         scratch = hosts.gather(open_scratch_folder)[jax.process_index()]
         hosts.gather(lambda: _write_weights(model, dtype, merge, scratch))
         hosts.gather(lambda: _write_tokenizer(model, tokenizer, scratch))
+        hosts.on_first(lambda: model_card.write(model, not merge, scratch, target))
         hosts.gather(stack.close)  # No host may go on to read a half-written folder.
     return target
 
@@ -95,13 +102,17 @@ def is_adapter_alone(model: nnx.Module) -> bool:
     return base_checksums(model).items() <= model.source.base_checksums.items()
 
 
-def _check_target(model: LanguageModel, target: Path, merge: bool) -> None:
+def _check_target(model: LanguageModel, target: AnyPath, merge: bool) -> None:
+    buckets.check(target)
     if not target.is_dir():
         return
-    staging.finish_interrupted(target)
-    base = model.source.folder
+    if isinstance(target, Path):
+        staging.finish_interrupted(target)
+        is_base = model.source.folder.exists() and target.samefile(model.source.folder)
+    else:
+        is_base = str(target) == model.source.name.rstrip("/")
     require(
-        not (model.source.lora and base.exists() and target.samefile(base)),
+        not (model.source.lora and is_base),
         f"{target} is the adapter's base model, which the adapter needs as it is. "
         "Export to another folder.",
     )
@@ -113,7 +124,7 @@ def _check_target(model: LanguageModel, target: Path, merge: bool) -> None:
 
 
 @contextlib.contextmanager
-def _explaining_write_failures(target: Path) -> Iterator[None]:
+def _explaining_write_failures(target: AnyPath) -> Iterator[None]:
     try:
         yield
     except UserError:

@@ -4,6 +4,7 @@ import functools
 import json
 import logging
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -13,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 from huggingface_hub import errors as hub_errors
 
 import tunix_like.models.families  # noqa: F401  (registers them)
-from tunix_like import registry
+from tunix_like import buckets, registry
 from tunix_like.errors import UserError, require
 from tunix_like.log_filters import without_message
 from tunix_like.models.families.common import Config, only
-from tunix_like.models.hf import hub, sentence_pieces, staging
+from tunix_like.models.hf import bucket_models, hub, sentence_pieces, staging
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast as Tokenizer
@@ -49,7 +50,9 @@ def _transformers() -> ModuleType:
 
 
 def locate(name: str | os.PathLike[str], patterns: list[str]) -> Path:
-    """Returns a model's folder. For a hub id, the files that match `patterns` are downloaded."""
+    """Returns a model's folder. From a hub or a bucket, the files that match `patterns` come."""
+    if buckets.is_remote(name):
+        return bucket_models.download(str(name), patterns)
     path = Path(name).expanduser()
     if path.is_dir():
         staging.finish_interrupted(path)
@@ -59,6 +62,11 @@ def locate(name: str | os.PathLike[str], patterns: list[str]) -> Path:
         f"The model {str(name)!r} is a file. Give the folder that holds config.json.",
     )
     return hub.download(str(name), patterns)
+
+
+def is_hub_id(name: str | os.PathLike[str]) -> bool:
+    """Returns whether `locate` would look for a model of this name on the hub."""
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(name))) and not Path(name).exists()
 
 
 def read_json(path: Path) -> JsonObject:

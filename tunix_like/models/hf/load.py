@@ -12,17 +12,18 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from tunix_like import profiling, registry
+from tunix_like import registry
 from tunix_like.config.lora import LoRAConfig
 from tunix_like.devices import chips, sharding, simulation, startup
 from tunix_like.errors import UserError, require
-from tunix_like.models import fused_kernels, notices, score_head, vocabulary
+from tunix_like.models import fused_kernels, history, score_head
 from tunix_like.models import lora as adapters
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.fingerprint import base_checksums
 from tunix_like.models.hf import adapter_config, load_weights, peft, template_choice, tensors
 from tunix_like.models.hf import folder as files
-from tunix_like.models.hf.chat_template import turn_end_ids
+from tunix_like.models.hf.new_tokens import NewTokens
+from tunix_like.models.history import History
 from tunix_like.models.source import Source
 from tunix_like.models.spec import ModelSpec
 
@@ -40,8 +41,7 @@ class _Located(NamedTuple):
     base_folder: Path
 
 
-@profiling.phase("load")
-def load(
+def load_pretrained(
     name: ModelName,
     *,
     mesh: sharding.MeshLike = None,
@@ -52,22 +52,7 @@ def load(
     compute_dtype: DTypeLike | None = None,
     attention: Literal["fused", "plain"] = "fused",
 ) -> tuple[Decoder, files.Tokenizer]:
-    """Returns the model, which is a Flax NNX module, and its tokenizer.
-
-    Args:
-        name: A hub id or a folder. It may hold a language model, a classifier with one label, or
-            a PEFT adapter for either.
-        mesh: A `Mesh`, or axis sizes such as `{"fsdp": 4, "tp": 2}`. The default is FSDP over all
-            devices.
-        lora: Adds adapters. By default, only those are then trained.
-        base_model: If `name` is an adapter, this is its base, in place of the one that it names.
-        chat_template: Replaces the model's chat template. It is the hub id or folder of a model
-            that has one, a Jinja file, or "default". Tokens that it needs are added.
-        added_tokens: Texts that each become one token, with an embedding that is trained.
-        compute_dtype: "bfloat16", "float16" or "float32". The default is bfloat16 on
-            accelerators, float16 on a GPU without it, and float32 on a CPU.
-        attention: "plain" uses the reference attention in place of the accelerator's kernels.
-    """
+    """Loads a Hugging Face model or a PEFT adapter. `tunix_like.load` describes the arguments."""
     require(
         attention in ("fused", "plain"), f"attention must be fused or plain, but is {attention!r}."
     )
@@ -86,8 +71,8 @@ def load(
     model = build(base_folder, given_mesh, compute_dtype, base_name, attention)
     tokenizer = files.load_tokenizer(folder, base=model.source.folder)
     model.source = _with_tokenizer(model.source, tokenizer, folder)
-    known_ends = turn_end_ids(tokenizer) if chat_template else []
-    wanted_tokens = template_choice.customize(tokenizer, chat_template, added_tokens)
+    model.source = _with_origin(model.source, name, folder)
+    new_tokens = NewTokens(tokenizer, chat_template, added_tokens)
 
     load_weights.fill(model, base_name, lora)
     if adapter:
@@ -96,28 +81,21 @@ def load(
         adapters.attach(model, lora)
     if lora and not simulation.current():
         model.source = dataclasses.replace(model.source, base_checksums=base_checksums(model))
-    _embed_tokens(model, tokenizer, wanted_tokens)
-    if chat_template:
-        new_ends = [i for i in turn_end_ids(tokenizer) if i not in known_ends]
-        if adapter:  # It may have trained any token that it knows, in ways that no row shows.
-            new_ends = [i for i in new_ends if i >= model.source.token_count]
-        vocabulary.start_as_end_of_text(model, tokenizer, new_ends)
+    new_tokens.embed(model, is_tuned=adapter is not None)
     return model, tokenizer
 
 
-def load_without_weights(
-    name: ModelName,
-    *,
-    base_model: ModelName | None = None,
-    chat_template: template_choice.TemplateName | None = None,
-    added_tokens: Sequence[str] = (),
+def build_pretrained(
+    name: ModelName, base_model: ModelName | None
 ) -> tuple[Decoder, files.Tokenizer]:
-    """Returns the base with shapes in place of weights, and the tokenizer that `load` gives."""
+    """Returns the model, or an adapter's base, with shapes in place of weights."""
     folder, _, _, base_folder = _locate(name, base_model)
     model = build(base_folder, sharding.make_mesh())
-    tokenizer = files.load_tokenizer(folder, base=model.source.folder)
-    template_choice.customize(tokenizer, chat_template, added_tokens)
-    return model, tokenizer
+    return model, files.load_tokenizer(folder, base=model.source.folder)
+
+
+def is_adapter(name: ModelName) -> bool:
+    return (files.locate(name, files.SMALL_FILES) / adapter_config.CONFIG).is_file()
 
 
 def build(
@@ -150,7 +128,7 @@ def build(
     generation_file = folder / "generation_config.json"
     generation = files.read_json(generation_file) if generation_file.is_file() else {}
     source = Source(
-        name=str(folder.resolve() if Path(name).expanduser().is_dir() else name),
+        name=_full_name(name) if name else str(folder.resolve()),
         folder=folder.absolute(),
         config=stored_config,
         generation_config=generation,
@@ -222,13 +200,21 @@ def _with_tokenizer(source: Source, tokenizer: files.Tokenizer, folder: Path) ->
     )
 
 
-def _embed_tokens(model: Decoder, tokenizer: files.Tokenizer, wanted: list[str]) -> None:
-    """Makes sure that the wanted tokens and any others just added have rows, and names the new."""
-    ids = tokenizer.convert_tokens_to_ids(wanted)
-    vocabulary.grow(model, tokenizer, max(ids, default=-1) + 1)
-    vocabulary.fit(model, tokenizer)
-    if new_ids := range(model.source.token_count, len(tokenizer)):
-        notices.say(f"New tokens: {' '.join(tokenizer.convert_ids_to_tokens(list(new_ids)))}")
+def _with_origin(source: Source, name: ModelName, folder: Path) -> Source:
+    """Adds the name that was loaded, and the history that an export's card goes on from."""
+    record = History(base_model=source.name if files.is_hub_id(source.name) else None)
+    is_adapter = folder.absolute() != source.folder
+    if is_adapter or not record.base_model:  # A model on the hub has a card of its own.
+        stored = [path / history.FILE for path in (folder, source.folder)]
+        if file := next((file for file in stored if file.is_file()), None):
+            record = History.from_json(files.read_json(file))
+    return dataclasses.replace(source, origin=_full_name(name), history=record)
+
+
+def _full_name(name: ModelName) -> str:
+    """Returns a local folder's absolute path, and any other name as it is."""
+    path = Path(name).expanduser()
+    return str(path.resolve() if path.is_dir() else name)
 
 
 def _default_mesh(spec: ModelSpec) -> Mesh:

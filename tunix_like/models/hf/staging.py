@@ -12,8 +12,11 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from tunix_like.buckets import AnyPath
 from tunix_like.errors import UserError, require
+from tunix_like.models import history
 
 STAGING_PREFIX = ".export-"
 STAGING_PATTERN = STAGING_PREFIX + "?" * 8  # `mkdtemp` adds eight characters
@@ -38,6 +41,7 @@ MODEL_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
     "*processor_config.json",
+    history.FILE,
 )
 
 
@@ -51,7 +55,7 @@ def replacing(folder: Path) -> Iterator[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     finish_interrupted(folder)
     _remove_abandoned_exports(folder)
-    _refuse_to_replace_user_files(folder)
+    refuse_to_replace_user_files(folder)
     staging = Path(tempfile.mkdtemp(dir=folder, prefix=STAGING_PREFIX))
     try:
         with _locked(staging, wait=True):
@@ -93,7 +97,7 @@ def _remove_abandoned_exports(folder: Path) -> None:
             ) from error
 
 
-def _refuse_to_replace_user_files(folder: Path) -> None:
+def refuse_to_replace_user_files(folder: AnyPath) -> None:
     """Raises if the folder has a config.json or the like, but no model or tokenizer to own it."""
     config = folder / "config.json"
     has_model_config = config.is_file() and b'"model_type"' in config.read_bytes()
@@ -137,7 +141,7 @@ def _install(folder: Path) -> None:
         shutil.rmtree(committed)
 
 
-def _matching_files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+def _matching_files(folder: AnyPath, patterns: tuple[str, ...]) -> list[Any]:
     """Returns the files that match any of the patterns, in the patterns' order."""
     files = []
     for pattern in patterns:
