@@ -49,7 +49,7 @@ def test_the_reference_names_every_command_setting_and_public_name():
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
         for target, heading in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
             assert (page.parent / target).exists(), (page, target)
             titles = (

@@ -35,6 +35,7 @@ EXAMPLES = {
     "tree_search": ("--steps 1 --width 2", "After, the target says"),
 }
 OURS = r"step \d+/\d+ |evaluation at step |The trained model is in |The best evaluation "
+OURS += r"|Training |This is how the model sees |  │|Advice: "
 # These tests give SFT a file of pairs, and give one file for both training and evaluation.
 OURS += r"|Columns that are not used: rejected\.$|4 of the 4 held-out rows are also training rows"
 
