@@ -39,7 +39,7 @@ def real_tokenizer(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def short_check(monkeypatch):
-    monkeypatch.setattr("tunix_like.learners.base.SECONDS_TO_CHECK_AHEAD", 0.2)
+    monkeypatch.setattr("tunix_like.runs.preflight.SECONDS_TO_CHECK_AHEAD", 0.2)
 
 
 @pytest.mark.parametrize(

@@ -274,7 +274,7 @@ def test_async_dapo_uses_no_row_twice_across_a_resume(tmp_path):
 @pytest.mark.parametrize("mend", [lambda rows: [ROWS[0], *rows[1:]], lambda rows: rows[1:]])
 def test_a_bad_row_among_the_first_may_be_mended_or_deleted(tmp_path, monkeypatch, mend):
     monkeypatch.setattr(
-        "tunix_like.learners.base.SECONDS_TO_CHECK_AHEAD", 0
+        "tunix_like.runs.preflight.SECONDS_TO_CHECK_AHEAD", 0
     )  # as in a file too large to check ahead
     rows = [ROWS[0] | {"completion": {"not": "text"}}, *ROWS[1:]]
     options = {"max_steps": None, "batch_size": 1, "seed": 1}

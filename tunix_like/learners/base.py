@@ -4,10 +4,9 @@ import abc
 import contextlib
 import contextvars
 import functools
-import math
 import pkgutil
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from flax import nnx
@@ -26,15 +25,13 @@ from tunix_like.data.rows import LocatedRow, Row, Rows, as_rows
 from tunix_like.devices import hosts, sharding, simulation
 from tunix_like.errors import OutOfMemory, SequenceTooLong, UserError, require
 from tunix_like.metrics import Metrics, MetricsBuffer
-from tunix_like.models import token_rows, trainable, vocabulary
+from tunix_like.models import token_rows, vocabulary
 from tunix_like.models.decoder import Decoder
-from tunix_like.models.fingerprint import config_fingerprint, fingerprint, tokenizer_fingerprint
+from tunix_like.models.fingerprint import fingerprint
 from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.models.language_model import LanguageModel
 from tunix_like.models.own_model import OwnModel
-from tunix_like.models.split_module import for_evaluation
-from tunix_like.models.variables import dotted
-from tunix_like.runs import code_digests, defaults, run_folder
+from tunix_like.runs import code_digests, defaults, model_identity, preflight, run_folder
 from tunix_like.runs.callbacks import Callback
 from tunix_like.runs.defaults import ResolvedSettings
 from tunix_like.runs.drops import DropCounter
@@ -49,9 +46,6 @@ from tunix_like.runs.train_state import TrainState
 from tunix_like.training.reference import Reference
 from tunix_like.training.trainer import Trainer
 
-# Checking a row costs as much as tokenizing it. Rows past this time are checked as they are used.
-SECONDS_TO_CHECK_AHEAD = 3
-ROWS_TO_CHECK_AT_ONCE = 64
 # An evaluation that samples takes at least this many rows at once, to keep the sampler busy.
 LEAST_SAMPLING_BATCH = 1024
 
@@ -73,15 +67,6 @@ def tracing_step(step: int) -> Iterator[None]:
 def learner_class_of(config: AlgorithmConfig | SupervisedConfig) -> Any:
     """Returns the built-in learner that carries out a config's algorithm."""
     return pkgutil.resolve_name(f"tunix_like:{config.learner}")
-
-
-def _tokens_to_train(model: Decoder, tokenizer: Tokenizer, config: TrainingConfig) -> list[int]:
-    """Returns the tokens whose rows LoRA trains too. A resumed run keeps those that it had."""
-    stored = run_folder.stored_job(config)
-    if stored is None:
-        return token_rows.never_trained(model, tokenizer)
-    # The folder may hold another model's job, which is refused only later.
-    return [i for i in stored.get("trained tokens", []) if i < model.vocab_size]
 
 
 class Learner(abc.ABC):
@@ -117,7 +102,9 @@ class Learner(abc.ABC):
         vocabulary.fit(language_model, tokenizer)
         self._trained_tokens: list[int] = []
         if isinstance(language_model, Decoder) and language_model.source.lora:
-            self._trained_tokens = _tokens_to_train(language_model, tokenizer, self.training_config)
+            self._trained_tokens = model_identity.tokens_to_train(
+                language_model, tokenizer, self.training_config
+            )
             token_rows.attach(language_model, self._trained_tokens)
         self.trainer = Trainer(language_model, self.training_config, self.default_learning_rate)
         self.train_state = TrainState(self.trainer)
@@ -302,16 +289,11 @@ class Learner(abc.ABC):
     # What identifies the job, so that a checkpoint of another one is refused.
 
     def _settings(self) -> dict[str, Any]:
-        model = self.trainer.model
-        lora = fields_of(model.source.lora)
         return {
             "learner": type(self).__name__,
-            "model": model.source.origin or model.source.name,
+            **model_identity.settings(self.trainer.model),
             **fields_of(*self._configs.values(), self.resolved_settings),
             "chosen": list(self._chosen),
-            **{f"lora.{name}": value for name, value in lora.items()},
-            "compute_dtype": model.compute_dtype.name,
-            "failed_kernels": list(model.source.failed_kernels),
         }
 
     def _shown_settings(self) -> dict[str, Any]:
@@ -319,18 +301,11 @@ class Learner(abc.ABC):
         return {}
 
     def _fingerprints(self) -> dict[str, Any]:
-        model = self.trainer.model
-        trained = self.trainer.trained
-        is_default = self.training_config.trainable is None
-        is_default = is_default or trained == trainable.trained_names(model)
         return {
             "starting weights": self._starting_weights,
-            "trained weights": None if is_default else digests.of_data(trained),
             "trained tokens": self._trained_tokens,
             "reference": fingerprint(self.reference.model) if self.reference else None,
-            "chat template": digests.of_data(self.tokenizer.chat_template),
-            "tokenizer": tokenizer_fingerprint(self.tokenizer),
-            "model config": config_fingerprint(model.source.config),
+            **model_identity.fingerprints(self.trainer, self.tokenizer),
         }
 
     def _user_code(self) -> dict[str, Any]:
@@ -338,11 +313,7 @@ class Learner(abc.ABC):
         members = code_digests.members(type(self))
         members.pop("evaluate", None)  # It changes nothing that is learned.
         code = {"learner's class": members, "optimizer": self.training_config.optimizer}
-        if not isinstance(self.model, LanguageModel):
-            for path, node in nnx.iter_graph(for_evaluation(self.model)):
-                if isinstance(node, nnx.Module):
-                    code[dotted(("model", *path))] = node
-        return code
+        return code | model_identity.user_code(self.model)
 
     def _digest_code(self) -> dict[str, int]:
         return code_digests.of_code(self._user_code(), opaque=(Learner, nnx.Variable))
@@ -478,51 +449,18 @@ class Learner(abc.ABC):
 
     def _check_before_training(self, stream: Stream, held_out: Rows | None) -> range:
         """Refuses settings and rows that would fail later. Returns the positions of coming rows."""
-        settings = self.resolved_settings
-        steps_of_epochs = math.ceil(settings.num_epochs * len(stream.rows) / settings.batch_size)
-        require(
-            settings.num_epochs == 1 or (settings.max_steps or 0) <= steps_of_epochs,
-            f"num_epochs={settings.num_epochs} ends at step {steps_of_epochs}, "
-            f"but max_steps is {settings.max_steps}. Give only one of them.",
+        positions = preflight.coming_positions(
+            self.resolved_settings, stream, self.steps_done, self.training_config.saves
         )
-        steps_left = stream.last_step(settings, self.steps_done) - self.steps_done
-        require(
-            # A run with a folder says itself that it had ended.
-            steps_left > 0 or self.training_config.saves,
-            f"This learner has taken its {self.steps_done} steps. "
-            "Raise max_steps or num_epochs, or make a new one.",
-        )
-        count = min(max(steps_left, 0) * settings.batch_size, len(stream.rows))
-        positions = range(stream.used_count, stream.used_count + count)
-        self._check_ahead(self._check_rows, stream.row, positions)
+        preflight.check_ahead(self._check_rows, stream.row, positions)
         self._check_held_out(held_out)
         return positions
 
     def _check_held_out(self, held_out: Rows | None) -> None:
-        for name in ("keep_best", "patience", "eval_every"):
-            if getattr(self.training_config, name):
-                require(
-                    held_out,
-                    f"{name} needs held-out rows. Give eval_rows (--eval_data or --eval_fraction).",
-                )
+        preflight.require_held_out(self.training_config, held_out)
         if held_out:
             read = functools.partial(row_at, held_out)
-            self._check_ahead(self._check_held_out_rows, read, range(len(held_out)))
-
-    def _check_ahead(
-        self,
-        check_rows: Callable[[list[LocatedRow]], None],
-        read: Callable[[int], LocatedRow],
-        positions: range,
-    ) -> None:
-        def check(share: Sequence[int]) -> None:
-            deadline = time.monotonic() + SECONDS_TO_CHECK_AHEAD
-            for start in range(0, len(share), ROWS_TO_CHECK_AT_ONCE):
-                if time.monotonic() >= deadline:
-                    break
-                check_rows(list(map(read, share[start : start + ROWS_TO_CHECK_AT_ONCE])))
-
-        hosts.in_shares(positions, check)
+            preflight.check_ahead(self._check_held_out_rows, read, range(len(held_out)))
 
     def _rehearse(
         self,
