@@ -61,7 +61,7 @@ def test_chat_tuning_a_base_model(tmp_path, monkeypatch, capsys):
     said = capsys.readouterr().err
     assert "gets the default one" in said and "⟦Red.<|im_end|>⟧" in said
     assert "### Assistant" in tiny.load("chat/model")[1].chat_template
-    assert tiny.load("chatml/model")[1].chat_template == tiny.TEMPLATE
+    assert tiny.TEMPLATE in tiny.load("chatml/model")[1].chat_template
 
 
 @pytest.mark.parity

@@ -92,6 +92,10 @@ OTHER = {
     "divergence": "reverse_kl",
     "schedule": "cosine",
     "warmup_ratio": 0.9,
+    "keep_checkpoints": 1,
+    "branch_from": "other",
+    "push_to_hub": "me/other",
+    "hub_public": True,
     "optimizer_options": {"b1": 0.1},
     "optimizer": optax.sgd(0.1),
     "micro_batch_tokens": 32,
@@ -254,7 +258,7 @@ def test_each_field_of_the_training_config(monkeypatch):
         "other" in run({"batch_size": 2, name: "other"})["files"] != usual["files"]
         for name in later[:2]
     )
-    overflowing = {"batch_size": 2, "learning_rate": 1e30}
+    overflowing = {"batch_size": 2, "num_epochs": 1, "learning_rate": 1e30}
     assert "not finite" in run(overflowing | {"max_skipped_steps": 1}) and isinstance(
         run(overflowing), dict
     )

@@ -289,5 +289,5 @@ def test_settings_that_cannot_learn_are_refused(loaded):
         tiny.rl_learner(loaded, rollout={"temperature": 0})
     with pytest.raises(tl.UserError, match=r"Unknown policy loss 'mine'. Known: .*clipped"):
         tiny.rl_learner(loaded, config=tl.GRPOConfig(policy_loss_fn="mine"))
-    with pytest.raises(tl.UserError, match="replaces learning_rate"):
+    with pytest.raises(tl.UserError, match="learning_rate would have no effect"):
         tl.TrainingConfig(optimizer=tiny.RECORDER, learning_rate=1.0)
