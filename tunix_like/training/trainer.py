@@ -33,12 +33,12 @@ from tunix_like.training.objective import LossBatch, Objective
 from tunix_like.training.optimizer import (
     GroupedWeights,
     Optimizer,
-    float32_copy,
     global_norm,
     state_per_weight,
     zeros_like,
 )
 from tunix_like.training.readouts import Readout
+from tunix_like.training.trained_weights import TrainedWeights
 
 # Adapters need a higher rate than full weights to move as far.
 LORA_RATE_FACTOR = 10
@@ -195,9 +195,10 @@ class Trainer:
         self._require_room()
         with sharding.using(self.mesh):
             # An `nnx.clone` from before now keeps its arrays, even if a trainer made them.
-            donation.forbid(self._weights())
-            self._take_weights()
-            return Optimizer(self.config, self.default_rate, self._weights(), self.mesh)
+            weights = TrainedWeights(self.model, self.trained)
+            donation.forbid(weights.values())
+            weights.take()
+            return Optimizer(self.config, self.default_rate, weights.values(), self.mesh)
 
     def arrays(self) -> dict[str, PyTree]:
         """Returns the arrays that a checkpoint holds."""
@@ -215,7 +216,7 @@ class Trainer:
     def restore(self, saved: dict[str, PyTree], state: dict[str, Any]) -> None:
         """Takes what `arrays` and `state` gave. The optimizer's arrays may be left out."""
         self.optimizer.state = saved.get("optimizer", self.optimizer.state)
-        self._set_weights(saved["weights"])
+        TrainedWeights(self.model, self.trained).set(saved["weights"])
         self.skipped_steps = state["skipped_steps"]
         self._attempts = state.get("attempts")
         if self._attempts is None and self._has_dropout:
@@ -264,12 +265,13 @@ class Trainer:
         with interrupts.deferred(), sharding.using(self.mesh):
             self.updates += 1
             self._count_attempt()
-            self._casts.forget(jax.tree.leaves(self._weights()))
-            self._take_weights()
+            weights = TrainedWeights(self.model, self.trained)
+            self._casts.forget(jax.tree.leaves(weights.values()))
+            weights.take()
             updated = self.optimizer.update(
-                self._weights(), gradients, grad_norm, learning_rate, self._scale
+                weights.values(), gradients, grad_norm, learning_rate, self._scale
             )
-            self._set_weights(updated)
+            weights.set(updated)
             jax.block_until_ready(updated)
 
     def _skip_update(self, loss: float) -> None:
@@ -308,24 +310,7 @@ class Trainer:
         return arrays.put(micro_batch, self.mesh, "batch")
 
     def _weights(self) -> GroupedWeights:
-        """Returns the trained weights. A frozen layer has an empty group, as checkpoints expect."""
-        variables = self.model.variables()
-        trained = group_by_layer({name: variables[name].get_value() for name in self.trained})
-        return {group: trained.get(group, {}) for group in group_by_layer(variables)}
-
-    def _take_weights(self) -> None:
-        """Replaces each trained array that an update may not donate with a float32 copy."""
-        groups = self._weights()
-        while groups:  # Each layer's old arrays are freed before the next one's copies are made.
-            group, weights = groups.popitem()
-            if not donation.is_allowed(weights):
-                self._set_weights({group: float32_copy(weights, arrays.shardings_of(weights))})
-
-    def _set_weights(self, weights: GroupedWeights) -> None:
-        donation.allow(weights)
-        variables = self.model.variables()
-        for name, value in ungroup(weights).items():
-            variables[name].set_value(value)
+        return TrainedWeights(self.model, self.trained).values()
 
     def _require_room(self) -> None:
         groups = self._weights()
