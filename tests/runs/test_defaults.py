@@ -128,6 +128,7 @@ def test_sft_scores_greedy_answers_against_what_it_would_train_on():
         ([6, 5, 4, 3.9, 3, 2.9], {0: 3, 3: 1, 6: 1.2}, "rose, from 1 at step 3 to 1.2"),
         ([6, 5, 4, 3.9, 3, 2.9], {0: 3, 3: 1, 6: 0.99}, None),
         ([1] * 6, {0: 3, 3: 1, 6: 0.5}, "held-out loss was still falling"),
+        ([1] * 6, {0: 5, 3: 0.09, 6: 0.08}, None),
         ([1], {0: 1, 1: 2}, "lower learning_rate"),
     ],
 )

@@ -11,6 +11,8 @@ from tunix_like.runs.run_log import RunLog
 
 # A loss counts as having moved if it has changed by this share of itself.
 NOTABLE_CHANGE = 0.05
+# Near zero that is easily met, so a fall must also be this share of all that the run has gained.
+SLIGHT_SHARE_OF_GAIN = 0.01
 # The training loss must also have moved by this many standard errors.
 STANDARD_ERRORS = 2
 
@@ -131,7 +133,8 @@ def loss_verdict(losses: list[float], held_out: dict[int, float]) -> str | None:
             )
         # Over several epochs the training loss falls by rote, so this is the better guide.
         if len(earlier) > 1:
-            if not _is_notably_lower(last, earlier[-1]):
+            is_slight = earlier[-1] - last < SLIGHT_SHARE_OF_GAIN * (earlier[0] - last)
+            if is_slight or not _is_notably_lower(last, earlier[-1]):
                 return None
             return (
                 f"The held-out loss was still falling, from {earlier[-1]:.4g} to {last:.4g} "
