@@ -48,10 +48,16 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path.endswith("/auth-check/write") and not self.may_write:
             return self.answer({"error": "No write access"}, 403)
+        if "/resolve/" in self.path:
+            return self.send(self.server.repos["me/model"]["files"]["README.md"])
+        if not self.path.startswith("/api/models/"):
+            return self.answer({}, 404)
         if "/tree/" in self.path:
             entry = {"type": "file", "size": 1, "oid": "0"}
             return self.answer([entry | {"path": path} for path in self.repo["files"]])
         self.answer({"id": "me/model", "private": self.repo["private"]})
+
+    do_HEAD = do_GET
 
     @property
     def may_write(self):
@@ -62,12 +68,17 @@ class Hub(http.server.BaseHTTPRequestHandler):
         return self.server.repos["/".join(self.path.partition("?")[0].split("/")[3:5])]
 
     def answer(self, content, status=200):
-        body = json.dumps(content).encode()
+        self.send(json.dumps(content).encode(), status)
+
+    def send(self, body, status=200):
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", "0")
+        self.send_header("X-Repo-Commit", "0" * 40)
         self.end_headers()
-        self.wfile.write(body)
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
     def log_message(self, *_):
         pass
@@ -80,13 +91,16 @@ def repos(monkeypatch):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
+        file_url = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", file_url)
         monkeypatch.setenv("HF_TOKEN", "hf_mine")
         yield server.repos
         server.shutdown()
 
 
 def test_the_card_tells_each_stage_and_names_no_data_and_no_path(tmp_path, monkeypatch):
-    monkeypatch.setattr("tunix_like.models.hf.hub.download", lambda *_: tiny.folder())
+    base = tiny.folder(_name_or_path="/home/secret")
+    monkeypatch.setattr("tunix_like.models.hf.hub.download", lambda *_: base)
     config = tiny.training(output_dir=tmp_path / "sft", learning_rate=0.01, batch_size=2)
     last = tl.SFTLearner(*tiny.load("some/base"), None, config).train(ROWS, ROWS[:2])[-1]
     model, tokenizer = tiny.load(tmp_path / "sft/model", lora=tl.LoRAConfig(rank=2))
@@ -99,7 +113,7 @@ def test_the_card_tells_each_stage_and_names_no_data_and_no_path(tmp_path, monke
     assert f" | {last['eval/loss']:.4g} |" in card and "| At step 0 | At step 2 |" in card
     assert "| `learning_rate` | `0.01` |" in card and "| `beta` | `0.3` |" in card
     for file in folder.iterdir():
-        for private in (b"secret", bytes(tmp_path), bytes(tiny.folder())):
+        for private in (b"secret", bytes(tmp_path), bytes(base)):
             assert private not in file.read_bytes(), file
 
 
@@ -121,9 +135,13 @@ def test_a_run_uploads_its_model_and_nothing_else_in_private(repos, tmp_path):
     assert repos == {"me/model": {"private": True, "files": exported}}
 
     (tmp_path / "out/model/rows.json").write_text("[]")
-    repos["me/model"]["files"] |= {"model-00001-of-00002.safetensors": b"", "LICENSE": b""}
+    own_files = {"LICENSE": b"", "README.md": b"Mine"}
+    repos["me/model"]["files"] |= {"model-00001-of-00002.safetensors": b""} | own_files
     tl.push_to_hub(tmp_path / "out/model", "me/model")
-    assert repos["me/model"]["files"] == exported | {"LICENSE": b""}
+    assert repos["me/model"]["files"] == exported | own_files
+    assert yaml.safe_load((tmp_path / "out/config.yaml").read_text())["push_to_hub"] is None
+    with pytest.raises(tl.UserError, match="takes the name of a repository"):
+        tl.push_to_hub(tmp_path / "out/model", "false")
 
 
 def test_a_public_repository_must_be_asked_for(repos, folder, tmp_path, capsys):

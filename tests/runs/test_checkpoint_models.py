@@ -142,3 +142,27 @@ def test_the_commands_take_a_checkpoint_and_a_branch_takes_its_parents_flags(tmp
     models = ["--model", checkpoint, "--compare_to", f"{tmp_path}/export"]
     main(["eval", "--config", f"{tmp_path}/a/config.yaml", *models])
     assert json.loads(capsys.readouterr().out)["difference/loss"] == 0
+
+
+def test_a_checkpoint_with_frozen_tables_and_a_new_template_loads(tmp_path):
+    base = shutil.copytree(tiny.base_folder(), tmp_path / "base")
+    tiny.write_tokenizer(base, eos_token=tiny.CONTROL[tiny.END_OF_TEXT])
+    model, tokenizer = tiny.load(base, chat_template=tiny.folder())
+    train((model, tokenizer), tmp_path / "out", trainable="mlp")
+    loaded, _ = tiny.load(tmp_path / "out/checkpoints/2")
+    tiny.assert_close(tiny.weights(loaded), tiny.weights(model), 0)
+
+
+def test_an_adapter_is_not_put_on_a_base_that_has_changed(tmp_path):
+    tl.export(*tiny.load(), tmp_path / "base")
+    adapter = tl.export(*tiny.load(tmp_path / "base", lora=LORA), tmp_path / "a", merge=False)
+    tiny.load(adapter, compute_dtype="bfloat16")
+    tl.export(*tiny.load(tiny.folder(seed=1)), tmp_path / "base")
+    with pytest.raises(tl.UserError, match="base has changed since the adapter"):
+        tiny.load(adapter)
+    assert tiny.load(adapter, base_model=tmp_path / "base")[0].source.lora
+
+
+def test_an_export_into_a_checkpoint_is_refused(full_run, loaded):
+    with pytest.raises(tl.UserError, match="part of a checkpoint"):
+        tl.export(*loaded, full_run[0] / "checkpoints/4/model")

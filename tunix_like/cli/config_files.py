@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 
 from tunix_like.cli.flags import first_values
+from tunix_like.errors import require
 
 # A branch takes its parent's flags, but must not write to where its parent does.
-NOT_INHERITED = ("output_dir", "checkpoint_dir", "push_to_hub")
+NOT_INHERITED = ("output_dir", "checkpoint_dir")
 
 
 def with_parents_flags(flags: list[str]) -> list[str]:
@@ -19,9 +20,14 @@ def with_parents_flags(flags: list[str]) -> list[str]:
     config = buckets.absolute(given["branch_from"]).parent.parent / "config.yaml"
     buckets.check(config)
     if not (config.exists() and config.with_name("job.json").exists()):
+        require(
+            "model" in given,
+            f"There is no run's config.yaml at {config}. --branch_from takes a step's folder, such "
+            "as out/checkpoints/300. If that is not in its run's folder, give the run's --config.",
+        )
         return flags
     resets = [f"--{name}=null" for name in NOT_INHERITED]
-    return ["--config", os.fspath(config), *resets, "--hub_public=false", *flags]
+    return ["--config", os.fspath(config), *resets, *flags]
 
 
 def with_local_configs(flags: list[str], scratch: Path) -> list[str]:
@@ -32,6 +38,7 @@ def with_local_configs(flags: list[str], scratch: Path) -> list[str]:
             from tunix_like import buckets
 
             folder, _, name = flags[i].rpartition("/")
+            require(name in buckets.files(folder, 1), f"There is no file {flags[i]}.")
             buckets.download(folder, [name], scratch / str(i))
             flags[i] = str(scratch / str(i) / name)
     return flags

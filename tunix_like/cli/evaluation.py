@@ -9,19 +9,18 @@ from typing import Any, TextIO
 
 import tunix_like as tl
 from tunix_like.cli import loading
-from tunix_like.cli.data import load_rows, load_training_rows
+from tunix_like.cli.data import load_rows
+from tunix_like.cli.held_out import rows_to_measure
 from tunix_like.cli.job import Job
 from tunix_like.cli.measurement import Measurement
 from tunix_like.config import checks, inputs
-from tunix_like.config.inputs.data import SourceArguments
 from tunix_like.data.columns import prompt_of
 from tunix_like.data.order import row_at
-from tunix_like.data.rows import Rows
 from tunix_like.devices import hosts
 from tunix_like.errors import printable, require
 from tunix_like.metrics import Metrics
 from tunix_like.rl.results import Evaluation, prepare_new_file, prepare_results_file
-from tunix_like.runs.loading import load_without_weights
+from tunix_like.runs.loading import needs_base
 
 
 def evaluate(job: Job) -> None:
@@ -31,10 +30,10 @@ def evaluate(job: Job) -> None:
     output = arguments.output
     if output:
         hosts.on_first(lambda: prepare_results_file(output))
-    rows, which_rows = _rows_to_measure(job[inputs.TrainingData])
+    rows, which_rows = rows_to_measure(job[inputs.TrainingData], job.training_flags)
     measurement = Measurement(job, rows)
     if arguments.compare_to:  # A mistake in its name must not wait for the first model's results.
-        load_without_weights(arguments.compare_to)
+        needs_base(arguments.compare_to)
 
     evaluation = measurement.of(model_name)
     baseline = None
@@ -54,22 +53,6 @@ def evaluate(job: Job) -> None:
             )
     if output:
         _say(f"Each row's results are in {hosts.on_first(lambda: evaluation.write(output))}")
-
-
-def _rows_to_measure(arguments: inputs.TrainingData) -> tuple[Rows, str]:
-    """Returns the held-out rows if the flags name any, and else all, with words that say which."""
-    sources = arguments.eval_data or arguments.data
-    if arguments.eval_fraction:
-        _, rows = load_training_rows(arguments)
-        assert rows is not None
-    else:  # With --eval_data, the training data need not be on this machine.
-        rows = load_rows(sources, arguments)
-
-    listed = sources if isinstance(sources, list) else [sources]
-    names = ", ".join(str(SourceArguments.of(source).path) for source in listed)
-    if arguments.eval_data or arguments.eval_fraction:
-        return rows, f"the {len(rows):,} held-out rows of {names}"
-    return rows, f"all {len(rows):,} rows of {names}"
 
 
 def _say_what_training_flags_did(job: Job, measurement: Measurement) -> None:

@@ -84,8 +84,9 @@ def _parse_command(name: str, flags: list[str]) -> Job:
         settings.append(settings_class(**keywords))
 
     if "allow_changes" in flag_names:
-        # It holds for this one command, and not for whoever reruns the saved config.yaml.
-        parsed["allow_changes"] = False
+        # These hold for this one command, and not for whoever reruns the saved config.yaml.
+        parsed["allow_changes"] = parsed["hub_public"] = False
+        parsed["push_to_hub"] = None
     return Job(command, settings, parser.dump(parsed), training_flags)
 
 

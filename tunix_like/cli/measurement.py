@@ -19,6 +19,7 @@ from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.rl import results
 from tunix_like.rl.evaluation import with_gold_answer
 from tunix_like.rl.results import Evaluation
+from tunix_like.runs.loading import needs_base
 
 WITHOUT_REWARD = "without a reward, where nothing is sampled"
 # The settings of the training loop that also act when a loss is only measured.
@@ -188,12 +189,16 @@ class Measurement:
         arguments = dataclasses.replace(given, model=name, lora=lora)
         training = self._training
         started_from = training.starting_model if training else given.model
-        if training and name not in (given.model, started_from):
-            # A model from elsewhere has its own template and tokens, and not those of the run.
-            arguments.chat_template = None
-            arguments.added_tokens = []
+        overrides = training.overrides if training and name == given.model else ()
+        if training and name != started_from:
+            # Any other model has its own template and tokens, as the run's exports do too.
+            if "chat_template" not in overrides:
+                arguments.chat_template = None
+            if "added_tokens" not in overrides:
+                arguments.added_tokens = []
+        # A base that was typed for this evaluation is for whichever of the models needs one.
         is_base_for_eval = training and "base_model" in training.overrides
-        if name != (given.model if is_base_for_eval else started_from):
+        if not (needs_base(name) if is_base_for_eval else name == started_from):
             arguments.base_model = None
         return loading.load_model(self._job.replacing(arguments))
 

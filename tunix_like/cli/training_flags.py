@@ -46,6 +46,7 @@ class TrainingFlags:
             config.yaml was found.
         starting_model: The model that training began with, as far as that is known.
         run_folder: The folder of the run's config.yaml, if that was found.
+        run_config: The flags in that file.
     """
 
     values: Values
@@ -54,6 +55,7 @@ class TrainingFlags:
     commands: list[str]
     starting_model: str
     run_folder: Path | None
+    run_config: Values
 
     def that_were_set(self) -> list[str]:
         """Returns the names in `values`, but for those that a file merely has at their defaults."""
@@ -136,8 +138,15 @@ def take_training_flags(
         models = [config.get("model") for config in configs.values()]
         starting_model = next(filter(None, [*models, first_model, values["model"]]))
         run_folder = None
+        run_config = {}
     return TrainingFlags(
-        training_values, frozenset(typed), overrides, commands, str(starting_model), run_folder
+        training_values,
+        frozenset(typed),
+        overrides,
+        commands,
+        str(starting_model),
+        run_folder,
+        run_config,
     )
 
 

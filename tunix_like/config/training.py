@@ -154,7 +154,7 @@ class TrainingConfig:
         for name in PATHS:
             path = str(getattr(self, name))
             require(
-                "://" not in path or path.startswith("gs://"),
+                path.startswith("gs://") or not ("://" in path or path.startswith("gs:")),
                 f"{name} must be a folder or a gs:// path, but is {path}.",
             )
         self._check_optimizer()

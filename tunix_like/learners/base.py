@@ -201,6 +201,10 @@ class Learner(abc.ABC):
                 return []
 
             with self._using(stream), self._open_run(held_out, recipe, callbacks) as run:
+                assert self.train_state.stream  # Resuming has replaced it.
+                remarks += preflight.remarks(
+                    self.resolved_settings, run.total_steps, self.train_state.stream, held_out
+                )
                 for remark in remarks:
                     run.warn(remark)
                 self._introduce(run)
@@ -356,7 +360,10 @@ class Learner(abc.ABC):
         if not (stream and self.training_config.progress) or self.steps_done >= run.total_steps:
             return
         settings = self.resolved_settings
-        run.say(defaults.describe(settings, self._chosen, stream.rows_per_epoch, self._peak_rate))
+        unset = [name for name in self._chosen if name in defaults.FIXED]
+        if self.training_config.warmup_ratio is not None:
+            unset.remove("warmup_steps")
+        run.say(defaults.describe(settings, unset, stream.rows_per_epoch, self._peak_rate))
         positions = range(stream.used_count, stream.used_count + settings.batch_size)
         with contextlib.suppress(UserError):  # The step that gets to a bad row will report it.
             if row := next(filter(self._keeps, map(stream.row, positions)), None):

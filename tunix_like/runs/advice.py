@@ -94,8 +94,9 @@ class Advisor(Callback):
 class LossTrend(Callback):
     """Says at the end of a run whether it seems to have been too long or too short."""
 
-    def __init__(self, say: Say, log: RunLog | None) -> None:
+    def __init__(self, say: Say, log: RunLog | None, keeps_best: bool) -> None:
         self._say = say
+        self._keeps_best = keeps_best
         self._has_trained = False
         self._losses = log.values("metrics.jsonl", "loss") if log else {}
         self._held_out_losses = log.values("eval.jsonl", "eval/loss") if log else {}
@@ -110,23 +111,25 @@ class LossTrend(Callback):
             self._held_out_losses[learner.steps_done] = metrics["eval/loss"]
 
     def on_end(self, learner: Learner) -> None:
-        verdict = loss_verdict(list(self._losses.values()), self._held_out_losses)
+        verdict = loss_verdict(list(self._losses.values()), self._held_out_losses, self._keeps_best)
         if verdict and self._has_trained:
             self._say(f"Advice: {verdict}")
 
 
-def loss_verdict(losses: list[float], held_out: dict[int, float]) -> str | None:
+def loss_verdict(
+    losses: list[float], held_out: dict[int, float], keeps_best: bool = False
+) -> str | None:
     """Returns advice on the run's length, from each step's loss and the held-out loss by step."""
     longer = "Training for longer, with a higher num_epochs or max_steps, should give more."
     if held_out:
         best_step = min(held_out, key=lambda step: held_out[step])
         *earlier, last = held_out.values()
         if _is_notably_lower(held_out[best_step], last):
-            remedy = (
-                "Train for fewer steps, or add keep_best."
-                if best_step
-                else "Check the data, or lower learning_rate."
-            )
+            remedy = "Next time, train for fewer steps, or with keep_best."
+            if not best_step:
+                remedy = "Check the data, or lower learning_rate."
+            elif keeps_best:
+                remedy = "The run's best model is likely better than its last."
             return (
                 f"The held-out loss rose, from {held_out[best_step]:.4g} at step {best_step} "
                 f"to {last:.4g}. {remedy}"

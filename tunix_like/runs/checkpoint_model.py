@@ -1,6 +1,7 @@
 """Makes a model of a checkpoint, by putting its weights on the model that its run began with."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -12,9 +13,10 @@ from tunix_like.config.lora import LoRAConfig
 from tunix_like.devices import simulation
 from tunix_like.errors import UserError, require
 from tunix_like.models import lora as adapters
-from tunix_like.models import score_head, token_rows, vocabulary
+from tunix_like.models import notices, score_head, token_rows, vocabulary
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.fingerprint import base_weights, fingerprint, frozen_checksum
+from tunix_like.models.hf.chat_template import turn_end_ids
 from tunix_like.models.hf.folder import Tokenizer
 from tunix_like.models.hf.load import ModelName, is_adapter
 from tunix_like.models.history import History
@@ -87,9 +89,11 @@ class CheckpointModel:
                 f"{error} {'' if self._is_base_given else REMEDY}"
             ) from error
 
+        known_ends = turn_end_ids(tokenizer)
         tokenizer = self.tokenizer() or tokenizer
         self._shape_as_trained(model, tokenizer)
         if not simulation.current():
+            self._require_same_frozen_weights(model, tokenizer, known_ends)
             self._set_weights(model, narrow=lora is not None)
         history = self._checkpoint.state.get("history")
         model.source = dataclasses.replace(
@@ -101,30 +105,46 @@ class CheckpointModel:
         )
         if lora:  # No base that PEFT could load has these weights, so an export is merged.
             adapters.attach(model, lora)
+            notices.say(
+                f"A run with these adapters needs {self._name} to resume, and its own run may "
+                "delete it. It is safer to export the checkpoint, and to train on the export."
+            )
         return model, tokenizer
 
     def _shape_as_trained(self, model: Decoder, tokenizer: Tokenizer) -> None:
         record = self._record
         vocabulary.grow(model, tokenizer, record.vocab_size)
+        if 0 < record.vocab_size < model.vocab_size:  # An adapter had cut the tables.
+            vocabulary.resize(model, record.vocab_size)
         if record.has_scalar_head:
             score_head.attach(model, tokenizer.pad_token_id)
         for table, ids in record.token_rows.items():
             token_rows.set_updates(model, table, ids, np.zeros((len(ids), model.spec.dim)))
 
+    def _require_same_frozen_weights(
+        self, model: Decoder, tokenizer: Tokenizer, known_ends: Collection[int]
+    ) -> None:
+        shapes = {name: variable.get_value().shape for name, variable in model.variables().items()}
+        stored_names = _weight_names(self._shapes)
+        message = f"{self.start} is not the model that the run of {self._name} began with. {REMEDY}"
+        require(
+            all(shapes.get(name) == self._shapes[stored] for name, stored in stored_names.items()),
+            message,
+        )
+        if not self._has_frozen_weights(model, stored_names):
+            # The run may have been loaded with a chat_template, which gave these tokens new rows.
+            new_ends = [i for i in turn_end_ids(tokenizer) if i not in known_ends]
+            vocabulary.start_as_end_of_text(model, tokenizer, new_ends)
+            require(self._has_frozen_weights(model, stored_names), message)
+
+    @functools.cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return self._checkpoint.array_shapes()
+
     def _set_weights(self, model: Decoder, narrow: bool) -> None:
         """With `narrow`, matrices get the compute type, as those do that LoRA freezes."""
-        shapes = self._checkpoint.array_shapes()
-        stored_names = _weight_names(shapes)
+        stored_names = _weight_names(self._shapes)
         variables = model.variables()
-        has_places = all(
-            name in variables and variables[name].get_value().shape == shapes[stored_name]
-            for name, stored_name in stored_names.items()
-        )
-        require(
-            has_places and self._has_frozen_weights(model, stored_names),
-            f"{self.start} is not the model that the run of {self._name} began with. {REMEDY}",
-        )
-
         targets = {}
         for name, stored_name in stored_names.items():
             old = variables[name].get_value()

@@ -23,6 +23,7 @@ FIXED: Choices = {"batch_size": 32, "num_epochs": 1, "schedule": "constant", "wa
 BATCH_SIZES = (8, 16, 32)
 ENOUGH_STEPS = 200
 MOST_EPOCHS = 5
+MOST_EVALUATIONS = 20
 WARMUP_RATIO = 0.05
 LONGEST_WARMUP = 100
 
@@ -96,8 +97,9 @@ def choose(
             steps_per_epoch = row_count / settings.batch_size
             epochs = min(max(round(ENOUGH_STEPS / steps_per_epoch), 1), MOST_EPOCHS)
             settings = offer("num_epochs", epochs)
-            if chosen.get("num_epochs", 1) > 1:  # This shows whether the later epochs overfit.
-                offer("eval_every", math.ceil(steps_per_epoch))
+            if settings.num_epochs > 1:  # This shows whether the later epochs overfit.
+                epochs_between = math.ceil(settings.num_epochs / MOST_EVALUATIONS)
+                offer("eval_every", math.ceil(epochs_between * steps_per_epoch))
 
     rows_in_all = settings.num_epochs * (row_count or 0)
     steps = config.max_steps or math.ceil(rows_in_all / settings.batch_size)
@@ -120,14 +122,11 @@ def _kept(job: Mapping[str, Any], config: TrainingConfig) -> Choices:
 
 
 def describe(
-    settings: ResolvedSettings, chosen: Choices, row_count: int | None, peak_rate: float | None
+    settings: ResolvedSettings, unset: list[str], row_count: int | None, peak_rate: float | None
 ) -> str:
     """Returns the line that a run opens with. There is no `peak_rate` under a user's optimizer."""
-    length = (
-        f"{settings.max_steps:,} steps"
-        if settings.max_steps
-        else f"{settings.num_epochs} epoch{'s' if settings.num_epochs > 1 else ''}"
-    )
+    count = settings.max_steps or settings.num_epochs
+    length = f"{count:,} {'step' if settings.max_steps else 'epoch'}{'s' if count > 1 else ''}"
     data = f" on {row_count:,} rows" if row_count else ""
     text = f"Training{data} for {length}, in batches of {settings.batch_size}."
     if peak_rate is not None:
@@ -137,6 +136,6 @@ def describe(
         if settings.schedule != "constant":
             text += f", with a {settings.schedule} decay"
         text += "."
-    if names := [name for name in chosen if name in FIXED]:
-        text += f" These were unset, and were chosen for you: {', '.join(names)}."
+    if unset:
+        text += f" These were unset, and were chosen for you: {', '.join(unset)}."
     return text

@@ -34,6 +34,7 @@ class EndlessStream:
     """
 
     rows_per_epoch = None
+    gone: frozenset[int] = frozenset()
 
     def __init__(
         self, dataset: grain_datasets.Dataset, earlier: Mapping[str, Any] | None = None

@@ -30,6 +30,7 @@ FIXED = (
 )
 # A checkpoint that does not record one of these was made with this value.
 IMPLIED: dict[str, Any] = {
+    "lora.rank": None,
     "trained weights": None,
     "optimizer_options": {},
     "branch_from": None,

@@ -11,7 +11,7 @@ from tunix_like.config.lora import LoRAConfig
 from tunix_like.devices import sharding
 from tunix_like.models.decoder import Decoder
 from tunix_like.models.hf.folder import Tokenizer
-from tunix_like.models.hf.load import ModelName, build_pretrained, load_pretrained
+from tunix_like.models.hf.load import ModelName, build_pretrained, is_adapter, load_pretrained
 from tunix_like.models.hf.new_tokens import NewTokens
 from tunix_like.models.hf.template_choice import TemplateName, customize
 from tunix_like.runs import run_folder
@@ -63,6 +63,16 @@ def load(
     model, tokenizer = stored.load(functools.partial(load, **options), lora)
     NewTokens(tokenizer, chat_template, added_tokens).embed(model, is_tuned=True)
     return model, tokenizer
+
+
+def needs_base(name: ModelName) -> bool:
+    """Returns whether a model is an adapter or a checkpoint. A name that is wrong is refused."""
+    if run_folder.names_a_checkpoint(name):
+        from tunix_like.runs.checkpoint import Checkpoint
+
+        Checkpoint.open(name)
+        return True
+    return is_adapter(name)
 
 
 def load_without_weights(

@@ -4,7 +4,9 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
+from tunix_like import digests
 from tunix_like.config.training import TrainingConfig
+from tunix_like.data.order import row_at
 from tunix_like.data.rows import LocatedRow, Rows
 from tunix_like.devices import hosts
 from tunix_like.errors import require
@@ -44,6 +46,26 @@ def require_held_out(config: TrainingConfig, held_out: Rows | None) -> None:
                 held_out,
                 f"{name} needs held-out rows. Give eval_rows (--eval_data or --eval_fraction).",
             )
+
+
+def remarks(
+    settings: ResolvedSettings, total_steps: int, stream: Stream, held_out: Rows | None
+) -> list[str]:
+    """Returns what the user should know of a run, once it has been resumed or branched."""
+    lines = []
+    if settings.warmup_steps > total_steps:
+        lines.append(
+            f"The warm-up takes {settings.warmup_steps} steps and the run only {total_steps}, "
+            f"so the rate stays below {total_steps / settings.warmup_steps:.0%} of learning_rate."
+        )
+    if held_out and stream.gone:
+        rows = (row_at(held_out, i) for i in range(len(held_out)))
+        if count := sum(digests.of_row(row) in stream.gone for row in rows):
+            lines.append(
+                f"{count} of the {len(held_out)} held-out rows were trained on before this step, "
+                "so the evaluation will look better than it would on new data."
+            )
+    return lines
 
 
 def check_ahead(

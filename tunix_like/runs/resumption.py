@@ -86,7 +86,9 @@ def resume(
         notes = hosts.on_first(lambda: _start_afresh(state.step, job, config, output, folder))
     if parent:
         notes = [_check_branch(parent, changes, stream.last_step(settings, step))]
-    keeps_records = bool(latest and changes) and step >= stream.last_step(settings, step)
+    has_ended = latest is not None and step >= stream.last_step(settings, step)
+    is_recorded = output is None or hosts.on_first((output / run_folder.JOB_FILE).exists)
+    keeps_records = has_ended and (bool(changes) or is_recorded)
 
     def take_over_folder() -> list[str]:
         if not keeps_records:
@@ -144,6 +146,8 @@ def _check_branch(parent: "Checkpoint", changes: list[Change], last_step: int) -
     """Refuses a branch that the checkpoint's arrays don't fit. Returns what to tell the user."""
     changes = [change for change in changes if change.name != "branch_from"]
     fixed = [change for change in changes if not change.can_be_allowed]
+    if any(change.name.startswith("lora.") for change in fixed):  # Adapters count as weights too.
+        fixed = [change for change in fixed if change.name.startswith("lora.")]
     require(
         not fixed,
         f"This job can't branch from {parent.path}: {summary(fixed)}. Give the model and the "

@@ -39,6 +39,7 @@ class RowStream:
     Attributes:
         used_count: The number of rows used so far, which is also the position of the next one.
         change: A description of what no longer holds of the rows that `earlier` records, or None.
+        gone: The digests of the used rows that the data no longer has.
     """
 
     def __init__(self, order: Order, earlier: Mapping[str, Any] | None = None) -> None:
@@ -46,6 +47,7 @@ class RowStream:
         self.rows = order.rows
         self.rows_per_epoch = len(order.rows)
         self.change: str | None = None
+        self.gone: set[int] = set()
         self._used_digests: dict[int, bytearray] = collections.defaultdict(bytearray)  # By epoch.
 
         used_positions = []
@@ -167,6 +169,7 @@ class RowStream:
                 if was_used or is_over:
                     found.append(position)
                     self._record(epoch, digest)
+        self.gone.update(+wanted)
         return found, missing
 
     def _digest_at(self, position: int) -> int:

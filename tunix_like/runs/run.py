@@ -251,7 +251,9 @@ class Run:
             self._checkpoints.wait()
         has_trained = self._state.step > self._first_step
         if not has_trained:
-            remedy = "patience" if self.is_stopped else "max_steps or num_epochs"
+            remedy = "max_steps" if self._config.max_steps else "num_epochs"
+            if self.is_stopped:
+                remedy = "patience"
             self.warn(
                 f"Nothing was trained: this job had ended at step {self._first_step}. "
                 f"Raise {remedy} to go on."
@@ -292,7 +294,7 @@ class Run:
         local_folder = self._local.path if self._local else None
         callbacks: list[Callback] = [Advisor(say)]
         if "loss" in self._learner.shown_metrics:
-            callbacks.append(LossTrend(say, self._log))
+            callbacks.append(LossTrend(say, self._log, config.keep_best))
         if config.keep_best or config.patience:
             self._best = Best(config, self._folder, say, saved.get("best"), self._evaluation_digest)
             if self._best.was_reset:

@@ -42,6 +42,8 @@ class StageRecord:
             for name, value in settings.items()
             if name not in FREE_TO_CHANGE and _is_public(name, value)
         }
+        if "max_steps" in self._settings:  # It decides, whatever the epochs are.
+            self._settings.pop("num_epochs", None)
         self.held_out = dict(held_out)
 
     def add_evaluation(self, step: int, results: Metrics) -> None:

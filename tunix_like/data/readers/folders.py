@@ -25,6 +25,9 @@ DESCRIPTION = re.compile(
     r"|.*\.(md|py|ipynb|sh|ya?ml|png|jpe?g|svg|pdf|crc|lock)",
     re.IGNORECASE,
 )
+# A run's folder has both of these, and a glob that reaches into one finds one of its files.
+RUN_MARKS = ("job.json", "settings.json")
+RUN_FILES = (*RUN_MARKS, "metrics.jsonl")
 MAX_DESCRIPTION_CHARACTERS = 2**22
 
 
@@ -72,6 +75,7 @@ def _find(location: str, part: str | None) -> Selection | None:
         pattern_start = location.rfind("/", 0, wildcard.start()) + 1
         folder = location[: pattern_start - 1] or "/" if pattern_start else ""
         matches = storage.matches(folder or ".", location[pattern_start:])
+        matches = _outside_runs(folder, matches)
         if not matches:
             return None
         names = _files_of_split(location, _by_name(_data_files(location, matches)), part)
@@ -82,7 +86,7 @@ def _find(location: str, part: str | None) -> Selection | None:
 
 def _files_of_folder(folder: str, split: str | None) -> list[str]:
     """Returns the paths, within a folder, of the files of one split."""
-    names = storage_of(folder).matches(folder, "**/*")
+    names = _outside_runs(folder, storage_of(folder).matches(folder, "**/*"))
     if "dataset_dict.json" in names:
         by_split: FilesBySplit = {
             name: [f"{name}/{file}" for file in _saved_files(f"{folder}/{name}")]
@@ -105,6 +109,21 @@ def _files_of_folder(folder: str, split: str | None) -> list[str]:
         _require_one_data_set(folder, chosen)
     _require_one_format_each(folder, chosen)
     return chosen
+
+
+def _outside_runs(folder: str, names: list[str]) -> list[str]:
+    """Leaves out the output folders of training runs, whose logs would pass for rows."""
+    for log in [name for name in names if posixpath.basename(name) in RUN_FILES]:
+        run = posixpath.dirname(log)
+        marks = [posixpath.join(folder, run, name) for name in RUN_MARKS]
+        if all(map(storage_of(folder).is_file, marks)):
+            require(
+                run,
+                f"{folder or '.'} is a run's folder, whose logs would be read as data. "
+                "Name the data files themselves.",
+            )
+            names = [name for name in names if not name.startswith(f"{run}/")]
+    return names
 
 
 def _saved_files(folder: str) -> list[str]:

@@ -16,7 +16,7 @@ SPLIT_OF_WORD = {
     **dict.fromkeys(["train", "training", "trainset"], TRAIN),
     **dict.fromkeys(["validation", "valid", "val", "dev", "devset", "valset"], "validation"),
     **dict.fromkeys(["test", "testing", "testset", "eval", "evaluation", "devtest"], "test"),
-    **dict.fromkeys(["holdout", "heldout"], "test"),
+    **dict.fromkeys(["tests", "evals", "holdout", "heldout"], "test"),
 }
 WORD = re.compile(r"(?i:held[-_ ]?out|hold[-_ ]?out)|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 # How the Hugging Face hub names a shard, as in "train_sft-00000-of-00003-a3ecf92756993583".

@@ -104,6 +104,10 @@ def is_adapter_alone(model: nnx.Module) -> bool:
 
 def _check_target(model: LanguageModel, target: AnyPath, merge: bool) -> None:
     buckets.check(target)
+    require(
+        not any((folder / "_CHECKPOINT_METADATA").exists() for folder in (target, target.parent)),
+        f"{target} is part of a checkpoint, which its run may delete. Export to another folder.",
+    )
     if not target.is_dir():
         return
     if isinstance(target, Path):

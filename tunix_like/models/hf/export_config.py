@@ -5,19 +5,29 @@ from tunix_like.models.hf import folder as files
 from tunix_like.models.hf.chat_template import turn_end_ids
 from tunix_like.models.source import Source
 
-# An export holds no code, and may hold its weights in other files than its source did.
-KEYS_LEFT_OUT = ("auto_map", "transformers_weights")
+# An export holds no code, and may hold its weights in other files than its source did. It does
+# not tell where that lay.
+KEYS_LEFT_OUT = ("auto_map", "transformers_weights", "_name_or_path")
 
 
 def model_config(stored: Config, dtype: str) -> Config:
     """Returns the source's config, with the type and RoPE spelled for transformers 4 and 5."""
     types = {"dtype": dtype, "torch_dtype": dtype}
     complete = files.complete_config(stored)
-    config = {key: value for key, value in stored.items() if key not in KEYS_LEFT_OUT} | types
+    config = _passed_on(stored) | types
     if text_config := stored.get("text_config"):
         older_rope = _older_rope(text_config, complete["text_config"])
-        return config | {"text_config": text_config | types | older_rope}
+        return config | {"text_config": config["text_config"] | types | older_rope}
     return config | _older_rope(stored, complete)
+
+
+def _passed_on(stored: Config) -> Config:
+    """Returns a config without `KEYS_LEFT_OUT`, also in its parts, such as a vision tower's."""
+    return {
+        key: _passed_on(value) if isinstance(value, dict) else value
+        for key, value in stored.items()
+        if key not in KEYS_LEFT_OUT
+    }
 
 
 def _older_rope(stored: Config, complete: Config) -> Config:

@@ -77,6 +77,8 @@ def load_pretrained(
     load_weights.fill(model, base_name, lora)
     if adapter:
         peft.attach(model, adapter, folder)
+        if base_model is None:
+            peft.require_same_base(model, folder)
     elif lora:
         adapters.attach(model, lora)
     if lora and not simulation.current():

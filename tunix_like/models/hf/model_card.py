@@ -23,7 +23,7 @@ def write(model: LanguageModel, is_adapter: bool, folder: Path, target: buckets.
     """Writes the model's history to `folder`, and its card unless `target` has the user's own."""
     record = model.source.history
     (folder / history.FILE).write_text(json.dumps(record.to_json(), indent=2))
-    if (target / FILE).exists() and not _is_ours((target / FILE).read_bytes()):
+    if (target / FILE).exists() and not is_ours((target / FILE).read_bytes()):
         return
 
     metadata: dict[str, object] = {}
@@ -78,5 +78,6 @@ def _signature(text: bytes) -> bytes:
     return SIGNATURE.format(zlib.crc32(text)).encode()
 
 
-def _is_ours(card: bytes) -> bool:
+def is_ours(card: bytes) -> bool:
+    """Returns whether we wrote this card, and nobody has edited it."""
     return card.endswith(_signature(card[: -len(_signature(b""))]))

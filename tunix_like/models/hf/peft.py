@@ -8,14 +8,16 @@ import numpy as np
 from flax import nnx
 
 from tunix_like.config.lora import LoRAConfig
-from tunix_like.devices import arrays
+from tunix_like.devices import arrays, simulation
 from tunix_like.errors import require
 from tunix_like.models import lora, score_head
 from tunix_like.models.decoder import Decoder
+from tunix_like.models.fingerprint import frozen_checksum
 from tunix_like.models.hf import peft_tables, tensors
 from tunix_like.models.hf.adapter_config import CONFIG, MODULE_PREFIX, WEIGHTS, AdapterConfig
 from tunix_like.models.lora import EMBEDDING, HEAD
 
+BASE_CHECKSUM = "base_checksum"  # It is kept in the metadata of the weights' file.
 LINEAR_NAMES = {
     "lora_A": "lora_A.weight",
     "lora_B": "lora_B.weight",
@@ -63,7 +65,27 @@ def write(model: Decoder, config: LoRAConfig, folder: Path) -> None:
     (folder / CONFIG).write_text(json.dumps(settings, indent=2))
     # PEFT's config has no place for how the base was quantised.
     base_bits = str(config.base_bits or "")
-    tensors.write_file(folder / WEIGHTS, weights | tables.weights, base_bits=base_bits)
+    metadata = {"base_bits": base_bits, BASE_CHECKSUM: _base_checksum(model)}
+    tensors.write_file(folder / WEIGHTS, weights | tables.weights, **metadata)
+
+
+def require_same_base(model: Decoder, folder: Path) -> None:
+    """Refuses an adapter of ours whose base has since been replaced, as by a longer run."""
+    recorded = tensors.StoredTensors([folder / WEIGHTS]).metadata.get(BASE_CHECKSUM)
+    if recorded and (actual := _base_checksum(model)):
+        require(
+            recorded == actual,
+            f"{model.source.name} has changed since the adapter {folder} was trained on it. Load "
+            "the merged export, or name a base, even this one, with --base_model (base_model=).",
+        )
+
+
+def _base_checksum(model: Decoder) -> str:
+    """It covers the blocks, since an adapter may bring its own tables. float16 rounds otherwise."""
+    if simulation.current() or model.compute_dtype == np.float16:
+        return ""
+    others = [name for name in model.variables() if not name.startswith("layers.")]
+    return str(frozen_checksum(model, others))
 
 
 def attach(model: Decoder, adapter: AdapterConfig, folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -43,7 +44,10 @@ def push_to_hub(folder: str | os.PathLike[str], repo_id: str, *, public: bool = 
     repo_id = prepare_repository(repo_id, public)
     with _explaining(repo_id):
         api = huggingface_hub.HfApi()
-        outdated = set(buckets.matching(api.list_repo_files(repo_id), staging.MODEL_FILES))
+        present = api.list_repo_files(repo_id)
+        if model_card.FILE in {*present} & {*names} and _would_lose_edits(repo_id, local):
+            names.remove(model_card.FILE)
+        outdated = set(buckets.matching(present, staging.MODEL_FILES))
         operations: list[huggingface_hub.CommitOperation] = [
             *(huggingface_hub.CommitOperationDelete(name) for name in sorted(outdated - {*names})),
             *(huggingface_hub.CommitOperationAdd(name, local / name) for name in names),
@@ -54,6 +58,10 @@ def push_to_hub(folder: str | os.PathLike[str], repo_id: str, *, public: bool = 
 
 def prepare_repository(repo_id: str, public: bool) -> str:
     """Makes the repository if there is none, and returns its full name. A run does this first."""
+    require(
+        str(repo_id).lower() not in ("true", "false"),
+        f"push_to_hub takes the name of a repository, such as you/my-model, and not {repo_id}.",
+    )
     require(
         huggingface_hub.get_token(),
         f"Uploading to {repo_id} needs a write token. Run `hf auth login`, or set HF_TOKEN.",
@@ -73,6 +81,15 @@ def prepare_repository(repo_id: str, public: bool) -> str:
         "out --hub_public (public=True).",
     )
     return repo_id
+
+
+def _would_lose_edits(repo_id: str, folder: Path) -> bool:
+    """Returns whether a card that we wrote would replace one that a person wrote on the hub."""
+    if not model_card.is_ours((folder / model_card.FILE).read_bytes()):
+        return False
+    with tempfile.TemporaryDirectory() as scratch:
+        card = huggingface_hub.HfApi().hf_hub_download(repo_id, model_card.FILE, local_dir=scratch)
+        return not model_card.is_ours(Path(card).read_bytes())
 
 
 @contextlib.contextmanager
