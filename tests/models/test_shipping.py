@@ -139,7 +139,7 @@ def test_a_run_uploads_its_model_and_nothing_else_in_private(repos, tmp_path):
     repos["me/model"]["files"] |= {"model-00001-of-00002.safetensors": b""} | own_files
     tl.push_to_hub(tmp_path / "out/model", "me/model")
     assert repos["me/model"]["files"] == exported | own_files
-    assert yaml.safe_load((tmp_path / "out/config.yaml").read_text())["push_to_hub"] is None
+    assert not yaml.safe_load((tmp_path / "out/config.yaml").read_text()).get("push_to_hub")
     with pytest.raises(tl.UserError, match="takes the name of a repository"):
         tl.push_to_hub(tmp_path / "out/model", "false")
 

@@ -14,7 +14,7 @@ def model_config(stored: Config, dtype: str) -> Config:
     """Returns the source's config, with the type and RoPE spelled for transformers 4 and 5."""
     types = {"dtype": dtype, "torch_dtype": dtype}
     complete = files.complete_config(stored)
-    config = _passed_on(stored) | types
+    config: Config = _passed_on(stored) | types
     if text_config := stored.get("text_config"):
         older_rope = _older_rope(text_config, complete["text_config"])
         return config | {"text_config": config["text_config"] | types | older_rope}
