@@ -484,7 +484,7 @@ class Learner(abc.ABC):
             dry_run.forget_earlier_steps()
         held_models = self._begin_rehearsal()
         rehearsal = Rehearsal(dry_run, self, self._keeps, self._eval_batch_size, bool(held_models))
-        rehearsal.run(rows, held_out)
+        rehearsal.run(rows, held_out, stream.last_step(settings, self.steps_done))
 
     @contextlib.contextmanager
     def _using(self, stream: Stream) -> Iterator[None]:

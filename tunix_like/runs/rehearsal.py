@@ -50,7 +50,7 @@ class Rehearsal:
     eval_batch_size: int
     samples_while_training: bool
 
-    def run(self, rows: list[LocatedRow], held_out: Rows | None) -> None:
+    def run(self, rows: list[LocatedRow], held_out: Rows | None, total_steps: int) -> None:
         """Prints the plan of a run over these rows, and writes it to the run's folder.
 
         The first batch gives the time of a step. A batch of the longest rows, and an evaluation,
@@ -66,6 +66,8 @@ class Rehearsal:
 
         batch_size = self.learner.resolved_settings.batch_size
         steps_before = state.step
+        total_steps_before = state.total_steps
+        state.total_steps = total_steps  # The rate's schedule reads it.
         first_launch = len(simulation.launches)
         self.learner.step(self._first_kept(rows, batch_size))
         ordinary_step = simulation.launches[first_launch:]
@@ -76,6 +78,7 @@ class Rehearsal:
             with profiling.phase("evaluation"):
                 self.learner.evaluate(longest)
         state.step = steps_before
+        state.total_steps = total_steps_before
 
         dtype = state.trainers["model"].model.compute_dtype
         plan = dry_run.conclude(ordinary_step, dtype.name, self.samples_while_training)
